@@ -1,0 +1,54 @@
+PYTHON ?= python3
+BIN := .venv/bin
+BACKENDS := tensorflow jax torch
+SUITES := $(foreach path,fused reference,$(BACKENDS:%=test-%-$(path)))
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+NATIVE_SOURCES = $(wildcard custom_ops/*/*.cc custom_ops/*/*.h custom_ops/*/*.cu custom_ops/*/*.cuh)
+
+export TF_CPP_MIN_LOG_LEVEL ?= 3
+
+.PHONY: setup kernels demo test lint format native-test bench $(SUITES)
+
+setup: .venv/ready
+
+.venv/ready: pyproject.toml requirements-dev.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -r requirements-dev.txt
+	$(BIN)/pip install --quiet --no-deps --editable .
+	touch $@
+
+.venv/peers-ready: .venv/ready benchmarks/requirements.txt
+	$(BIN)/pip install --quiet -r benchmarks/requirements.txt
+	touch $@
+
+# Built once, here, so that the processes that follow do not all start compiling.
+kernels: setup
+	for backend in $(BACKENDS); do KERAS_BACKEND=$$backend $(BIN)/python -m keras_opt || exit; done
+
+demo: kernels
+	$(BIN)/python examples/demo.py
+
+test: kernels
+	$(MAKE) --jobs=$(JOBS) --output-sync --keep-going $(SUITES) lint native-test
+
+# For example: make test-jax-fused ARGS="-k lookahead"
+$(SUITES): test-%: setup
+	KERAS_BACKEND=$(word 1,$(subst -, ,$*)) KERAS_OPT_KERNELS=$(word 2,$(subst -, ,$*)) \
+		$(BIN)/python -m pytest -p no:cacheprovider $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
+	$(BIN)/mypy
+
+format: setup
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(NATIVE_SOURCES)
+
+native-test:
+	$(MAKE) -C custom_ops/tests
+
+bench: kernels .venv/peers-ready
+	$(BIN)/python -m benchmarks.run $(ARGS)

@@ -1,0 +1,63 @@
+#include "api.h"
+
+#include <exception>
+#include <string>
+
+#include "cpu.h"
+
+namespace ko {
+namespace {
+
+// No exception may cross into a binding, which another compiler may have built.
+template <class Body>
+const char* reporting_errors(const Body& body) {
+  thread_local std::string message;
+  try {
+    body();
+    return nullptr;
+  } catch (const std::exception& error) {
+    message = std::string("The keras_opt kernel refused its arguments: ") + error.what() + ".";
+    return message.c_str();
+  }
+}
+
+cpu::InstructionSet widest_instruction_set() {
+#if defined(__x86_64__)
+  __builtin_cpu_init();
+  if (__builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq")) {
+    return cpu::InstructionSet::kAvx512;
+  }
+  if (__builtin_cpu_supports("avx2")) return cpu::InstructionSet::kAvx2;  // F16C is older
+#endif
+  return cpu::InstructionSet::kBaseline;
+}
+
+}  // namespace
+
+cpu::InstructionSet& cpu::instruction_set() {
+  static InstructionSet chosen = widest_instruction_set();
+  return chosen;
+}
+
+}  // namespace ko
+
+const char* ko_measure(ko::Span<double> program, ko::Span<ko::Buffer> inputs, ko::Buffer result,
+                       ko::Executor executor) {
+  return ko::reporting_errors(
+      [&] { ko::cpu::measure(ko::read_measure(program, inputs, result), result, executor); });
+}
+
+const char* ko_update(const char* rule, ko::Span<double> program, ko::Span<ko::Buffer> state,
+                      ko::Span<ko::Buffer> inputs, ko::Executor executor) {
+  return ko::reporting_errors([&] {
+    const ko::Update update = ko::read_update(rule, program, state, inputs);
+    (update.is_row_wise ? ko::cpu::update_rows : ko::cpu::update_dense)(update, executor);
+  });
+}
+
+// For the kernel report.
+KO_EXPORT const char* ko_instruction_set() {
+  constexpr const char* kNames[] = {"baseline", "AVX2", "AVX-512"};
+  return kNames[static_cast<int>(ko::cpu::instruction_set())];
+}

@@ -1,0 +1,71 @@
+// What a binding sees of the core: two calls, each for all tensors of a step.
+//
+// A binding only collects buffers and lends its framework's threads. What the buffers mean is in
+// the program, which the core checks against them before it writes anything (see program.h).
+#pragma once
+
+#include <cstdint>
+
+#define KO_EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace ko {
+
+enum class DType : int32_t {
+  kUnsupported,
+  kBool,
+  kInt8,
+  kInt16,
+  kInt32,
+  kInt64,
+  kFloat16,
+  kBfloat16,
+  kFloat32,
+  kFloat64,
+};
+
+// A contiguous tensor.
+struct Buffer {
+  void* data = nullptr;
+  int64_t size = 0;
+  int64_t rows = 0;  // the length of the first axis; 1 for a scalar
+  DType dtype = DType::kUnsupported;
+};
+
+template <class T>
+struct Span {
+  const T* data = nullptr;
+  int64_t size = 0;
+};
+
+template <class Container>
+auto span_of(const Container& items) {
+  return Span<typename Container::value_type>{items.data(), static_cast<int64_t>(items.size())};
+}
+
+using Task = void (*)(void* argument, int64_t index);
+
+// The core owns no threads: a second pool would fight the framework's for the cores.
+struct Executor {
+  void* context = nullptr;
+  // Runs `task` for every index below `count`, in any order, and returns when all are done.
+  void (*parallel_for)(void* context, int64_t count, Task task, void* argument) = nullptr;
+
+  // Set if the buffers are on a CUDA device: scratch memory from the framework's allocator, valid
+  // for the work that this call puts on `stream`. It returns null if there is none left.
+  void* (*allocate)(void* context, int64_t bytes) = nullptr;
+  void* stream = nullptr;
+};
+
+}  // namespace ko
+
+// Both return null, or a message that stays valid until this thread's next call.
+
+// Writes each gradient's sum of squares into the first row of `result`, and the same sum shrunk
+// by 2^-160 into the second. The second is finite exactly when all elements are.
+KO_EXPORT const char* ko_measure(ko::Span<double> program, ko::Span<ko::Buffer> inputs,
+                                 ko::Buffer result, ko::Executor executor);
+
+// Runs `rule` and the wrappers' stages on `state`, in place.
+KO_EXPORT const char* ko_update(const char* rule, ko::Span<double> program,
+                                ko::Span<ko::Buffer> state, ko::Span<ko::Buffer> inputs,
+                                ko::Executor executor);

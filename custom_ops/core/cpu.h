@@ -1,0 +1,141 @@
+// The CPU kernels, and what they share: the choice of instruction set and the split into tasks.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "program.h"
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#define KO_AVX2 __attribute__((target("avx2,f16c")))
+#define KO_AVX512 __attribute__((target("avx2,f16c,avx512f,avx512vl,avx512bw,avx512dq")))
+#endif
+
+// Promises that a loop's iterations are independent.
+#if defined(__clang__)
+#define KO_SIMD _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define KO_SIMD _Pragma("GCC ivdep")
+#endif
+
+namespace ko::cpu {
+
+void measure(const std::vector<Measured>& gradients, const Buffer& result, Executor executor);
+void update_dense(const Update& update, Executor executor);
+void update_rows(const Update& update, Executor executor);
+
+enum class InstructionSet { kBaseline, kAvx2, kAvx512 };
+
+// The widest that this processor has. Tests lower it.
+InstructionSet& instruction_set();
+
+// Compilers vectorize everything else by themselves, but not float16 conversions.
+struct Baseline {
+  static void widen_float16(const uint16_t* from, int64_t n, float* to) {
+    for (int64_t i = 0; i < n; ++i) to[i] = from_float16(from[i]);
+  }
+  static void round_to_float16(const float* from, int64_t n, uint16_t* to) {
+    for (int64_t i = 0; i < n; ++i) to[i] = to_float16(from[i]);
+  }
+};
+
+#if defined(__x86_64__)
+struct F16c {
+  KO_AVX2 static void widen_float16(const uint16_t* from, int64_t n, float* to) {
+    for (; n >= 8; n -= 8, from += 8, to += 8) {
+      _mm256_storeu_ps(to,
+                       _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
+    }
+    for (int64_t i = 0; i < n; ++i) to[i] = _cvtsh_ss(from[i]);
+  }
+  KO_AVX2 static void round_to_float16(const float* from, int64_t n, uint16_t* to) {
+    for (; n >= 8; n -= 8, from += 8, to += 8) {
+      _mm_storeu_si128(reinterpret_cast<__m128i*>(to),
+                       _mm256_cvtps_ph(_mm256_loadu_ps(from), _MM_FROUND_TO_NEAREST_INT));
+    }
+    for (int64_t i = 0; i < n; ++i) to[i] = _cvtss_sh(from[i], _MM_FROUND_TO_NEAREST_INT);
+  }
+};
+
+// `flatten` compiles the whole body anew for each target. Products are never contracted into
+// fused multiply-adds (see the build flags), so all targets give the same bits.
+template <class Body>
+KO_AVX512 __attribute__((flatten)) void run_avx512(const Body& body) {
+  body(F16c{});
+}
+template <class Body>
+KO_AVX2 __attribute__((flatten)) void run_avx2(const Body& body) {
+  body(F16c{});
+}
+#endif
+
+// Calls body(conversions), compiled for the instruction set in use.
+template <class Body>
+void vectorized(const Body& body) {
+#if defined(__x86_64__)
+  if (instruction_set() == InstructionSet::kAvx512) return run_avx512(body);
+  if (instruction_set() == InstructionSet::kAvx2) return run_avx2(body);
+#endif
+  body(Baseline{});
+}
+
+// Part of one tensor. Sizes do not depend on the thread count, and so neither do results.
+struct Chunk {
+  size_t item;
+  int64_t begin, end;
+};
+
+class Chunks {
+ public:
+  static constexpr int64_t kValuesPerChunk = 1 << 16;
+
+  // Adds `count` units of `values_each` values: elements, or rows.
+  void add(size_t item, int64_t count, int64_t values_each = 1) {
+    if (values_each == 0) return;
+    const int64_t stride = std::max<int64_t>(kValuesPerChunk / values_each, 1);
+    for (int64_t begin = 0; begin < count; begin += stride) {
+      chunks_.push_back({item, begin, std::min(begin + stride, count)});
+    }
+    values_ += count * values_each;
+  }
+
+  const std::vector<Chunk>& all() const { return chunks_; }
+
+  // Calls visit(chunk, its index).
+  template <class Visit>
+  void run(Executor executor, const Visit& visit) const {
+    auto task = [&](int64_t index) { visit(chunks_[index], index); };
+    const int64_t count = chunks_.size();
+    // Waking a thread costs more than a few chunks do.
+    if (values_ < 3 * kValuesPerChunk || !executor.parallel_for) {
+      for (int64_t index = 0; index < count; ++index) task(index);
+      return;
+    }
+    const Task call = [](void* f, int64_t index) { (*static_cast<decltype(task)*>(f))(index); };
+    executor.parallel_for(executor.context, count, call, &task);
+  }
+
+ private:
+  std::vector<Chunk> chunks_;
+  int64_t values_ = 0;
+};
+
+// The sum of term(i) for i < n. The lanes are explicit since a compiler may not reorder a sum.
+template <class T, int kLanes, class Term>
+KO_INLINE T sum_in_lanes(int64_t n, const Term& term) {
+  T lanes[kLanes] = {};
+  int64_t i = 0;
+  for (; i + kLanes <= n; i += kLanes) {
+#pragma GCC unroll 1
+    for (int lane = 0; lane < kLanes; ++lane) lanes[lane] += term(i + lane);
+  }
+  T rest = 0;
+  for (; i < n; ++i) rest += term(i);
+  for (int lane = 0; lane < kLanes / 2; ++lane) lanes[lane] += lanes[lane + kLanes / 2];
+  for (int lane = 0; lane < kLanes / 4; ++lane) lanes[lane] += lanes[lane + kLanes / 4];
+  for (int lane = 0; lane < kLanes / 4; ++lane) rest += lanes[lane];
+  return rest;
+}
+
+}  // namespace ko::cpu

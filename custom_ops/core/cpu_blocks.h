@@ -1,0 +1,124 @@
+// Moves a run of values between its stored format and the wide type that arithmetic uses.
+// Converting whole blocks keeps the formats out of the rules' loops, and those loops few.
+#pragma once
+
+#include <type_traits>
+
+#include "cpu.h"
+
+namespace ko::cpu {
+
+// Small enough for all of a block's streams to stay in the first-level cache.
+constexpr int64_t kBlock = 256;
+
+template <class T>
+constexpr DType kDType = std::is_same_v<T, double> ? DType::kFloat64 : DType::kFloat32;
+
+template <class To, class From>
+void convert(const From* from, int64_t n, To* to) {
+  KO_SIMD
+  for (int64_t i = 0; i < n; ++i) to[i] = static_cast<To>(from[i]);
+}
+
+// Values [at, at + n) as T: where they lie if they have that type, else converted into `scratch`.
+template <class Conversions, class T>
+T* widened(void* data, DType dtype, int64_t at, int64_t n, T* scratch) {
+  if (dtype == kDType<T>) return static_cast<T*>(data) + at;
+  if (!is_narrow(dtype)) {
+    using Other = std::conditional_t<std::is_same_v<T, double>, float, double>;
+    convert(static_cast<const Other*>(data) + at, n, scratch);
+    return scratch;
+  }
+  const uint16_t* from = static_cast<const uint16_t*>(data) + at;
+  if (dtype == DType::kBfloat16) {
+    for (int64_t i = 0; i < n; ++i) scratch[i] = from_bfloat16(from[i]);
+  } else if constexpr (std::is_same_v<T, float>) {
+    Conversions::widen_float16(from, n, scratch);
+  } else {
+    for (int64_t i = 0; i < n; ++i) scratch[i] = from_float16(from[i]);
+  }
+  return scratch;
+}
+
+template <class Conversions>
+void round_to_nearest(const float* from, int64_t n, DType dtype, uint16_t* to) {
+  if (dtype == DType::kFloat16) return Conversions::round_to_float16(from, n, to);
+  for (int64_t i = 0; i < n; ++i) to[i] = to_bfloat16(from[i]);
+}
+
+// Stores into 16-bit weights [at, at + n). With `noise` it rounds stochastically and spoils `w`.
+template <class Conversions>
+void store_narrow(float* w, const Buffer& weights, int64_t at, int64_t n, const Noise* noise) {
+  if (noise) {
+    const Noise draw = *noise;
+    const uint32_t first = at;
+    const int count = n;
+    if (weights.dtype == DType::kFloat16) {
+      for (int i = 0; i < count; ++i) w[i] = dither_to_float16(w[i], draw(first + i));
+    } else {
+      for (int i = 0; i < count; ++i) w[i] = dither_to_bfloat16(w[i], draw(first + i));
+    }
+  }
+  round_to_nearest<Conversions>(w, n, weights.dtype, static_cast<uint16_t*>(weights.data) + at);
+}
+
+// The master of a block of 16-bit weights, in `scratch`, with any write from outside taken over.
+template <class Conversions>
+float* checked_master(const Target& target, int64_t at, int64_t n, float* scratch) {
+  const float* master = static_cast<const float*>(target.master) + at;
+  const uint16_t* stored = static_cast<const uint16_t*>(target.weights.data) + at;
+  uint16_t rounded[kBlock];
+  round_to_nearest<Conversions>(master, n, target.weights.dtype, rounded);
+  widened<Conversions>(target.weights.data, target.weights.dtype, at, n, scratch);
+  KO_SIMD
+  for (int64_t i = 0; i < n; ++i) {
+    const float kept = master[i], written = scratch[i];
+    scratch[i] = rounded[i] == stored[i] ? kept : written;
+  }
+  return scratch;
+}
+
+template <class Conversions, bool kSigned, class T>
+T* load_moment(const Slot& slot, int64_t at, int64_t n, T* scratch) {
+  if (slot.dtype != DType::kInt8)
+    return widened<Conversions>(slot.data, slot.dtype, at, n, scratch);
+  for (int64_t begin = 0; begin < n; begin += int8::kBlock) {
+    const int8_t* codes = static_cast<const int8_t*>(slot.data) + at + begin;
+    const int32_t top = slot.tops[(at + begin) / int8::kBlock];
+    const int count = std::min<int64_t>(int8::kBlock, n - begin);
+    KO_SIMD
+    for (int i = 0; i < count; ++i) scratch[begin + i] = int8::decode<kSigned>(codes[i], top);
+  }
+  return scratch;
+}
+
+// Small moments are rounded stochastically: their change in one step is below half a gap.
+template <bool kSigned, class T>
+void store_moment(const T* values, const Slot& slot, int64_t at, int n, const Noise noise) {
+  const uint32_t first = at;
+  if (slot.dtype == DType::kBfloat16) {
+    uint16_t* to = static_cast<uint16_t*>(slot.data) + at;
+    for (int i = 0; i < n; ++i) {
+      to[i] = bit_cast<uint32_t>(dither_to_bfloat16(values[i], noise(first + i))) >> 16;
+    }
+  } else if (slot.dtype == DType::kInt8) {
+    int32_t levels[kBlock];
+    for (int i = 0; i < n; ++i) levels[i] = int8::level_of(values[i], noise(first + i));
+    for (int begin = 0; begin < n; begin += int8::kBlock) {
+      const int end = std::min(begin + int8::kBlock, n);
+      int8_t* codes = static_cast<int8_t*>(slot.data) + at;
+      int32_t top = 0;
+      for (int i = begin; i < end; ++i) top = std::max(top, levels[i]);
+      KO_SIMD
+      for (int i = begin; i < end; ++i) codes[i] = int8::encode<kSigned>(values[i], levels[i], top);
+      slot.tops[(at + begin) / int8::kBlock] = top;
+    }
+  }
+}
+
+// Asks for bytes [0, size) ahead of their use.
+KO_INLINE void prefetch(const void* data, int64_t size) {
+  for (int64_t at = 0; at < size; at += 64) __builtin_prefetch(static_cast<const char*>(data) + at);
+}
+
+}  // namespace ko::cpu

@@ -1,0 +1,163 @@
+// Number formats and rounding, for host and device. The twin of keras_opt/_core/formats.py.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+
+#include "api.h"
+
+#ifdef __CUDACC__
+#define KO_INLINE __host__ __device__ __forceinline__
+#else
+#define KO_INLINE inline __attribute__((always_inline))
+#endif
+
+namespace ko {
+
+template <class To, class From>
+KO_INLINE To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
+KO_INLINE bool is_narrow(DType dtype) {
+  return dtype == DType::kFloat16 || dtype == DType::kBfloat16;
+}
+
+KO_INLINE bool is_float(DType dtype) { return dtype >= DType::kFloat16; }
+
+KO_INLINE bool is_index(DType dtype) { return dtype == DType::kInt32 || dtype == DType::kInt64; }
+
+// The type that a variable's arithmetic and state have.
+KO_INLINE DType wide_dtype(DType dtype) {
+  return dtype == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;
+}
+
+KO_INLINE int64_t size_of(DType dtype) {
+  if (dtype == DType::kInt64 || dtype == DType::kFloat64) return 8;
+  if (dtype == DType::kInt32 || dtype == DType::kFloat32) return 4;
+  return dtype == DType::kInt16 || is_narrow(dtype) ? 2 : 1;
+}
+
+KO_INLINE float from_bfloat16(uint16_t bits) { return bit_cast<float>(uint32_t{bits} << 16); }
+
+KO_INLINE uint16_t to_bfloat16(float x) {
+  const uint32_t bits = bit_cast<uint32_t>(x);
+  const uint32_t nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  return static_cast<uint16_t>(x != x ? 0x7FC0 : nearest_even);
+}
+
+constexpr float kSmallestNormalFloat16 = 0x1p-14f;
+
+KO_INLINE float from_float16(uint16_t bits) {
+  const uint32_t magnitude = bits & 0x7FFF;
+  const uint32_t exponent_offset = magnitude >= 0x7C00 ? 224 : 112;
+  const uint32_t normal = (magnitude << 13) + (exponent_offset << 23);
+  const uint32_t subnormal = bit_cast<uint32_t>(static_cast<int32_t>(magnitude) * 0x1p-24f);
+  return bit_cast<float>((magnitude < 0x400 ? subnormal : normal) | (bits & 0x8000u) << 16);
+}
+
+KO_INLINE uint16_t to_float16(float x) {
+  const float magnitude = std::fabs(x);
+  const uint32_t bits = bit_cast<uint32_t>(magnitude);
+  const uint32_t normal = (bits - (112u << 23) + 0xFFF + (bits >> 13 & 1)) >> 13;
+  // Next to 0.5, float32 values lie 2^-24 apart, as float16's subnormals do: the sum rounds.
+  const uint32_t subnormal = bit_cast<uint32_t>(magnitude + 0.5f) - bit_cast<uint32_t>(0.5f);
+  uint32_t rounded = magnitude < kSmallestNormalFloat16 ? subnormal : normal;
+  if (magnitude >= 65520.0f) rounded = 0x7C00;
+  if (x != x) rounded = 0x7E00;
+  return static_cast<uint16_t>(rounded | (bit_cast<uint32_t>(x) >> 16 & 0x8000));
+}
+
+KO_INLINE int64_t integer_at(const void* data, DType dtype, int64_t i) {
+  return dtype == DType::kInt64 ? static_cast<const int64_t*>(data)[i]
+                                : static_cast<const int32_t*>(data)[i];
+}
+
+KO_INLINE void set_integer(void* data, DType dtype, int64_t i, int64_t value) {
+  if (dtype == DType::kInt64) {
+    static_cast<int64_t*>(data)[i] = value;
+  } else {
+    static_cast<int32_t*>(data)[i] = static_cast<int32_t>(value);
+  }
+}
+
+// One element of a control tensor: a flag, a count or a float32 or float64 number.
+KO_INLINE double number_at(const void* data, DType dtype, int64_t i) {
+  if (dtype == DType::kFloat32) return static_cast<const float*>(data)[i];
+  if (dtype == DType::kFloat64) return static_cast<const double*>(data)[i];
+  if (dtype == DType::kBool) return static_cast<const uint8_t*>(data)[i] != 0;
+  return static_cast<double>(integer_at(data, dtype, i));
+}
+
+// Rounding noise is a hash of variable, step and position. With no generator there is no state to
+// save, and the order of the work cannot change a result.
+class Noise {
+ public:
+  // Values that are rounded in the same step draw from different streams.
+  static constexpr int kWeights = 0, kSweep = 1, kFirstSlot = 2;
+
+  KO_INLINE Noise(int64_t variable, int64_t t, int stream)
+      : key_(mix(mix(static_cast<uint32_t>(t)) + static_cast<uint32_t>(variable * 8 + stream))) {}
+
+  KO_INLINE uint32_t operator()(uint32_t position) const { return mix(key_ + position); }
+
+ private:
+  // The multipliers and shifts are those of Chris Wellons's "lowbias32".
+  static KO_INLINE uint32_t mix(uint32_t x) {
+    x = (x ^ x >> 16) * 0x7FEB352Du;
+    x = (x ^ x >> 15) * 0x846CA68Bu;
+    return x ^ x >> 16;
+  }
+
+  uint32_t key_;
+};
+
+// Clears the last `dropped` bits, rounding away from zero with the probability that they held.
+KO_INLINE float dither(float x, int dropped, uint32_t noise) {
+  const uint32_t mask = (1u << dropped) - 1;
+  return x != x ? x : bit_cast<float>((bit_cast<uint32_t>(x) + (noise & mask)) & ~mask);
+}
+
+KO_INLINE float dither_to_bfloat16(float x, uint32_t noise) { return dither(x, 16, noise); }
+
+KO_INLINE float dither_to_float16(float x, uint32_t noise) {
+  // Subnormals lie as far apart as the smallest normal values: round them there.
+  const float smallest = x < 0 ? -kSmallestNormalFloat16 : kSmallestNormalFloat16;
+  const float lift = std::fabs(x) < kSmallestNormalFloat16 ? smallest : 0.0f;
+  return dither(x + lift, 13, noise) - lift;
+}
+
+// 8-bit moments. A value's level is its float32 exponent and first three fraction bits, so eight
+// levels make an octave. A block stores its top level, and each value its distance from that.
+namespace int8 {
+
+constexpr int kBlock = 64;
+constexpr int kDropped = 20;
+
+KO_INLINE int32_t level_of(float x, uint32_t noise) {
+  return bit_cast<uint32_t>(dither(x, kDropped, noise)) >> kDropped & 0x7FF;
+}
+
+// Far below the top, a signed moment becomes 0 and an unsigned one is rounded up. Both shorten
+// Adam's step, so a large neighbour can never blow it up.
+template <bool kSigned>
+KO_INLINE int8_t encode(float x, int32_t level, int32_t top) {
+  const int32_t lowest = kSigned ? 0 : -128;
+  const int32_t code = level - top + 127 > lowest ? level - top + 127 : lowest;
+  return static_cast<int8_t>(kSigned && x < 0 ? -code : code);
+}
+
+template <bool kSigned>
+KO_INLINE float decode(int32_t code, int32_t top) {
+  const int32_t level = (kSigned && code < 0 ? -code : code) + top - 127;
+  const bool is_zero = level < 0 || (kSigned && code == 0);
+  const float magnitude = bit_cast<float>(is_zero ? 0u : static_cast<uint32_t>(level) << kDropped);
+  return kSigned && code < 0 ? -magnitude : magnitude;
+}
+
+}  // namespace int8
+}  // namespace ko

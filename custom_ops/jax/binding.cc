@@ -1,0 +1,104 @@
+// The XLA FFI handlers.
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "../core/pool.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace {
+
+namespace ffi = xla::ffi;
+
+ko::DType dtype_of(ffi::DataType type) {
+  switch (type) {
+    case ffi::DataType::PRED: return ko::DType::kBool;
+    case ffi::DataType::S8: return ko::DType::kInt8;
+    case ffi::DataType::S16: return ko::DType::kInt16;
+    case ffi::DataType::S32: return ko::DType::kInt32;
+    case ffi::DataType::S64: return ko::DType::kInt64;
+    case ffi::DataType::F16: return ko::DType::kFloat16;
+    case ffi::DataType::BF16: return ko::DType::kBfloat16;
+    case ffi::DataType::F32: return ko::DType::kFloat32;
+    case ffi::DataType::F64: return ko::DType::kFloat64;
+    default: return ko::DType::kUnsupported;
+  }
+}
+
+ko::Buffer buffer_of(const ffi::AnyBuffer& buffer) {
+  const auto shape = buffer.dimensions();
+  return {buffer.untyped_data(), static_cast<int64_t>(buffer.element_count()),
+          shape.size() ? shape[0] : 1, dtype_of(buffer.element_type())};
+}
+
+std::vector<ko::Buffer> buffers_of(const ffi::RemainingArgs& arguments) {
+  std::vector<ko::Buffer> buffers(arguments.size());
+  for (size_t i = 0; i < buffers.size(); ++i) {
+    // The core refuses the empty Buffer that anything else leaves here.
+    if (auto buffer = arguments.get<ffi::AnyBuffer>(i)) buffers[i] = buffer_of(*buffer);
+  }
+  return buffers;
+}
+
+struct Pool {
+  ffi::ThreadPool pool;
+
+  int64_t threads() const { return pool.num_threads(); }
+  template <class Closure>
+  void schedule(Closure closure) {
+    pool.Schedule(std::move(closure));
+  }
+};
+
+ko::Span<double> span_of(ffi::Span<const double> program) {
+  return {program.begin(), static_cast<int64_t>(program.size())};
+}
+
+ffi::Error status_of(const char* error) {
+  return error ? ffi::Error::InvalidArgument(error) : ffi::Error::Success();
+}
+
+ffi::Error measure(ffi::ThreadPool threads, ffi::Span<const double> program,
+                   ffi::RemainingArgs inputs, ffi::Result<ffi::AnyBuffer> result) {
+  Pool pool{threads};
+  return status_of(ko_measure(span_of(program), ko::span_of(buffers_of(inputs)), buffer_of(*result),
+                              ko::queueing_executor(pool)));
+}
+
+// The first arguments are the state, and each shares its memory with one result.
+ffi::Error update(ffi::ThreadPool threads, std::string_view rule, ffi::Span<const double> program,
+                  ffi::RemainingArgs arguments, ffi::RemainingRets results) {
+  const std::vector<ko::Buffer> buffers = buffers_of(arguments);
+  const int64_t count = results.size(), inputs = buffers.size() - count;
+  if (inputs < 0) return status_of("keras_opt: there are more results than arguments.");
+  for (int64_t i = 0; i < count; ++i) {
+    auto result = results.get<ffi::AnyBuffer>(i);
+    if (!result || (buffers[i].size && (*result)->untyped_data() != buffers[i].data)) {
+      return status_of("keras_opt: a result does not alias its argument.");
+    }
+  }
+  Pool pool{threads};
+  return status_of(ko_update(std::string(rule).c_str(), span_of(program), {buffers.data(), count},
+                             {buffers.data() + count, inputs}, ko::queueing_executor(pool)));
+}
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(keras_opt_measure, measure,
+                              ffi::Ffi::Bind()
+                                  .Ctx<ffi::ThreadPool>()
+                                  .Attr<ffi::Span<const double>>("program")
+                                  .RemainingArgs()
+                                  .Ret<ffi::AnyBuffer>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(keras_opt_update, update,
+                              ffi::Ffi::Bind()
+                                  .Ctx<ffi::ThreadPool>()
+                                  .Attr<std::string_view>("rule")
+                                  .Attr<ffi::Span<const double>>("program")
+                                  .RemainingArgs()
+                                  .RemainingRets());
+
+#pragma GCC visibility pop

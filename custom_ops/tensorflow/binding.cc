@@ -1,0 +1,192 @@
+// The TensorFlow custom ops.
+#include <algorithm>
+#include <cstring>
+#include <string>
+#include <vector>
+
+#include "../core/pool.h"
+#include "tensorflow/core/framework/common_shape_fns.h"
+#include "tensorflow/core/framework/op.h"
+#include "tensorflow/core/framework/op_kernel.h"
+#include "tensorflow/core/framework/resource_mgr.h"
+#include "tensorflow/core/framework/resource_var.h"
+#include "tensorflow/core/platform/threadpool.h"
+
+namespace {
+
+namespace tf = tensorflow;
+
+ko::DType dtype_of(tf::DataType type) {
+  switch (type) {
+    case tf::DT_BOOL: return ko::DType::kBool;
+    case tf::DT_INT8: return ko::DType::kInt8;
+    case tf::DT_INT16: return ko::DType::kInt16;
+    case tf::DT_INT32: return ko::DType::kInt32;
+    case tf::DT_INT64: return ko::DType::kInt64;
+    case tf::DT_HALF: return ko::DType::kFloat16;
+    case tf::DT_BFLOAT16: return ko::DType::kBfloat16;
+    case tf::DT_FLOAT: return ko::DType::kFloat32;
+    case tf::DT_DOUBLE: return ko::DType::kFloat64;
+    default: return ko::DType::kUnsupported;
+  }
+}
+
+ko::Buffer buffer_of(const tf::Tensor& tensor) {
+  return {tensor.data(), tensor.NumElements(), tensor.dims() ? tensor.dim_size(0) : 1,
+          dtype_of(tensor.dtype())};
+}
+
+std::vector<ko::Buffer> inputs_from(tf::OpKernelContext* context, int first) {
+  std::vector<ko::Buffer> buffers;
+  buffers.reserve(context->num_inputs() - first);
+  for (int i = first; i < context->num_inputs(); ++i) {
+    buffers.push_back(buffer_of(context->input(i)));
+  }
+  return buffers;
+}
+
+struct Pool {
+  explicit Pool(tf::OpKernelContext* context)
+      : cpu(context->device()->tensorflow_cpu_worker_threads()) {}
+
+  int64_t threads() const { return cpu->num_threads; }
+  template <class Closure>
+  void schedule(Closure closure) {
+    cpu->workers->Schedule(std::move(closure));
+  }
+
+  const tf::DeviceBase::CpuWorkerThreads* cpu;
+};
+
+absl::Status status_of(const char* error) {
+  return error ? absl::InvalidArgumentError(error) : absl::OkStatus();
+}
+
+// The variables of a call, locked for writing until this goes out of scope.
+class LockedState {
+ public:
+  absl::Status acquire(tf::OpKernelContext* context, int count) {
+    variables_.resize(count);
+    for (int i = 0; i < count; ++i) {
+      const auto& handle = context->input(i).flat<tf::ResourceHandle>();
+      if (handle.size() != 1) return status_of("keras_opt: a state handle is not a scalar.");
+      TF_RETURN_IF_ERROR(tf::LookupResource(context, handle(0), &variables_[i]));
+    }
+    // Locking in the order of addresses, as TensorFlow's own ops do, rules out a deadlock.
+    std::vector<tf::mutex*> mutexes;
+    for (const auto& variable : variables_) mutexes.push_back(variable->mu());
+    std::sort(mutexes.begin(), mutexes.end());
+    if (std::adjacent_find(mutexes.begin(), mutexes.end()) != mutexes.end()) {
+      return status_of("keras_opt: a variable is listed twice.");
+    }
+    locks_.reserve(count);
+    for (tf::mutex* mutex : mutexes) locks_.emplace_back(*mutex);
+    for (const auto& variable : variables_) TF_RETURN_IF_ERROR(take(context, *variable->tensor()));
+    return absl::OkStatus();
+  }
+
+  ko::Span<ko::Buffer> span() const { return ko::span_of(buffers_); }
+
+ private:
+  // Reading a variable shares its buffer, and what was read must not change afterwards.
+  absl::Status take(tf::OpKernelContext* context, tf::Tensor& tensor) {
+    if (!tensor.IsInitialized()) return status_of("keras_opt: a variable is not initialized.");
+    if (tensor.NumElements() && !tensor.RefCountIsOne()) {
+      tf::Tensor own;
+      TF_RETURN_IF_ERROR(context->allocate_temp(tensor.dtype(), tensor.shape(), &own));
+      std::memcpy(own.data(), tensor.data(), tensor.TotalBytes());
+      tensor = own;
+    }
+    buffers_.push_back(buffer_of(tensor));
+    return absl::OkStatus();
+  }
+
+  std::vector<tf::core::RefCountPtr<tf::Var>> variables_;
+  std::vector<tf::mutex_lock> locks_;
+  std::vector<ko::Buffer> buffers_;
+};
+
+// The program comes as the bytes of its doubles, since a list of floats would hold only float32.
+class ProgramOp : public tf::OpKernel {
+ public:
+  explicit ProgramOp(tf::OpKernelConstruction* context) : OpKernel(context) {
+    std::string bytes;
+    OP_REQUIRES_OK(context, context->GetAttr("program", &bytes));
+    program_.resize(bytes.size() / sizeof(double));
+    bytes.copy(reinterpret_cast<char*>(program_.data()), program_.size() * sizeof(double));
+  }
+
+ protected:
+  ko::Span<double> program() const { return ko::span_of(program_); }
+
+ private:
+  std::vector<double> program_;
+};
+
+class MeasureOp : public ProgramOp {
+ public:
+  explicit MeasureOp(tf::OpKernelConstruction* context) : ProgramOp(context) {
+    OP_REQUIRES_OK(context, context->GetAttr("count", &count_));
+  }
+
+  void Compute(tf::OpKernelContext* context) override {
+    tf::Tensor* result;
+    OP_REQUIRES_OK(context, context->allocate_output(0, {2, count_}, &result));
+    Pool pool(context);
+    OP_REQUIRES_OK(context, status_of(ko_measure(program(), ko::span_of(inputs_from(context, 0)),
+                                                 buffer_of(*result), ko::queueing_executor(pool))));
+  }
+
+ private:
+  int64_t count_;
+};
+
+class UpdateOp : public ProgramOp {
+ public:
+  explicit UpdateOp(tf::OpKernelConstruction* context) : ProgramOp(context) {
+    OP_REQUIRES_OK(context, context->GetAttr("rule", &rule_));
+    OP_REQUIRES_OK(context, context->GetAttr("N", &count_));
+  }
+
+  void Compute(tf::OpKernelContext* context) override {
+    LockedState state;
+    OP_REQUIRES_OK(context, state.acquire(context, count_));
+    Pool pool(context);
+    OP_REQUIRES_OK(context, status_of(ko_update(rule_.c_str(), program(), state.span(),
+                                                ko::span_of(inputs_from(context, count_)),
+                                                ko::queueing_executor(pool))));
+  }
+
+ private:
+  std::string rule_;
+  int count_;
+};
+
+}  // namespace
+
+REGISTER_OP("KerasOptMeasure")
+    .Input("inputs: T")
+    .Output("result: dtype")
+    .Attr("program: string")
+    .Attr("count: int >= 0")
+    .Attr("dtype: {float, double}")
+    .Attr("T: list(type)")
+    .SetShapeFn([](tf::shape_inference::InferenceContext* context) {
+      int64_t count;
+      TF_RETURN_IF_ERROR(context->GetAttr("count", &count));
+      context->set_output(0, context->Matrix(2, count));
+      return absl::OkStatus();
+    });
+
+REGISTER_OP("KerasOptUpdate")
+    .Input("state: N * resource")
+    .Input("inputs: T")
+    .Attr("rule: string")
+    .Attr("program: string")
+    .Attr("N: int")
+    .Attr("T: list(type)")
+    .SetIsStateful()
+    .SetShapeFn(tf::shape_inference::NoOutputs);
+
+REGISTER_KERNEL_BUILDER(Name("KerasOptMeasure").Device(tf::DEVICE_CPU), MeasureOp);
+REGISTER_KERNEL_BUILDER(Name("KerasOptUpdate").Device(tf::DEVICE_CPU), UpdateOp);

@@ -1,0 +1,49 @@
+"""Fused, resumable optimizers for Keras 3 on TensorFlow, torch and JAX."""
+
+from keras_opt import callbacks, interop, layers
+from keras_opt._carry import carry_state
+from keras_opt._core.gradients import SparseRows
+from keras_opt._reports import kernel_report, memory_report
+from keras_opt._rules.adam import FusedAdam
+from keras_opt._rules.ema_in_place import EMAInPlaceRowwiseAdagrad
+from keras_opt._rules.ensemble import EnsembleRowwiseAdagrad
+from keras_opt._rules.lazy_adam import LazyAdam
+from keras_opt._rules.partial_rowwise_adam import PartialRowwiseAdam
+from keras_opt._rules.rowwise_adagrad import RowwiseAdagrad
+from keras_opt._weights import TargetNetwork, refresh_batch_norm
+from keras_opt._wrappers.fp16 import FP16Optimizer
+from keras_opt._wrappers.lookahead import Lookahead
+from keras_opt._wrappers.model_average import ModelAverage
+from keras_opt._wrappers.running_averages import ExponentialAverage, StochasticWeightAverage
+from keras_opt._wrappers.sparse_dense import SparseDense
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "EMAInPlaceRowwiseAdagrad",
+    "EnsembleRowwiseAdagrad",
+    "ExponentialAverage",
+    "FP16Optimizer",
+    "FusedAdam",
+    "LazyAdam",
+    "Lookahead",
+    "ModelAverage",
+    "PartialRowwiseAdam",
+    "RowwiseAdagrad",
+    "SparseDense",
+    "SparseRows",
+    "StochasticWeightAverage",
+    "TargetNetwork",
+    "callbacks",
+    "carry_state",
+    "interop",
+    "kernel_report",
+    "layers",
+    "memory_report",
+    "refresh_batch_norm",
+]
+
+# Configs record a class's module, and must outlive the private layout.
+for _name in __all__:
+    if callable(globals()[_name]):
+        globals()[_name].__module__ = __name__

@@ -1,0 +1,32 @@
+"""The few things that keras.ops cannot do. Only the backend in use is imported.
+
+Each backend has the same three modules with the same names; JAX's docstrings explain them.
+  tensors  reading, writing and steering a step
+  sparse   lookups and sparse gradients
+  native   the binding to the kernels
+"""
+
+from typing import TYPE_CHECKING
+
+import keras
+
+from keras_opt._backend.selection import Kernels
+
+NAME: str = keras.backend.backend()
+
+if TYPE_CHECKING or NAME == "jax":
+    from keras_opt._backend.jax import native, sparse, tensors
+elif NAME == "torch":
+    from keras_opt._backend.torch import native, sparse, tensors
+elif NAME == "tensorflow":
+    from keras_opt._backend.tensorflow import native, sparse, tensors
+else:
+    raise ImportError(
+        f"keras_opt cannot train on the {NAME!r} backend. "
+        "Set KERAS_BACKEND to 'tensorflow', 'torch' or 'jax'."
+    )
+
+ops = tensors.ops
+kernels = Kernels(native)
+
+__all__ = ["NAME", "kernels", "native", "ops", "sparse", "tensors"]

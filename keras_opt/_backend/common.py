@@ -1,0 +1,59 @@
+"""What the three backends share."""
+
+import dataclasses
+import types
+from typing import Any, NamedTuple
+
+import keras
+
+from keras_opt._keras import Tensor
+
+
+class Rows(NamedTuple):
+    """A sparse gradient: `ids[i]` gets `values[i // bag]`. An id outside the table is dropped."""
+
+    ids: Tensor
+    values: Tensor
+    bag: int = 1
+
+
+class Found(NamedTuple):
+    """The rows in a framework's own kind of gradient."""
+
+    parts: tuple[Rows, ...]
+    is_checked: bool  # by one of our lookups
+
+
+@dataclasses.dataclass(frozen=True)
+class Obstacle:
+    """Why a step cannot use the kernels although they are loaded."""
+
+    reason: str
+    is_documented: bool = True  # else it is worth a warning, or an error under `fused`
+
+
+def keras_ops_with(**replacements: Any) -> Any:
+    """keras.ops, but for the functions that would narrow 64-bit tensors to 32 bits."""
+    return types.SimpleNamespace(**{**vars(keras.ops), **replacements})
+
+
+def first_axis_of(layout: Any) -> Any:
+    if not isinstance(layout, keras.distribution.TensorLayout):
+        return None
+    return keras.distribution.TensorLayout(layout.axes[:1] or [None], layout.device_mesh)
+
+
+def bad_id_message(table: str, rows: int, received: object = None) -> str:
+    which = "An id" if received is None else f"Id {received}"
+    return (
+        f"{which} is out of range for '{table}', which has {rows} rows. "
+        f"Ids must lie in [0, {rows}): map the others into it, or make the table larger."
+    )
+
+
+def check_id_range(lowest: int, highest: int, table: str, rows: int) -> None:
+    if lowest < 0 or highest >= rows:
+        raise ValueError(bad_id_message(table, rows, lowest if lowest < 0 else highest))
+
+
+DROPPED_NOTE = " A compiled step cannot stop, so it looked up zeros and changed no row for it."

@@ -1,0 +1,163 @@
+"""Finds or builds the native libraries.
+
+The build hook loads this file by its path, so it imports the standard library alone.
+"""
+
+import dataclasses
+import hashlib
+import importlib.util
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+PACKAGE = Path(__file__).resolve().parent.parent
+PREBUILT = PACKAGE / "_lib"
+# A wheel carries the sources inside the package; a checkout has them beside it.
+SOURCES = next(
+    (home / "custom_ops" for home in (PACKAGE, PACKAGE.parent) if (home / "custom_ops").is_dir()),
+    PACKAGE / "custom_ops",
+)
+
+# Never -ffast-math: it would remove the overflow check. Without contraction into fused
+# multiply-adds, every instruction set gives the same bits.
+CORE_FLAGS = ("-O3", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off")
+_COMMON_FLAGS = ("-std=c++17", "-fPIC", "-fvisibility=hidden", "-DNDEBUG")
+_SYMBOLS_FOUND_AT_LOAD = ("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ()
+
+
+class BuildError(RuntimeError):
+    """A library cannot be built. The message gives the reason and the fix."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Library:
+    name: str
+    flags: Sequence[str]
+    # Paths differ between machines, so these two are no part of the library's identity.
+    include_flags: Sequence[str] = ()
+    link_flags: Sequence[str] = ()
+    built_for: str = ""  # the framework's version, where its ABI is not stable
+
+    @property
+    def sources(self) -> list[Path]:
+        return sorted((SOURCES / self.name).glob("*.cc"))
+
+    @property
+    def file_name(self) -> str:
+        """Holds a hash of all that goes in, so that a stale library is never found."""
+        identity = (platform.machine(), sys.platform, _COMMON_FLAGS, self.flags, self.built_for)
+        digest = hashlib.sha256(repr(identity).encode())
+        headers = {*SOURCES.glob("core/*.h"), *SOURCES.glob(f"{self.name}/*.h")}
+        if self.name != "core":
+            headers -= set(SOURCES.glob("core/*.h")) - {SOURCES / "core" / h for h in _API_HEADERS}
+        for path in [*self.sources, *sorted(headers)]:
+            digest.update(path.read_bytes())
+        return f"{self.name}-{digest.hexdigest()[:16]}.so"
+
+
+_API_HEADERS = ("api.h", "pool.h")
+
+CORE = Library("core", CORE_FLAGS)
+
+
+def _package_folder(name: str) -> Path:
+    spec = importlib.util.find_spec(name)
+    if spec is None or spec.origin is None:
+        raise BuildError(f"{name} is not installed.")
+    return Path(spec.origin).parent
+
+
+def torch_binding() -> Library:
+    # Its symbols come from the torch that is already loaded, so no path is recorded.
+    home = _package_folder("torch")
+    return Library(
+        "torch",
+        ("-O2", "-DTORCH_TARGET_VERSION=0x020A000000000000"),
+        (f"-isystem{home / 'include'}",),
+        (f"-L{home / 'lib'}", "-ltorch_cpu"),
+    )
+
+
+def jax_binding() -> Library:
+    return Library("jax", ("-O2",), (f"-isystem{_package_folder('jaxlib') / 'include'}",))
+
+
+def tensorflow_binding(
+    compile_flags: Sequence[str], link_flags: Sequence[str], version: str
+) -> Library:
+    includes = [f"-isystem{flag[2:]}" for flag in compile_flags if flag.startswith("-I")]
+    others = [flag for flag in compile_flags if not flag.startswith("-I")]
+    return Library("tensorflow", ("-O1", *others), includes, link_flags, version)
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("KERAS_OPT_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "keras_opt"
+
+
+def candidates(library: Library) -> Iterator[Path]:
+    """Files to try in turn: the wheel's, the cache's, and last a fresh build."""
+    name = library.file_name
+    yield from (path for path in (PREBUILT / name, cache_folder() / name) if path.is_file())
+    command = compiler()
+    print(f"keras_opt: compiling its {library.name} library, once.", file=sys.stderr, flush=True)
+    if _is_writable(cache_folder()):
+        yield build(library, cache_folder(), command)
+        return
+    print(f"keras_opt: cannot keep it in {cache_folder()}; set KERAS_OPT_CACHE.", file=sys.stderr)
+    with tempfile.TemporaryDirectory() as folder:
+        yield build(library, Path(folder), command)
+
+
+def _is_writable(folder: Path) -> bool:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError:
+        return False
+    return True
+
+
+def compiler() -> list[str]:
+    chosen = os.environ.get("CXX")
+    for command in [shlex.split(chosen)] if chosen else [["c++"], ["g++"], ["clang++"]]:
+        if shutil.which(command[0]):
+            return command
+    missing = f"CXX={chosen!r} was not found" if chosen else "no C++ compiler was found"
+    raise BuildError(f"{missing}. Install g++ or clang++, or point CXX at one")
+
+
+def build(library: Library, folder: Path, command: Sequence[str]) -> Path:
+    """Builds aside and renames, so that no process ever sees a half-written library."""
+    with tempfile.TemporaryDirectory(dir=folder, prefix="building-") as scratch:
+        flags = [*_COMMON_FLAGS, *library.flags, *library.include_flags]
+
+        def compile_one(source: Path) -> str:
+            target = str(Path(scratch, f"{source.stem}.o"))
+            _run([*command, *flags, "-c", str(source), "-o", target])
+            return target
+
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            objects = list(pool.map(compile_one, library.sources))
+        linked = Path(scratch, library.file_name)
+        link_flags = [*library.link_flags, *_SYMBOLS_FOUND_AT_LOAD]
+        _run([*command, "-shared", *objects, *link_flags, "-o", str(linked)])
+        return linked.replace(folder / linked.name)
+
+
+def _run(command: Sequence[str]) -> None:
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        errors = [line for line in done.stderr.splitlines() if "error" in line]
+        detail = errors[0] if errors else done.stderr.strip()[-300:] or f"status {done.returncode}"
+        raise BuildError(
+            f"{command[0]} failed ({detail}). Point CXX at a C++17 compiler that works"
+        )

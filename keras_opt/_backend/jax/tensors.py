@@ -1,0 +1,176 @@
+"""Reading, writing and steering a step on JAX."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import keras
+from jax.experimental.sparse import JAXSparse
+
+from keras_opt import _keras
+from keras_opt._backend.common import first_axis_of, keras_ops_with
+from keras_opt._keras import Tensor, Variable
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# These narrow float64 unless Keras's own x64 mode is on as well as JAX's.
+ops = keras_ops_with(
+    sqrt=jnp.sqrt, mean=jnp.mean, power=jnp.power, expm1=jnp.expm1, stack=jnp.stack
+)
+
+
+def step_function(function: _Function) -> _Function:
+    """Decorates an entry point, to keep autograd and source rewriting out of it."""
+    return function
+
+
+def creating_state(like: Variable | None) -> contextlib.AbstractContextManager[Any]:
+    """State made in this context outlives any trace, and lives on the device of `like`."""
+    return contextlib.nullcontext()
+
+
+def layout_of_rows(layout: Any) -> Any:
+    """The layout of a vector that is split as the first axis of `layout` is."""
+    if isinstance(layout, jax.sharding.NamedSharding):
+        return layout.update(spec=jax.sharding.PartitionSpec(*layout.spec[:1]))
+    return first_axis_of(layout)
+
+
+def after(tensors: Sequence[Tensor]) -> contextlib.AbstractContextManager[Any]:
+    """Nothing in this context runs if computing `tensors` fails."""
+    return contextlib.nullcontext()
+
+
+def as_variable(variable: Any) -> Variable | None:
+    """A Keras variable that shares the value of the framework's own kind, if there is one."""
+    return None
+
+
+def aliases(variable: Variable) -> tuple[Any, ...]:
+    """The framework's own objects that stand for `variable` for as long as it lives."""
+    return ()
+
+
+def as_tensor(value: Any) -> Tensor:
+    """Converts without narrowing the type more than the framework must."""
+    if isinstance(value, JAXSparse):
+        return value.todense()
+    return jnp.asarray(value.value if isinstance(value, keras.Variable) else value)
+
+
+def is_plain_gradient(gradient: Any, shape: tuple[int, ...]) -> bool:
+    """A quick yes for a dense floating gradient of this shape. A no only means a closer look."""
+    return False
+
+
+def with_shape(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Makes the step check what the trace left open."""
+    return tensor
+
+
+def constant(value: Any, dtype: str, like: Tensor) -> Tensor:
+    """A number or a list of them, on the device of `like`."""
+    return jnp.asarray(value, dtype)
+
+
+def arange(count: int, like: Tensor) -> Tensor:
+    """0, 1, ... in int32, on the device of `like`."""
+    return jnp.arange(count, dtype="int32")
+
+
+def copy(tensor: Tensor) -> Tensor:
+    """A value that no later step can change. Here `fit` would donate a shared buffer."""
+    return jnp.array(tensor, copy=True)
+
+
+def known(tensor: Tensor) -> Any:
+    """The value as Python numbers where reading it is free, else the tensor."""
+    if isinstance(tensor, jax.Array) and not isinstance(tensor, jax.core.Tracer):
+        return (
+            tensor.tolist() if tensor.is_fully_addressable else tensor.addressable_data(0).tolist()
+        )
+    return tensor
+
+
+def read(variable: Variable) -> Tensor:
+    if _keras.storage(variable) is None and not _keras.stateless_scope():
+        raise RuntimeError(
+            f"'{variable.path}' holds no value, because JAX's `fit` keeps the values to itself "
+            "within an epoch. In a callback, go through `self.model`, which puts them back."
+        )
+    return variable.value
+
+
+def write(variable: Variable, value: Any) -> None:
+    # Two variables must not share a buffer: `fit` would donate it twice.
+    is_buffer = isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
+    variable.assign(copy(value) if is_buffer else value)
+
+
+def fetch(variable: Variable) -> Any:
+    """The value as Python numbers, waiting for it if need be; None while a step is traced."""
+    value = known(read(variable))
+    return None if isinstance(value, jax.core.Tracer) else value
+
+
+def assign(variable: Variable, value: Any) -> None:
+    """Writes from outside a step: to every replica, and never sharing a buffer."""
+    write(variable, value)
+
+
+def when(flag: Any, variables: Sequence[Variable], action: Callable[[], None]) -> None:
+    """Runs `action`, which writes none but `variables`, if `flag` is set."""
+    if isinstance(flag, bool):
+        if flag:
+            action()
+        return
+
+    def act(values: list[Tensor]) -> list[Tensor]:
+        # A branch that assigned to the real variables would leak its tracers.
+        with _keras.nested_stateless_scope():
+            for variable, value in zip(variables, values, strict=True):
+                variable.assign(value)
+            action()
+            return [variable.value for variable in variables]
+
+    results = jax.lax.cond(flag, act, lambda values: values, [v.value for v in variables])
+    for variable, result in zip(variables, results, strict=True):
+        variable.assign(result)
+
+
+def fail_if(flag: Tensor, message: str, written: Sequence[Variable]) -> bool:
+    """Makes a compiled step fail once `written` are stored. Returns whether it can.
+
+    Not here: an error from a compiled step would leave the donated weights deleted.
+    """
+    return False
+
+
+def sum_over_replicas(gradients: list[Any]) -> list[Any]:
+    """The gradients of the whole batch. JAX's are that already."""
+    return gradients
+
+
+def apply_stock(
+    flag: Any, optimizer: _keras.Optimizer, gradients: list[Any], variables: list[Variable]
+) -> None:
+    """One call of a stock optimizer, if `flag` is set."""
+    built = _keras.built_variables(optimizer)
+
+    def act() -> None:
+        if not isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+            optimizer.apply(gradients, variables)
+            return
+        # Its `apply` assigns inside a conditional, which JAX does not allow.
+        given = {id(v): g for v, g in zip(variables, gradients, strict=True)}
+        weights, state = optimizer.stateless_apply(
+            [v.value for v in optimizer.variables],
+            [given.get(id(v)) for v in built],
+            [v.value for v in built],
+        )
+        for variable, value in zip([*built, *optimizer.variables], [*weights, *state], strict=True):
+            variable.assign(value)
+
+    when(flag, [*built, *optimizer.variables], act)

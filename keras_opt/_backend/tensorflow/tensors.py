@@ -1,0 +1,207 @@
+"""Reading, writing and steering a step on TensorFlow.
+
+Under a distribution strategy each replica runs the whole step on its own copy of the variables,
+from gradients that were summed first. The copies stay equal because the step is deterministic.
+"""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_opt import _keras
+from keras_opt._keras import Tensor, Variable
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+ops = keras.ops
+
+
+def is_under_xla() -> bool:
+    return tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def step_function(function: _Function) -> _Function:
+    return tf.autograph.experimental.do_not_convert(function)
+
+
+def creating_state(like: Variable | None) -> contextlib.AbstractContextManager[Any]:
+    return tf.init_scope()
+
+
+def layout_of_rows(layout: Any) -> Any:
+    return None
+
+
+def after(tensors: Sequence[Tensor]) -> contextlib.AbstractContextManager[Any]:
+    return tf.control_dependencies(list(tensors))
+
+
+def as_variable(variable: Any) -> Variable | None:
+    if not isinstance(variable, tf.Variable):
+        return None
+    name = variable.name.rpartition("/")[2].partition(":")[0]
+    wrapped = keras.Variable(variable, dtype=variable.dtype.name, name=name)
+    wrapped.constraint = variable.constraint
+    return wrapped
+
+
+def aliases(variable: Variable) -> tuple[Any, ...]:
+    return (_keras.storage(variable),)
+
+
+def as_tensor(value: Any) -> Tensor:
+    if isinstance(value, tf.SparseTensor):
+        return tf.sparse.to_dense(value)
+    return tf.convert_to_tensor(np.array(value) if isinstance(value, list | float) else value)
+
+
+def is_plain_gradient(gradient: Any, shape: tuple[int, ...]) -> bool:
+    return (
+        isinstance(gradient, tf.Tensor) and gradient.dtype.is_floating and gradient.shape == shape
+    )
+
+
+def with_shape(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return tensor if tensor.shape == shape else tf.ensure_shape(tensor, shape)
+
+
+def constant(value: Any, dtype: str, like: Tensor) -> Tensor:
+    return tf.constant(np.array(value, dtype))
+
+
+def arange(count: int, like: Tensor) -> Tensor:
+    return tf.range(count)
+
+
+def copy(tensor: Tensor) -> Tensor:
+    return tf.identity(tensor)  # tensors never change; a variable copies before it writes
+
+
+def known(tensor: Tensor) -> Any:
+    if isinstance(tensor, tf.Tensor) and tf.executing_eagerly():
+        return tensor.numpy().tolist()
+    return tensor
+
+
+def local(variable: Variable) -> Any:
+    """The tf.Variable, or within a replica its copy there."""
+    value = _keras.storage(variable)
+    if isinstance(value, tf.distribute.DistributedValues) and tf.distribute.has_strategy():
+        return value if tf.distribute.in_cross_replica_context() else value._get()
+    return value
+
+
+def read(variable: Variable) -> Tensor:
+    return tf.convert_to_tensor(variable.value if _keras.stateless_scope() else local(variable))
+
+
+def write(variable: Variable, value: Any) -> None:
+    if not tf.is_tensor(value):
+        value = constant(value, variable.dtype, None)
+    if _keras.stateless_scope():
+        variable.assign(value)
+    else:
+        local(variable).assign(tf.cast(value, variable.dtype), read_value=False)
+
+
+def fetch(variable: Variable) -> Any:
+    return known(read(variable)) if tf.executing_eagerly() else None
+
+
+def assign(variable: Variable, value: Any) -> None:
+    variable.assign(value)
+
+
+def when(flag: Any, variables: Sequence[Variable], action: Callable[[], None]) -> None:
+    if isinstance(flag, bool):
+        if flag:
+            action()
+    elif not _keras.stateless_scope():
+        tf.cond(flag, action, lambda: None)
+    else:
+
+        def act() -> list[Tensor]:
+            with _keras.nested_stateless_scope():
+                action()
+                return [read(variable) for variable in variables]
+
+        results = tf.cond(
+            flag, act, lambda: [read(variable) for variable in variables], strict=True
+        )
+        for variable, result in zip(variables, results, strict=True):
+            variable.assign(result)
+
+
+def fail_if(flag: Tensor, message: str, written: Sequence[Variable]) -> bool:
+    if is_under_xla():
+        return False  # XLA drops assertions
+    with after([read(variable) for variable in written]):
+        tf.debugging.Assert(~flag, [message])
+    return True
+
+
+def _replica() -> Any:
+    """The replica context, if there are other replicas."""
+    replica = tf.distribute.get_replica_context()
+    if replica is None and tf.distribute.get_strategy().num_replicas_in_sync > 1:
+        raise RuntimeError(
+            "Under a distribution strategy, gradients must be applied inside `strategy.run`."
+        )
+    return replica if replica and replica.num_replicas_in_sync > 1 else None
+
+
+def sum_over_replicas(gradients: list[Any]) -> list[Any]:
+    replica = _replica()
+    if replica is None:
+        return gradients
+    # Sums of rows stay rows: they are put one after the other.
+    given = [
+        tf.IndexedSlices(g.values, g.ids) if isinstance(g, tuple) else g
+        for g in gradients
+        if g is not None
+    ]
+    sums = iter(replica.all_reduce(tf.distribute.ReduceOp.SUM, given) if given else ())
+    summed = [None if g is None else next(sums) for g in gradients]
+    return [
+        type(g)(total.indices, total.values) if isinstance(g, tuple) else total
+        for g, total in zip(gradients, summed, strict=True)
+    ]
+
+
+def apply_stock(
+    flag: Any, optimizer: _keras.Optimizer, gradients: list[Any], variables: list[Variable]
+) -> None:
+    if _keras.stateless_scope():
+        raise ValueError(
+            f"On TensorFlow, the stock optimizer {type(optimizer).__name__} has no "
+            "`stateless_apply`. Call `apply`, or wrap one of keras_opt's rules instead."
+        )
+    replica = _replica()
+    if replica is None:
+        when(flag, (), lambda: optimizer.apply(gradients, variables))
+        return
+
+    # It will clip each replica's gradient and then sum them. So one replica gets the whole sum.
+    is_first = tf.equal(replica.replica_id_in_sync_group, 0)
+
+    def share(gradient: Any) -> Any:
+        if isinstance(gradient, tf.IndexedSlices):
+            count = tf.where(is_first, tf.size(gradient.indices), 0)
+            values, indices = gradient.values[:count], gradient.indices[:count]
+            return tf.IndexedSlices(values, indices, gradient.dense_shape)
+        return None if gradient is None else tf.where(is_first, gradient, tf.zeros_like(gradient))
+
+    # Replicas cannot meet inside a conditional, so the conditional goes around all of them.
+    def across_replicas(strategy: Any, flags: Any, shares: Any) -> None:
+        def act() -> None:
+            strategy.extended.call_for_each_replica(
+                lambda own: optimizer.apply(own, variables), args=(shares,)
+            )
+
+        when(strategy.experimental_local_results(flags)[0], (), act)
+
+    replica.merge_call(across_replicas, args=(flag, [share(g) for g in gradients]))

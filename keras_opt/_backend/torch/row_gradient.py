@@ -1,0 +1,95 @@
+"""The gradient of a lookup on torch: rows, until something needs the dense tensor.
+
+torch's own sparse tensors would do for our optimizers, but most of Keras's fail on them, and a
+layer cannot know which optimizer will train it.
+"""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from keras_opt._backend.common import Rows
+from keras_opt._keras import Tensor
+
+_aten = torch.ops.aten
+
+
+@dataclasses.dataclass
+class _Content:
+    """Shared by all aliases of one gradient. Once `dense` exists, it is the truth."""
+
+    parts: tuple[Rows, ...]
+    dense: Tensor = None
+
+
+class RowGradient(torch.Tensor):
+    content: _Content
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @staticmethod
+    def __new__(cls: type, content: _Content, like: Tensor) -> "RowGradient":
+        gradient = torch.Tensor._make_wrapper_subclass(
+            cls, like.shape, dtype=like.dtype, device=like.device
+        )
+        gradient.content = content
+        return gradient
+
+    @classmethod
+    def of(cls, parts: tuple[Rows, ...], like: Tensor) -> "RowGradient":
+        return cls(_Content(parts), like)
+
+    @property
+    def is_sparse(self) -> bool:
+        return self.content.dense is None
+
+    def coalesce(self) -> Tensor:
+        """As one of torch's sparse tensors."""
+        if not self.is_sparse:
+            return self.content.dense.to_sparse(1)
+        ids, values = self._flat()
+        return torch.sparse_coo_tensor(
+            ids[None], values, self.shape, check_invariants=False
+        ).coalesce()
+
+    def to_dense(self, *args: Any, **kwargs: Any) -> Tensor:
+        if not self.is_sparse:
+            return self.content.dense
+        return torch.zeros(self.shape, dtype=self.dtype, device=self.device).index_add_(
+            0, *self._flat()
+        )
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.to_dense().numpy(force=force)
+
+    def __repr__(self) -> str:
+        return f"RowGradient({self.coalesce() if self.is_sparse else self.content.dense})"
+
+    def _flat(self) -> tuple[Tensor, Tensor]:
+        parts = self.content.parts
+        ids = torch.cat([part.ids.long() for part in parts])
+        values = torch.cat([part.values.repeat_interleave(part.bag, 0) for part in parts])
+        counts = ids < self.shape[0]
+        return ids[counts], values[counts]
+
+    def _densified(self) -> Tensor:
+        self.content.dense, self.content.parts = self.to_dense(), ()
+        return self.content.dense
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # Autograd does no more than this to a gradient on its way into `.grad`.
+        if func in (_aten.detach.default, _aten.alias.default):
+            return cls(args[0].content, args[0])
+        if not kwargs and all(isinstance(arg, cls) and arg.is_sparse for arg in args):
+            parts = tuple(part for arg in args for part in arg.content.parts)
+            if func in (_aten.add.Tensor, _aten.clone.default):
+                return cls.of(parts, args[0])
+            if func in (_aten.add_.Tensor, _aten.zero_.default):
+                nothing = Rows(parts[0].ids[:0], parts[0].values[:0])
+                args[0].content.parts = parts if func is _aten.add_.Tensor else (nothing,)
+                return args[0]
+        args, kwargs = tree_map_only(cls, cls._densified, (args, kwargs or {}))
+        return func(*args, **kwargs)

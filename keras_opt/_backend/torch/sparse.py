@@ -1,0 +1,88 @@
+"""Lookups and sparse gradients on torch."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from keras_opt._backend.common import Found, Rows, check_id_range
+from keras_opt._backend.torch.row_gradient import RowGradient
+from keras_opt._backend.torch.tensors import read, writable
+from keras_opt._keras import Tensor, Variable
+
+
+def _gather(table: Tensor, ids: Tensor, pooled: bool, skips_zero: bool) -> Tensor:
+    if not pooled:
+        return F.embedding(ids, table)
+    if ids.numel() == 0 or table.is_meta:
+        return table.new_zeros((*ids.shape[:-1], table.shape[1]))
+    bags = ids.reshape(-1, ids.shape[-1])
+    sums = F.embedding_bag(bags, table, mode="sum", padding_idx=0 if skips_zero else None)
+    return sums if ids.ndim == 2 else sums.reshape(*ids.shape[:-1], -1).clone()
+
+
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, table: Tensor, ids: Tensor, pooled: bool, skips_zero: bool) -> Tensor:
+        # The gradient outlives this step's batch, whose buffer a loader may fill anew.
+        context.ids = ids.masked_fill(ids == 0, len(table)) if skips_zero else ids.clone()
+        context.table = table.detach()
+        context.bag = max(ids.shape[-1], 1) if pooled else 1
+        return _gather(context.table, ids, pooled, skips_zero)
+
+    @staticmethod
+    def backward(context: Any, values: Tensor) -> tuple[Any, ...]:
+        ids, table, bag = context.ids.reshape(-1), context.table, context.bag
+        values = values.reshape(-1, table.shape[1])
+        gradient = RowGradient.of((Rows(ids, values if len(ids) else values[:0], bag),), table)
+        # A gradient of this gradient needs a tensor that autograd can follow.
+        return gradient.to_dense() if values.requires_grad else gradient, None, None, None
+
+
+@torch.compiler.disable
+def lookup(table: Variable, ids: Tensor, pooled: bool, skips_zero: bool, trains: bool) -> Tensor:
+    value = table.value
+    if trains and value.requires_grad and torch.is_grad_enabled():
+        return _Lookup.apply(value, ids, pooled, skips_zero)
+    return _gather(value.detach(), ids, pooled, skips_zero)
+
+
+@torch.compiler.disable
+def find_rows(gradient: Any) -> Found | None:
+    if not isinstance(gradient, torch.Tensor) or not gradient.is_sparse:
+        return None
+    if isinstance(gradient, RowGradient):
+        return Found(gradient.content.parts, is_checked=True)
+    if gradient.sparse_dim() != 1:
+        return None
+    return Found((Rows(gradient._indices()[0], gradient._values()),), is_checked=False)
+
+
+def dense_shape(gradient: Any) -> tuple[int, ...] | None:
+    return tuple(gradient.shape)
+
+
+def sparse_for_stock(rows: Rows, shape: tuple[int, ...]) -> Any:
+    return None
+
+
+@torch.compiler.disable
+def checked_ids(ids: Tensor, rows: int, table: str) -> Tensor:
+    if ids.numel() and not ids.is_meta:
+        lowest, highest = torch.aminmax(ids)
+        check_id_range(lowest.item(), highest.item(), table, rows)
+    return ids
+
+
+def warn_of_dropped_ids() -> None:
+    """Nothing to do: every id is checked at once."""
+
+
+def read_rows(variable: Variable, ids: Tensor) -> Tensor:
+    return read(variable).index_select(0, ids.clamp_max(variable.shape[0] - 1))
+
+
+@torch.compiler.disable
+def write_rows(variable: Variable, ids: Tensor, rows: Tensor) -> None:
+    counts = ids < variable.shape[0]
+    writable([variable])[0].index_copy_(0, ids[counts].long(), rows[counts])

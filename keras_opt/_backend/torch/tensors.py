@@ -1,0 +1,189 @@
+"""Reading, writing and steering a step on torch."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import keras
+import numpy as np
+import torch
+
+from keras_opt import _keras
+from keras_opt._backend.common import first_axis_of, keras_ops_with
+from keras_opt._keras import Tensor, Variable
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def _reduction(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def reduce(x: Tensor, axis: int | None = None, keepdims: bool = False) -> Tensor:
+        return function(x) if axis is None else function(x, axis, keepdim=keepdims)
+
+    return reduce
+
+
+def _segment_sum(data: Tensor, segments: Tensor, count: int) -> Tensor:
+    return data.new_zeros((count, *data.shape[1:])).index_add_(0, segments, data)
+
+
+# Keras's versions narrow 64-bit tensors, move them to its default device, and take ten times as
+# long on small ones.
+ops = keras_ops_with(
+    any=_reduction(torch.any),
+    argsort=lambda x: torch.argsort(x, stable=True),
+    clip=torch.clamp,
+    concatenate=torch.cat,
+    cumsum=lambda x: torch.cumsum(x, 0),
+    expm1=torch.expm1,
+    max=_reduction(torch.amax),
+    maximum=torch.clamp_min,
+    mean=_reduction(torch.mean),
+    minimum=torch.clamp_max,
+    power=torch.pow,
+    repeat=lambda x, repeats, axis: torch.repeat_interleave(x, repeats, axis),
+    reshape=torch.reshape,
+    right_shift=torch.bitwise_right_shift,
+    segment_sum=_segment_sum,
+    sqrt=torch.sqrt,
+    stack=torch.stack,
+    sum=_reduction(torch.sum),
+    take=lambda x, indices, axis: torch.index_select(x, axis, indices),
+    unstack=torch.unbind,
+    view=lambda x, dtype: x.view(getattr(torch, dtype)),
+    where=torch.where,
+    zeros_like=torch.zeros_like,
+)
+
+
+def step_function(function: _Function) -> _Function:
+    return torch.no_grad()(function)
+
+
+def creating_state(like: Variable | None) -> contextlib.AbstractContextManager[Any]:
+    value = None if like is None else _keras.storage(like)
+    if value is None:
+        return contextlib.nullcontext()
+    if not value.is_contiguous():
+        # As an orthogonal initializer leaves it. The kernel would copy it in every step.
+        value.data = value.data.contiguous()
+    return keras.device("cpu:0" if value.is_cpu else str(value.device))
+
+
+def layout_of_rows(layout: Any) -> Any:
+    return first_axis_of(layout)
+
+
+def after(tensors: Sequence[Tensor]) -> contextlib.AbstractContextManager[Any]:
+    return contextlib.nullcontext()
+
+
+def as_variable(variable: Any) -> Variable | None:
+    return None
+
+
+def aliases(variable: Variable) -> tuple[Any, ...]:
+    return (_keras.storage(variable),)
+
+
+def as_tensor(value: Any) -> Tensor:
+    if isinstance(value, keras.Variable):
+        return value.value
+    if isinstance(value, torch.Tensor):
+        return value if value.layout == torch.strided else value.to_dense()
+    array = np.array(value)
+    return keras.ops.convert_to_tensor(array, array.dtype.name)
+
+
+def is_plain_gradient(gradient: Any, shape: tuple[int, ...]) -> bool:
+    return (
+        type(gradient) is torch.Tensor
+        and gradient.shape == shape
+        and gradient.layout is torch.strided
+        and gradient.dtype in _FLOATS
+    )
+
+
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+def with_shape(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return tensor
+
+
+def constant(value: Any, dtype: str, like: Tensor) -> Tensor:
+    if isinstance(value, list):
+        return torch.tensor(value, dtype=getattr(torch, dtype), device=like.device)
+    return torch.full((), value, dtype=getattr(torch, dtype), device=like.device)
+
+
+def arange(count: int, like: Tensor) -> Tensor:
+    return torch.arange(count, dtype=torch.int32, device=like.device)
+
+
+def copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone()
+
+
+def known(tensor: Tensor) -> Any:
+    if isinstance(tensor, torch.Tensor) and tensor.is_cpu and not torch.compiler.is_compiling():
+        return tensor.tolist()
+    return tensor
+
+
+def read(variable: Variable) -> Tensor:
+    return variable.value if _keras.stateless_scope() else _keras.storage(variable)
+
+
+def write(variable: Variable, value: Any) -> None:
+    if _keras.stateless_scope():
+        variable.assign(value)
+    elif isinstance(value, torch.Tensor):
+        _keras.storage(variable).copy_(value)
+    else:
+        _keras.storage(variable).fill_(value)
+
+
+def writable(variables: Sequence[Variable]) -> list[Tensor]:
+    """Tensors to change in place. A stateless call's are the caller's, so they are copied."""
+    if not _keras.stateless_scope():
+        return _keras.storages(variables)
+    return [v.assign(v.value.clone(memory_format=torch.contiguous_format)) for v in variables]
+
+
+def fetch(variable: Variable) -> Any:
+    return None if torch.compiler.is_compiling() else read(variable).tolist()
+
+
+def assign(variable: Variable, value: Any) -> None:
+    variable.assign(value)
+
+
+def when(flag: Any, variables: Sequence[Variable], action: Callable[[], None]) -> None:
+    if isinstance(flag, bool) or not torch.compiler.is_compiling():
+        if flag:
+            action()
+        return
+    # A branch would break the graph. The compiler removes these copies.
+    before = [read(variable).clone() for variable in variables]
+    action()
+    for variable, old in zip(variables, before, strict=True):
+        write(variable, torch.where(flag, read(variable), old))
+
+
+def fail_if(flag: Tensor, message: str, written: Sequence[Variable]) -> bool:
+    if not flag.is_cpu:
+        return False  # a failed assertion would take the device's weights with it
+    torch._assert_async(~flag, message)
+    return True
+
+
+def sum_over_replicas(gradients: list[Any]) -> list[Any]:
+    return gradients  # DistributedDataParallel has averaged them
+
+
+def apply_stock(
+    flag: Any, optimizer: _keras.Optimizer, gradients: list[Any], variables: list[Variable]
+) -> None:
+    if flag:
+        writable([*variables, *optimizer.variables])  # its rules work in place, even when stateless
+        optimizer.apply(gradients, variables)

@@ -1,0 +1,60 @@
+"""Argument checks. Each returns the value as a plain Python one, or raises ValueError."""
+
+import math
+import numbers
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+
+def _refuse(name: str, expected: str, value: Any) -> ValueError:
+    return ValueError(f"`{name}` must be {expected}. Received: {name}={value!r}.")
+
+
+def number(name: str, value: Any, interval: str = "[0, inf)") -> float:
+    """`interval` is written as in mathematics: a round bracket leaves its end out."""
+    low, high = (float(end) for end in interval[1:-1].split(","))
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        real = float(value)
+        above = real >= low if interval[0] == "[" else real > low
+        below = real <= high if interval[-1] == "]" else real < high
+        if above and below:
+            return real
+    raise _refuse(name, f"a number in {interval}", value)
+
+
+def positive_or_none(name: str, value: Any) -> float | None:
+    return None if value is None else number(name, value, "(0, inf)")
+
+
+def integer(name: str, value: Any, lowest: int | None = 1) -> int:
+    # Clocks are int32 on two backends.
+    low, high = -(2**31) if lowest is None else lowest, 2**31 - 1
+    is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if is_real and math.isfinite(value) and value == int(value) and low <= value <= high:
+        return int(value)
+    raise _refuse(name, f"an integer in [{low}, {high}]", value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if isinstance(value, bool | np.bool_):
+        return bool(value)
+    raise _refuse(name, "True or False", value)
+
+
+def choice(name: str, value: Any, choices: Sequence[Any]) -> Any:
+    if isinstance(value, str | None) and value in choices:
+        return value
+    raise _refuse(name, f"one of {', '.join(map(repr, choices))}", value)
+
+
+def pattern(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise _refuse(name, "a regular expression, as a string", value)
+    try:
+        re.compile(value)
+    except re.error as error:
+        raise _refuse(name, f"a valid regular expression ({error})", value) from None
+    return value

@@ -1,0 +1,133 @@
+"""Every use of a private Keras name. When a new Keras breaks something, look here first."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+from keras.src.backend.common.stateless_scope import get_stateless_scope
+
+# Keras ships no types. These names say what is meant.
+Tensor = Any
+Variable = Any
+Optimizer = Any
+
+stateless_scope: Callable[[], Any] = get_stateless_scope
+
+
+@contextlib.contextmanager
+def nested_stateless_scope() -> Iterator[None]:
+    """A scope that sees the enclosing one's values, which Keras's own do not."""
+    scope = keras.StatelessScope(initialize_variables=False)
+    if enclosing := stateless_scope():
+        scope.state_mapping.update(enclosing.state_mapping)
+    with scope:
+        yield
+
+
+def storage(variable: Variable) -> Tensor:
+    """The framework's own object. `variable.value` costs more than a small tensor's update."""
+    return variable._value
+
+
+def storages(variables: Sequence[Variable]) -> list[Tensor]:
+    return [variable._value for variable in variables]
+
+
+def layout_of(variable: Variable) -> Any:
+    return variable._layout
+
+
+def impersonate(master: Variable, variable: Variable, optimizer: Optimizer) -> None:
+    """Makes a stock optimizer's choices by name, path or identity apply to `master` too."""
+    master._name, master._path = variable.name, variable.path
+    master.constraint = variable.constraint
+    for part in (optimizer, *getattr(optimizer, "optimizers", ())):
+        excluded = getattr(part, "_exclude_from_weight_decay", set())
+        if part._var_key(variable) in excluded:
+            excluded.add(part._var_key(master))
+
+
+def built_variables(optimizer: Optimizer) -> list[Variable]:
+    return list(optimizer._trainable_variables)
+
+
+def mark_built(optimizer: Optimizer, variables: Sequence[Variable]) -> None:
+    # Past Keras's tracking, which would count the model's variables as the optimizer's own.
+    object.__setattr__(optimizer, "_trainable_variables", list(variables))
+    optimizer.built = True
+
+
+def call_counter(optimizer: Optimizer) -> Variable:
+    """Counts calls, where `iterations` counts updates."""
+    return optimizer._iterations
+
+
+def tracked_variables(optimizer: Optimizer) -> list[Variable]:
+    return list(optimizer._variables)
+
+
+def rate_source(optimizer: Optimizer) -> Any:
+    """The variable, schedule or callable behind `learning_rate`."""
+    return optimizer._learning_rate
+
+
+def set_rate_source(optimizer: Optimizer, source: Any) -> None:
+    optimizer._learning_rate = source
+
+
+def publish_ema(optimizer: Optimizer, averages: Sequence[Variable | None]) -> None:
+    """Puts `use_ema`'s averages where `SwapEMAWeights` looks for them."""
+    object.__setattr__(optimizer, "_model_variables_moving_average", list(averages))
+
+
+def sync_state(model: keras.Model) -> None:
+    """Within an epoch, JAX's trainer holds the values and the variables hold nothing."""
+    for name in ("state_sync", "jax_state_sync"):  # the second is Keras 3.15's
+        if hasattr(model, name):
+            getattr(model, name)()
+            return
+
+
+def sublayers(model: keras.Layer) -> list[keras.Layer]:
+    return list(model._flatten_layers())
+
+
+def calling_callback_list(callback: keras.callbacks.Callback) -> Any:
+    """The list that is setting up `callback`, which Keras does not hand over; else None."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        owner = frame.f_locals.get("self")
+        if isinstance(owner, keras.callbacks.CallbackList) and callback in owner.callbacks:
+            return owner
+    return None
+
+
+def around_saving(checkpoint: keras.callbacks.ModelCheckpoint, context: Callable[[], Any]) -> None:
+    """Makes `checkpoint` write its files inside `context()`."""
+
+    def save(*args: Any, **kwargs: Any) -> None:
+        with context():
+            type(checkpoint)._save_model(checkpoint, *args, **kwargs)
+
+    checkpoint._save_model = save
+
+
+@contextlib.contextmanager
+def observing_moments(
+    layer: keras.layers.BatchNormalization, observe: Callable[..., None]
+) -> Iterator[None]:
+    """Calls observe(inputs, mask, mean, variance) for each batch that `layer` normalizes."""
+    moments = layer._moments
+
+    def observed(inputs: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        mean, variance = moments(inputs, mask)
+        observe(inputs, mask, mean, variance)
+        return mean, variance
+
+    object.__setattr__(layer, "_moments", observed)
+    try:
+        yield
+    finally:
+        object.__delattr__(layer, "_moments")

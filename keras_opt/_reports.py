@@ -1,0 +1,84 @@
+"""Which path the rules take, and what their state costs."""
+
+import collections
+import math
+import re
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_opt import _backend, _keras
+from keras_opt._backend import kernels, native
+from keras_opt._core.optimizer import Level, parts_of
+from keras_opt._core.rule import Rule
+
+
+def kernel_report() -> str:
+    """Says which path each rule takes on this backend and device, and why.
+
+    `python -m keras_opt` prints it.
+
+    >>> "FusedAdam: " in ko.kernel_report()
+    True
+    """
+    obstacle = None if kernels.problem else native.obstacle([keras.Variable(0.0)])
+    reason = kernels.problem or (obstacle and obstacle.reason)
+    path = (
+        f"keras.ops ({reason})"
+        if reason
+        else f"fused ({native.BINDING}, {kernels.instruction_set})"
+    )
+    lines = [f"Backend {_backend.NAME} on {native.device()}, KERAS_OPT_KERNELS={kernels.mode}"]
+    lines += [f"{name}: {path}" for name in sorted(_rule_names(Rule))]
+    if not reason:
+        for case in dict.fromkeys([*native.DOCUMENTED_OBSTACLES, *kernels.obstacles_met]):
+            has_happened = " (met in this process)" if case in kernels.obstacles_met else ""
+            lines.append(f"Left to keras.ops: {case}{has_happened}")
+    return "\n".join(lines)
+
+
+def _rule_names(base: Any) -> set[str]:
+    own = {base._kind} if hasattr(base, "_kind") else set()
+    return own.union(*map(_rule_names, base.__subclasses__()))
+
+
+def memory_report(optimizer: _keras.Optimizer) -> dict[str, int]:
+    """The bytes that a built optimizer holds, by kind of state. They add up to all of it.
+
+    >>> optimizer = ko.ExponentialAverage(ko.FusedAdam())
+    >>> optimizer.build([keras.Variable(np.zeros(100, "float32"))])
+    >>> report = ko.memory_report(optimizer)
+    >>> report["moments"], report["averages"]
+    (800, 400)
+    """
+    if not isinstance(optimizer, keras.optimizers.Optimizer) or not optimizer.built:
+        raise ValueError(
+            "`optimizer` must be a built optimizer: it holds no state before that. "
+            "Call `optimizer.build(model.trainable_variables)` first."
+        )
+    levels: list[Level] = [level for part in parts_of(optimizer) for level in part._levels()]
+    kinds = {
+        id(variable): _KINDS.get(re.sub(r"_\d+$", "", name), "counters")
+        for level in levels
+        for name, variable in level._parts.store.variables.items()
+    }
+    report: dict[str, int] = collections.Counter()
+    for variable in optimizer.variables:
+        kind = kinds.get(id(variable), "stock optimizer" if variable.shape else "counters")
+        report[kind] += math.prod(variable.shape) * np.dtype(variable.dtype).itemsize
+    return dict(report)
+
+
+_KINDS = {
+    name: kind
+    for kind, names in {
+        "moments": "m v vmax a m_tops v_tops vmax_tops",
+        "masters": "master",
+        "averages": "average ema recent banked closed",
+        "slow weights": "slow",
+        "row clocks": "n e p",
+        "accumulated gradients": "sum touches peak",
+    }.items()
+    for name in names.split()
+}

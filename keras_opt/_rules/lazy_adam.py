@@ -1,0 +1,67 @@
+"""Adam on the touched rows only."""
+
+from typing import Any
+
+import keras
+
+from keras_opt._backend import ops
+from keras_opt._core.passes import Formula, Hyper, Slot, State
+from keras_opt._keras import Tensor
+from keras_opt._rules.adam import AdamRule
+
+
+@keras.saving.register_keras_serializable("keras_opt")
+class LazyAdam(AdamRule):
+    """Adam that leaves untouched rows and their moments alone, as `torch.optim.SparseAdam` does.
+
+    On each touched row, with `t` the variable's count of updates:
+
+        m = beta_1 * m + (1 - beta_1) * g
+        v = beta_2 * v + (1 - beta_2) * g * g
+        w -= rate * sqrt(1 - beta_2^t) / (1 - beta_1^t) * m / (sqrt(v) + epsilon)
+
+    The state is 8 bytes a parameter. A 16-bit table has no master and is rounded to nearest.
+
+    >>> table = keras.Variable(np.zeros((3, 1), "float32"))
+    >>> ko.LazyAdam(0.5).apply([ko.SparseRows([1], [[2.0]])], [table])
+    >>> table.numpy().round(4).tolist()
+    [[0.0], [-0.5], [0.0]]
+
+    Args:
+        learning_rate: A number, a schedule, or a callable of no arguments.
+        beta_1: The decay of the first moment.
+        beta_2: The decay of the second moment.
+        epsilon: Added to the root of the second moment, before the bias correction.
+        **kwargs: `groups`, and Keras's own optimizer arguments but for `weight_decay`.
+    """
+
+    _kind = "LazyAdam"
+
+    def __init__(
+        self,
+        learning_rate: Any = 1e-3,
+        beta_1: float = 0.9,
+        beta_2: float = 0.999,
+        epsilon: float = 1e-8,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(learning_rate, kwargs.pop("weight_decay", None), **kwargs)
+        self._set_adam_arguments(beta_1, beta_2, epsilon)
+        if self.weight_decay or any(group.get("weight_decay") for group in self.groups):
+            raise ValueError(
+                "LazyAdam has no `weight_decay`, as an argument or in a group. "
+                "Leave it out, or use PartialRowwiseAdam."
+            )
+
+    def _update(self, w: Tensor, g: Tensor, state: State, h: Hyper) -> tuple[Tensor, State]:
+        m, v = state
+        m = self.beta_1 * m + (1 - self.beta_1) * g
+        v = self.beta_2 * v + (1 - self.beta_2) * g * g
+        step = h.rate * h.bias_correction(self.beta_2) ** 0.5 / h.bias_correction(self.beta_1)
+        return w - step * m / (ops.sqrt(v) + self.epsilon), (m, v)
+
+    def _formula(self) -> Formula:
+        arguments = (self.beta_1, self.beta_2, self.epsilon)
+        return Formula(
+            "lazy_adam", self._update, arguments, (Slot("m"), Slot("v")), is_row_wise=True
+        )

@@ -1,0 +1,176 @@
+"""Helpers that work on a model's weights, whatever its optimizer."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_opt import _checks, _keras
+from keras_opt._backend import ops, tensors
+from keras_opt._core.formats import FLOATS, NARROW, checked_master, wide_dtype
+from keras_opt._keras import Tensor, Variable
+
+
+class _Moments:
+    """The mean and variance of all batches together, merged as by Chan, Golub and LeVeque."""
+
+    def __init__(self) -> None:
+        self.count = 0.0
+        self.mean: Any = 0.0
+        self.squares: Any = 0.0
+
+    def add(self, inputs: Tensor, mask: Tensor, mean: Tensor, variance: Tensor) -> None:
+        mean, variance = (keras.ops.convert_to_numpy(x).astype("float64") for x in (mean, variance))
+        count = math.prod(inputs.shape) / mean.size
+        if mask is not None:
+            count *= keras.ops.convert_to_numpy(mask).mean()
+        if count:
+            shift, total = mean - self.mean, self.count + count
+            self.squares = self.squares + variance * count + shift**2 * self.count * count / total
+            self.mean, self.count = self.mean + shift * count / total, total
+
+
+def refresh_batch_norm(model: keras.Model, x: Any, batch_size: int = 32) -> None:
+    """Recomputes the statistics of batch normalization for the current weights.
+
+    Averaged weights need this, since the stored statistics belong to the training weights. The new
+    ones are the mean and variance over all of `x`, with no trace of the old. Frozen layers and all
+    other state, such as dropout's seeds, stay as they are.
+
+    >>> model = keras.Sequential([keras.Input((1,)), keras.layers.BatchNormalization()])
+    >>> ko.refresh_batch_norm(model, np.array([[1.0], [2.0], [6.0]]), batch_size=2)
+    >>> model.layers[0].moving_mean.numpy().tolist()
+    [3.0]
+
+    Args:
+        model: The model.
+        x: Arrays or tensors as for `predict`, or a finite iterable of batches. A batch that is a
+            tuple is `(inputs, targets, ...)`, as for `fit`.
+        batch_size: The size of the batches into which arrays are cut.
+    """
+    _checks.integer("batch_size", batch_size)
+    _keras.sync_state(model)
+    if not model.built:
+        raise ValueError("The model is not built, so it has no statistics. Train or call it first.")
+    found = [
+        (layer, _Moments())
+        for layer in _keras.sublayers(model)
+        if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
+    ]
+    if not found:
+        return
+    batches = 0
+    with contextlib.ExitStack() as observers:
+        for layer, moments in found:
+            observers.enter_context(_keras.observing_moments(layer, moments.add))
+        # In this scope the layers' own updates go nowhere, so an error leaves the model as it was.
+        observers.enter_context(keras.StatelessScope())
+        for batch in _batches(x, batch_size):
+            tensors.step_function(functools.partial(model, training=True))(batch)
+            batches += 1
+    if not batches:
+        raise ValueError("`x` holds no data. Pass some of the training inputs.")
+    for layer, moments in found:
+        if moments.count:
+            layer.moving_mean.assign(moments.mean)
+            layer.moving_variance.assign(moments.squares / moments.count)
+
+
+def _batches(x: Any, batch_size: int) -> Iterator[Any]:
+    leaves = keras.tree.flatten(x)
+    if not all(hasattr(leaf, "shape") for leaf in leaves):
+        indexed = isinstance(x, keras.utils.PyDataset)
+        for batch in (x[i] for i in range(len(x))) if indexed else x:
+            inputs = batch[0] if isinstance(batch, tuple | list) else batch
+            yield keras.tree.map_structure(_as_input, inputs)
+        return
+    for start in range(0, len(leaves[0]) if leaves else 0, batch_size):
+        rows = slice(start, start + batch_size)
+        yield keras.tree.pack_sequence_as(x, [_as_input(leaf[rows]) for leaf in leaves])
+
+
+def _as_input(values: Any) -> Tensor:
+    return keras.ops.convert_to_tensor(
+        values if keras.ops.is_tensor(values) else np.asarray(values)
+    )
+
+
+class TargetNetwork:
+    """Keeps a target model trailing an online one, normalization statistics included.
+
+        target += tau * (online - target)
+
+    The target keeps the weights it has until the first update; copy them first for the usual start.
+    A 16-bit target is followed in float32, so that a small `tau` is not lost to rounding.
+
+    >>> online = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+    >>> target = keras.models.clone_model(online)
+    >>> ko.TargetNetwork(online, target, tau=1.0).update()
+    >>> bool(target.get_weights()[0] == online.get_weights()[0])
+    True
+
+    Args:
+        online: The model that is trained.
+        target: A model with weights of the same shapes.
+        tau: How far an update moves the target, in [0, 1].
+        every: Only every this many calls of `update` move it.
+    """
+
+    def __init__(
+        self, online: keras.Layer, target: keras.Layer, tau: float = 0.005, every: int = 1
+    ) -> None:
+        self.tau = _checks.number("tau", tau, "[0, 1]")
+        self.every = _checks.integer("every", every)
+        self.online, self.target = online, target
+        self._pairs = _paired_weights(online, target)
+        make = functools.partial(keras.Variable, "zeros", trainable=False)
+        self._calls = make((), "int")
+        self._masters = {
+            id(t): make(t.shape, "float32") for _, t in self._pairs if t.dtype in NARROW
+        }
+
+    @tensors.step_function
+    def update(self) -> None:
+        """Call it after each training step, eagerly or in a `tf.function`."""
+        _keras.sync_state(self.online)
+        _keras.sync_state(self.target)
+        calls = tensors.known(tensors.read(self._calls)) + 1
+        tensors.assign(self._calls, calls % self.every)
+        tensors.when(calls % self.every == 0, (), self._move)
+
+    def _move(self) -> None:
+        for source, variable in self._pairs:
+            value, master = tensors.read(source), self._masters.get(id(variable))
+            if variable.dtype in FLOATS:
+                dtype, old = wide_dtype(variable.dtype), tensors.read(variable)
+                old = old if master is None else checked_master(tensors.read(master), old)
+                value = ops.cast(value, dtype)
+                value = value if self.tau == 1 else old + self.tau * (value - old)
+            if master is not None:
+                tensors.assign(master, value)
+            tensors.assign(variable, ops.cast(value, variable.dtype))
+
+
+def _paired_weights(online: keras.Layer, target: keras.Layer) -> list[tuple[Variable, Variable]]:
+    if online is target or not (online.weights and target.weights):
+        raise ValueError(
+            "`online` and `target` must be two built models. Build or clone them first."
+        )
+    pairs = list(zip(online.weights, target.weights, strict=False))
+    advice = "Make the target with `keras.models.clone_model(online)`."
+    for a, b in pairs:
+        if tuple(a.shape) != tuple(b.shape):
+            raise ValueError(
+                f"'{a.path}' of `online` has shape {tuple(a.shape)}, but '{b.path}' of `target` "
+                f"has shape {tuple(b.shape)}. {advice}"
+            )
+    for name, model in (("online", online), ("target", target)):
+        if len(model.weights) > len(pairs):
+            raise ValueError(
+                f"'{model.weights[len(pairs)].path}' of `{name}` has no counterpart. {advice}"
+            )
+    return [(a, b) for a, b in pairs if a is not b]

@@ -1,0 +1,130 @@
+"""One optimizer for the tables, another for the rest."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from keras_opt import _checks, _keras
+from keras_opt._core import tables
+from keras_opt._core.optimizer import Level
+from keras_opt._core.plan import Chain
+from keras_opt._core.wrapper import Holder, StockScaler
+from keras_opt._keras import Variable
+
+
+@keras.saving.register_keras_serializable("keras_opt")
+class SparseDense(Holder):
+    """Gives the tables of keras_opt's embedding layers to `sparse`, and all else to `dense`.
+
+    `learning_rate` reads that of `dense`. Setting it keeps the ratio that the two were made with.
+
+    >>> optimizer = ko.SparseDense(ko.RowwiseAdagrad(0.5), ko.FusedAdam(0.25))
+    >>> optimizer.learning_rate = 0.125
+    >>> float(optimizer.sparse.learning_rate.numpy())
+    0.25
+
+    Args:
+        sparse: The optimizer of the tables, usually a row-wise rule.
+        dense: The optimizer of the other variables.
+        global_clipnorm: If set, clips one norm across both, before their own clipping.
+        name: The optimizer's name.
+    """
+
+    _kind = "SparseDense"
+
+    def __init__(
+        self,
+        sparse: _keras.Optimizer,
+        dense: _keras.Optimizer,
+        global_clipnorm: float | None = None,
+        name: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__({"sparse": sparse, "dense": dense}, name, kwargs)
+        self.global_clipnorm = _checks.positive_or_none("global_clipnorm", global_clipnorm)
+        self._check_halves()
+        self._parts.norm = self._parts.store.add("gradient_norm", (), "float32")
+        rates = [_settable_rate(half) for half in (sparse, dense)]
+        self._ratio = rates[0] / rates[1] if rates[0] is not None and rates[1] else None
+
+    def _check_halves(self) -> None:
+        nesting = list(self._nesting())
+        if len(set(map(id, nesting))) < len(nesting):
+            raise ValueError(
+                "`sparse` and `dense` must not be, or hold, the same optimizer. Make one for each."
+            )
+        ends = [optimizer for optimizer in nesting if not isinstance(optimizer, Holder)]
+        for name in ("gradient_accumulation_steps", "loss_scale_factor"):
+            if len(values := {getattr(end, name) for end in ends}) > 1:
+                raise ValueError(
+                    f"`sparse` and `dense` must have the same `{name}`, as they share each step. "
+                    f"Received: {' and '.join(sorted(map(str, values)))}."
+                )
+        for stock in (end for end in ends if not isinstance(end, Level)):
+            if isinstance(stock, StockScaler):
+                raise ValueError(
+                    "A LossScaleOptimizer would unscale only its own half of SparseDense. "
+                    "Use keras_opt.FP16Optimizer instead."
+                )
+            if self.global_clipnorm and stock.gradient_accumulation_steps:
+                raise ValueError(
+                    f"`global_clipnorm` cannot see the sums that stock optimizer '{stock.name}' "
+                    "accumulates. Use keras_opt.FusedAdam there, or clip in each half."
+                )
+
+    def _inner(self) -> Sequence[_keras.Optimizer]:
+        return self.sparse, self.dense
+
+    def _shares(self, variables: list[Variable]) -> list[list[Variable]]:
+        found = [variable for variable in variables if tables.is_table(variable)]
+        if not found:
+            raise ValueError(
+                "SparseDense found no trainable table for `sparse`. Use keras_opt.layers."
+                "SparseEmbedding or FastSlowEmbedding in place of keras.layers.Embedding."
+            )
+        return [found, [variable for variable in variables if not tables.is_table(variable)]]
+
+    def _chains(self) -> list[Chain]:
+        chains = super()._chains()
+        if not self.global_clipnorm:
+            return chains
+        return [dataclasses.replace(chain, joint_clip=self) for chain in chains]
+
+    def _measures(self) -> bool:
+        return bool(self.global_clipnorm)
+
+    @property
+    def learning_rate(self) -> Any:
+        return self.dense.learning_rate
+
+    @learning_rate.setter
+    def learning_rate(self, learning_rate: Any) -> None:
+        if self._ratio is None or callable(learning_rate):
+            raise TypeError(
+                "SparseDense can keep the ratio of two rates only if both are numbers, and that of "
+                "`dense` is not 0. Set `optimizer.sparse.learning_rate` and `.dense.learning_rate`."
+            )
+        self.dense.learning_rate = learning_rate
+        self.sparse.learning_rate = learning_rate * self._ratio
+
+    def _own_config(self) -> dict[str, Any]:
+        return {
+            "sparse": keras.saving.serialize_keras_object(self.sparse),
+            "dense": keras.saving.serialize_keras_object(self.dense),
+            "global_clipnorm": self.global_clipnorm,
+            "rate_ratio": self._ratio,
+        }
+
+    @classmethod
+    def _from_arguments(cls, config: dict[str, Any]) -> "SparseDense":
+        ratio = config.pop("rate_ratio", None)
+        optimizer = cls(**config)
+        optimizer._ratio = optimizer._ratio if ratio is None else ratio
+        return optimizer
+
+
+def _settable_rate(optimizer: _keras.Optimizer) -> float | None:
+    rate = getattr(optimizer, "learning_rate", None)
+    return float(rate.numpy()) if isinstance(rate, keras.Variable) else None

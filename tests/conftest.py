@@ -1,0 +1,63 @@
+"""One process tests one backend on one path; `make test` runs all six."""
+
+import os
+
+os.environ.setdefault("KERAS_BACKEND", "jax")
+os.environ.setdefault("KERAS_OPT_KERNELS", "fused")
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+import hypothesis
+import keras
+import pytest
+
+from keras_opt import _backend
+from keras_opt._core import reference
+from tests.support import BACKEND, PATH
+
+hypothesis.settings.register_profile(
+    "quick",
+    max_examples=12,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("quick")
+
+
+def belongs_here(item):
+    if item.get_closest_marker("once"):
+        return (BACKEND, PATH) == ("torch", "fused")
+    return all(
+        (not only.args or BACKEND in only.args) and only.kwargs.get("path") in (None, PATH)
+        for only in item.iter_markers("only")
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    config.hook.pytest_deselected(items=[item for item in items if not belongs_here(item)])
+    items[:] = filter(belongs_here, items)
+
+
+@pytest.fixture(autouse=True)
+def fresh_keras():
+    keras.utils.set_random_seed(0)
+    yield
+    keras.config.set_dtype_policy("float32")
+
+
+@pytest.fixture(autouse=True)
+def no_fallback(request, monkeypatch):
+    """Fail a test of the fused path if keras.ops does a kernel's work."""
+    if PATH != "fused" or request.node.get_closest_marker("uses_keras_ops"):
+        return
+
+    def guarded(function):
+        def run(*args, **kwargs):
+            assert _backend.kernels.is_switched_off(), "the fused path fell back to keras.ops"
+            return function(*args, **kwargs)
+
+        return run
+
+    for name in ("measure", "update"):
+        monkeypatch.setattr(reference, name, guarded(getattr(reference, name)))
