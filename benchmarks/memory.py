@@ -1,0 +1,90 @@
+"""Measure the memory that training adds, and print bytes as JSON. Needs Linux.
+
+    KERAS_BACKEND=torch python -m benchmarks.memory {dense,table}
+
+dense  the peak that a step of FusedAdam, and of the whole stack, adds for one 100 MB parameter
+table  the peak that the first `fit` adds once a table of 10M x 64 is made, compilation and
+       optimizer state included; and the state that RowwiseAdagrad keeps for each row
+"""
+
+import argparse
+import gc
+import json
+import math
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import keras
+import numpy as np
+
+import keras_opt as ko
+from benchmarks.embedding_models import Workload, our_model
+from benchmarks.keras_steps import WORKS, keras_step, our_optimizer
+
+# malloc hands a block this large back to the system when it is freed. A smaller temporary could
+# be served from memory that the process already holds, and would not show.
+PARAMETER_SHAPE = (5000, 5000)
+
+
+def resident_bytes(field: str) -> int:
+    status = Path("/proc/self/status").read_text()
+    return 1024 * int(re.findall(rf"{field}:\s*(\d+) kB", status)[0])
+
+
+def peak_added_by(action: Callable[[], object]) -> int:
+    gc.collect()
+    Path("/proc/self/clear_refs").write_text("5")  # Resets this process's high-water mark.
+    before = resident_bytes("VmRSS")
+    action()
+    return max(0, resident_bytes("VmHWM") - before)
+
+
+def bytes_held(variables: Iterable[keras.Variable]) -> int:
+    return sum(math.prod(v.shape) * np.dtype(v.dtype).itemsize for v in variables)
+
+
+def dense_step_peak(work: str) -> int:
+    step = keras_step(our_optimizer(work), [PARAMETER_SHAPE])
+    for _ in range(2):  # Compiles, and makes the pages of the state resident.
+        step()
+    return peak_added_by(step)
+
+
+def measure_dense() -> dict[str, float]:
+    peaks = {work: dense_step_peak(work) for work in WORKS}
+    return {"parameter": 4 * math.prod(PARAMETER_SHAPE), **peaks}
+
+
+def adagrad_state(rows: int) -> int:
+    optimizer = ko.RowwiseAdagrad()
+    optimizer.build([keras.Variable("zeros", shape=(rows, 64))])
+    return bytes_held(optimizer.variables)
+
+
+def measure_table() -> dict[str, float]:
+    workload = Workload(10_000_000)
+    ids, targets = workload.data()
+    model = our_model(workload)
+    table = model.layers[1].embeddings
+    float(table[-1, -1])  # JAX fills the table in the background.
+    peak = peak_added_by(lambda: model.fit(ids, targets, workload.bags, verbose=0))
+    return {
+        "table": bytes_held([table]),
+        "fit": peak,
+        # The difference leaves out the few scalars that do not grow with the table.
+        "state_per_row": (adagrad_state(2000) - adagrad_state(1000)) / 1000,
+    }
+
+
+def main() -> None:
+    subjects = {"dense": measure_dense, "table": measure_table}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("subject", choices=subjects)
+    print(json.dumps(subjects[parser.parse_args().subject]()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,140 @@
+"""Time one dense optimizer step beside its peers, and print median milliseconds as JSON.
+
+    KERAS_BACKEND=torch python -m benchmarks.step_time {adam,stack} {big,many}
+
+adam   AdamW
+stack  unscale, check for overflow, clip by the global norm, AdamW, average the weights
+big    80 tensors with 25M values, where memory sets the pace
+many   300 tensors with 109k values, where dispatch sets the pace
+"""
+
+import argparse
+import json
+import math
+
+import keras
+import torch
+
+from benchmarks.keras_steps import (
+    AVERAGE_DECAY,
+    CLIP_NORM,
+    WEIGHT_DECAY,
+    WORKS,
+    Shapes,
+    Step,
+    keras_step,
+    our_optimizer,
+    stock_optimizer,
+    weights_and_gradients,
+)
+from benchmarks.timing import interleave, warm_step
+
+
+def dense_layer(inputs: int, outputs: int) -> list[tuple[int, ...]]:
+    return [(inputs, outputs), (outputs,)]
+
+
+TRANSFORMER_BLOCK = [
+    *dense_layer(512, 3 * 512),
+    *dense_layer(512, 512),
+    *dense_layer(512, 2048),
+    *dense_layer(2048, 512),
+    *[(512,)] * 2,
+]
+SIZES = {"big": 8 * TRANSFORMER_BLOCK, "many": 100 * [*dense_layer(32, 32), (32,)]}
+
+# Adam reads w, g, m and v, and writes all but g. The stack reads g once more, for the norm,
+# and reads and writes the average.
+FLOATS_MOVED = {"adam": 7, "stack": 10}
+
+
+def torch_step(work: str, shapes: Shapes) -> Step:
+    weights, gradients = weights_and_gradients(shapes)
+    parameters = [torch.nn.Parameter(torch.from_numpy(weight)) for weight in weights]
+    for parameter, gradient in zip(parameters, gradients, strict=True):
+        parameter.grad = torch.from_numpy(gradient)
+    adam = torch.optim.AdamW(parameters, weight_decay=WEIGHT_DECAY, fused=True)
+    if work == "adam":
+        return adam.step
+
+    # Unscaling works in place, so any scale but a constant 1 would shrink the reused gradients.
+    scaler = torch.amp.GradScaler("cpu", init_scale=1.0, growth_interval=2**30)
+    scaler.scale(torch.zeros(()))  # The scaler makes its state on first use.
+    averages = [parameter.detach().clone() for parameter in parameters]
+
+    def step() -> None:
+        with torch.no_grad():
+            scaler.unscale_(adam)
+            torch.nn.utils.clip_grad_norm_(parameters, CLIP_NORM, foreach=True)
+            scaler.step(adam)
+            scaler.update()
+            torch._foreach_lerp_(averages, parameters, 1 - AVERAGE_DECAY)
+
+    return step
+
+
+def optax_step(work: str, shapes: Shapes) -> Step:
+    import jax
+    import optax
+
+    weights, gradients = jax.tree.map(jax.numpy.array, weights_and_gradients(shapes))
+    transform, averages = optax.adamw(1e-3, weight_decay=WEIGHT_DECAY), None
+    if work == "stack":
+        clipped = optax.chain(optax.clip_by_global_norm(CLIP_NORM), transform)
+        transform = optax.apply_if_finite(clipped, max_consecutive_errors=10)
+        averages = [weight.copy() for weight in weights]
+
+    def pure(carried: tuple, gradients: list) -> tuple:
+        weights, state, averages = carried
+        changes, state = transform.update(gradients, state, weights)
+        weights = optax.apply_updates(weights, changes)
+        if averages is not None:
+            averages = optax.incremental_update(weights, averages, 1 - AVERAGE_DECAY)
+        return weights, state, averages
+
+    update = jax.jit(pure, donate_argnums=0)
+    carried = (weights, transform.init(weights), averages)
+
+    def step() -> None:
+        nonlocal carried
+        carried = jax.block_until_ready(update(carried, gradients))
+
+    return step
+
+
+def memory_floor(work: str, shapes: Shapes) -> Step:
+    """An in-place add, which moves three floats a value, over as many bytes as the step moves."""
+    length = sum(map(math.prod, shapes)) * FLOATS_MOVED[work] // 3
+    total, term = torch.rand(length), torch.rand(length)
+    return lambda: total.add_(term)
+
+
+def measure(work: str, size: str, rounds: int) -> dict[str, float]:
+    shapes = SIZES[size]
+    steps = {
+        "ours": keras_step(our_optimizer(work), shapes),
+        "torch_fused": torch_step(work, shapes),
+        "floor": memory_floor(work, shapes),
+        "keras": keras_step(stock_optimizer(work), shapes),
+    }
+    if keras.backend.backend() == "jax":
+        steps["optax"] = optax_step(work, shapes)
+    for step in steps.values():
+        step()  # Compiles, which must not use up a contender's allowance.
+    samplers = {name: warm_step(step) for name, step in steps.items()}
+    return interleave(samplers, rounds, allowance=4.0)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("work", choices=WORKS)
+    parser.add_argument("size", choices=SIZES)
+    parser.add_argument("--rounds", type=int, default=25)
+    arguments = parser.parse_args()
+    print(json.dumps(measure(arguments.work, arguments.size, arguments.rounds)))
+
+
+if __name__ == "__main__":
+    main()
