@@ -82,6 +82,15 @@ def publish_ema(optimizer: Optimizer, averages: Sequence[Variable | None]) -> No
     object.__setattr__(optimizer, "_model_variables_moving_average", list(averages))
 
 
+def forward_ema(wrapper: Optimizer, inner: Optimizer) -> None:
+    """`SwapEMAWeights` looks through only one `inner_optimizer`."""
+    averages = getattr(inner, "_model_variables_moving_average", None)
+    if averages is not None and list(map(id, built_variables(inner))) == list(
+        map(id, built_variables(wrapper))
+    ):
+        publish_ema(wrapper, averages)
+
+
 def sync_state(model: keras.Model) -> None:
     """Within an epoch, JAX's trainer holds the values and the variables hold nothing."""
     for name in ("state_sync", "jax_state_sync"):  # the second is Keras 3.15's

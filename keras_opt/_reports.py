@@ -65,7 +65,7 @@ def memory_report(optimizer: _keras.Optimizer) -> dict[str, int]:
     }
     report: dict[str, int] = collections.Counter()
     for variable in optimizer.variables:
-        kind = kinds.get(id(variable), "stock optimizer" if variable.shape else "counters")
+        kind = kinds.get(id(variable), "stock optimizer" if variable.ndim else "counters")
         report[kind] += math.prod(variable.shape) * np.dtype(variable.dtype).itemsize
     return dict(report)
 

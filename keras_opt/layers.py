@@ -52,6 +52,10 @@ class SparseEmbedding(keras.layers.Embedding):
         super().__init__(input_dim, output_dim, *args, **kwargs)
         self.combiner = combiner
 
+    def add_weight(self, *args: Any, **kwargs: Any) -> Any:
+        # A mixed policy would cast the whole table; the rows are cast after the lookup instead.
+        return super().add_weight(*args, **{**kwargs, "autocast": False})
+
     def build(self, input_shape: Any = None) -> None:
         if self.built:
             return
@@ -69,7 +73,7 @@ class SparseEmbedding(keras.layers.Embedding):
     def _embed(self, ids: Tensor, weights: Tensor | None, trains: bool, columns: Any) -> Tensor:
         if not keras.backend.is_int_dtype(dtype_of(ids)):
             ids = ops.cast(ids, "int32")  # as Keras does: a model's inputs are float by default
-        if self.combiner and not ids.shape:
+        if self.combiner and len(ids.shape) == 0:
             raise ValueError(
                 f"combiner={self.combiner!r} pools the last axis, but `ids` is a scalar."
             )

@@ -118,7 +118,9 @@ void store_moment(const T* values, const Slot& slot, int64_t at, int n, const No
 
 // Asks for bytes [0, size) ahead of their use.
 KO_INLINE void prefetch(const void* data, int64_t size) {
-  for (int64_t at = 0; at < size; at += 64) __builtin_prefetch(static_cast<const char*>(data) + at);
+  const char* bytes = static_cast<const char*>(data);
+  for (int64_t at = 0; at < size; at += 64) __builtin_prefetch(bytes + at);
+  __asm__ volatile("");  // or g++ takes the caller for one without effect, and removes it
 }
 
 }  // namespace ko::cpu

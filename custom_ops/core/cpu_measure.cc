@@ -24,7 +24,7 @@ double measure_dense(const Buffer& values, const Chunk& chunk) {
 template <class T>
 double measure_chunk(const Gradient& gradient, const MergedRows& merged, const Chunk& chunk) {
   const bool is_dense = gradient.kind == GradientKind::kDense;
-  std::vector<T> scratch(is_dense ? 0 : 2 * gradient.width);
+  RowScratch<T> scratch(is_dense ? 0 : gradient.width);
   double total = 0;
   vectorized([&](auto conversions) {
     using Conversions = decltype(conversions);
@@ -33,8 +33,8 @@ double measure_chunk(const Gradient& gradient, const MergedRows& merged, const C
       return;
     }
     for (int64_t row = chunk.begin; row < chunk.end; ++row) {
-      merged.sum<Conversions>(row, scratch.data(), scratch.data() + gradient.width);
-      total += sum_of_squares(scratch.data(), gradient.width);
+      merged.sum<Conversions>(row, scratch.first(), scratch.second());
+      total += sum_of_squares(scratch.first(), gradient.width);
     }
   });
   return total;

@@ -7,34 +7,52 @@
 
 namespace ko::cpu {
 
+// Room for two rows. A vector that straddles cache lines is slow to read back after a store.
+template <class T>
+class RowScratch {
+ public:
+  explicit RowScratch(int64_t width)
+      : lines_each_(width * sizeof(T) / 64 + 1), lines_(2 * lines_each_) {}
+
+  T* first() { return reinterpret_cast<T*>(&lines_[0]); }
+  T* second() { return reinterpret_cast<T*>(&lines_[lines_each_]); }
+
+ private:
+  struct alignas(64) Line {
+    T values[64 / sizeof(T)];
+  };
+
+  int64_t lines_each_;
+  std::vector<Line> lines_;
+};
+
 class MergedRows {
  public:
   MergedRows() = default;
 
   explicit MergedRows(const Gradient& gradient) : gradient_(&gradient) {
-    entries_.reserve(gradient.ids.size);
-    for (int64_t i = 0, source = 0; i < gradient.ids.size; ++source) {
-      for (const int64_t end = i + gradient.bag; i < end; ++i) {
-        const int64_t id = integer_at(gradient.ids.data, gradient.ids.dtype, i);
-        if (id >= 0 && id < gradient.table_rows) entries_.push_back({id, source});
-      }
-    }
+    entries_.resize(gradient.ids.size);
+    const int64_t kept =
+        gradient.ids.dtype == DType::kInt64 ? collect<int64_t>() : collect<int32_t>();
+    entries_.resize(kept);
     sort_by_id(gradient.table_rows);
-    starts_.reserve(entries_.size() + 1);
-    for (size_t i = 0; i < entries_.size(); ++i) {
-      if (i == 0 || entries_[i].id != entries_[i - 1].id) starts_.push_back(i);
+    starts_.resize(kept + 1);
+    int64_t count = 0, previous = -1;
+    for (int64_t i = 0; i < kept; previous = entries_[i++].id()) {
+      starts_[count] = i;
+      count += entries_[i].id() != previous;
     }
-    count_ = starts_.size();
-    starts_.push_back(entries_.size());
+    starts_[count] = kept;
+    count_ = count;
   }
 
   int64_t count() const { return count_; }
-  int64_t id(int64_t row) const { return entries_[starts_[row]].id; }
+  int64_t id(int64_t row) const { return entries_[starts_[row]].id(); }
 
   void prefetch_values(int64_t row) const {
     const int64_t bytes = gradient_->width * size_of(gradient_->values.dtype);
     const char* values = static_cast<const char*>(gradient_->values.data);
-    prefetch(values + entries_[starts_[row]].source * bytes, std::min(bytes, kPrefetchBytes));
+    prefetch(values + entries_[starts_[row]].source() * bytes, std::min(bytes, kPrefetchBytes));
   }
 
   // Adds in the order of the gradient's own entries, so the sum is the same in every run.
@@ -43,11 +61,15 @@ class MergedRows {
     const Buffer& values = gradient_->values;
     const int64_t width = gradient_->width;
     for (int64_t i = starts_[row]; i < starts_[row + 1]; ++i) {
-      const int64_t at = entries_[i].source * width;
+      const int64_t at = entries_[i].source() * width;
       const T* part = widened<Conversions>(values.data, values.dtype, at, width, scratch);
-      const bool is_first = i == starts_[row];
-      KO_SIMD
-      for (int64_t j = 0; j < width; ++j) total[j] = is_first ? part[j] : total[j] + part[j];
+      if (i == starts_[row]) {
+        KO_SIMD
+        for (int64_t j = 0; j < width; ++j) total[j] = part[j] + 0;  // the sum keeps memcpy away
+      } else {
+        KO_SIMD
+        for (int64_t j = 0; j < width; ++j) total[j] += part[j];
+      }
     }
   }
 
@@ -55,9 +77,30 @@ class MergedRows {
   static constexpr int64_t kPrefetchBytes = 512;
 
  private:
+  // An id above the number of its row of values, so that sorting moves half as much.
   struct Entry {
-    int64_t id, source;
+    uint64_t bits;
+
+    int64_t id() const { return bits >> kSourceBits; }
+    int64_t source() const { return bits & ((uint64_t{1} << kSourceBits) - 1); }
   };
+
+  // Returns how many ids lie in the table.
+  template <class Id>
+  int64_t collect() {
+    const Id* ids = static_cast<const Id*>(gradient_->ids.data);
+    const int64_t size = gradient_->ids.size, bag = gradient_->bag;
+    const uint64_t table_rows = gradient_->table_rows;
+    int64_t kept = 0;
+    for (int64_t i = 0, source = 0; i < size; ++source) {
+      for (const int64_t end = i + bag; i < end; ++i) {
+        const uint64_t id = ids[i];
+        entries_[kept] = {id << kSourceBits | source};
+        kept += id < table_rows;
+      }
+    }
+    return kept;
+  }
 
   // A radix sort, which is stable and several times as fast as a comparing one.
   void sort_by_id(int64_t table_rows) {
@@ -72,9 +115,9 @@ class MergedRows {
     std::vector<int32_t> offsets;
     for (int shift = 0; shift < bits; shift += digit_bits) {
       offsets.assign(mask + 2, 0);
-      for (const Entry& entry : entries_) ++offsets[(entry.id >> shift & mask) + 1];
+      for (const Entry& entry : entries_) ++offsets[(entry.id() >> shift & mask) + 1];
       std::partial_sum(offsets.begin(), offsets.end(), offsets.begin());
-      for (const Entry& entry : entries_) sorted[offsets[entry.id >> shift & mask]++] = entry;
+      for (const Entry& entry : entries_) sorted[offsets[entry.id() >> shift & mask]++] = entry;
       entries_.swap(sorted);
     }
   }

@@ -49,12 +49,10 @@ class RowUpdate {
         noise_(target.variable, hyper_.t, phase == Phase::kAfter ? Noise::kSweep : Noise::kWeights),
         dithers_(control.dithers) {}
 
-  // `scratch` holds two rows.
   template <class Conversions>
-  void run(const Chunk& chunk, T* scratch) const {
+  void run(const Chunk& chunk, T* g, T* scratch) const {
     const Rule rule(hyper_);
     const Buffer& weights = target_.weights;
-    T* const g = scratch + width_;
     for (int64_t i = chunk.begin; i < chunk.end; ++i) {
       const int64_t id = phase_ == Phase::kTouched ? load_gradient<Conversions>(i, g, scratch) : i;
       if (id < 0) continue;
@@ -78,7 +76,7 @@ class RowUpdate {
 
  private:
   // Rows lie scattered over the table, so each would otherwise wait for memory.
-  static constexpr int64_t kRowsAhead = 8;
+  static constexpr int64_t kRowsAhead = 16;
 
   // Fills `g` and returns the row's id, or -1 for a row of a dense gradient that is all zero.
   template <class Conversions>
@@ -129,9 +127,10 @@ template <class Rule, class T>
 void update_chunk(const Control& control, const Target& target, const MergedRows& merged,
                   Phase phase, const Chunk& chunk) {
   const RowUpdate<Rule, T> rows(control, target, merged, phase);
-  std::vector<T> scratch(2 * width_of(target));
-  vectorized(
-      [&](auto conversions) { rows.template run<decltype(conversions)>(chunk, scratch.data()); });
+  RowScratch<T> scratch(width_of(target));
+  vectorized([&](auto conversions) {
+    rows.template run<decltype(conversions)>(chunk, scratch.first(), scratch.second());
+  });
 }
 
 template <class Tag>

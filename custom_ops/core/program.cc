@@ -66,6 +66,7 @@ Gradient take_gradient(Queue<Buffer>& inputs, GradientKind kind, int64_t table_r
   const Buffer& ids = gradient.ids = inputs.take();
   require(is_index(ids.dtype), "row indices are neither int32 nor int64");
   require(ids.size <= std::numeric_limits<int32_t>::max(), "a gradient has 2^31 indices or more");
+  require(table_rows <= kMaxTableRows, "a table has more than 2^33 rows");
   if (ids.size == 0) return gradient;
   require(values.rows && ids.size % values.rows == 0, "row indices and values differ in number");
   gradient.bag = ids.size / values.rows;

@@ -94,6 +94,10 @@ struct Update {
   std::vector<Target> targets;
 };
 
+// An id and the number of its row of values fit one 64-bit word.
+constexpr int kSourceBits = 31;
+constexpr int64_t kMaxTableRows = int64_t{1} << (64 - kSourceBits);
+
 constexpr double kShrinkSquared = 0x1p-160;
 
 // Both throw std::invalid_argument.

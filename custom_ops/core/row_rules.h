@@ -11,6 +11,13 @@
 
 namespace ko {
 
+// A count of steps among a rule's arguments, kept in a range where it is safe to use.
+KO_INLINE int64_t steps_in(double argument, double lowest) {
+  return static_cast<int64_t>(std::fmin(std::fmax(argument, lowest), 0x1p53));
+}
+KO_INLINE int64_t period_in(double argument) { return steps_in(argument, 1); }
+KO_INLINE int64_t start_in(double argument) { return steps_in(argument, -0x1p53); }
+
 // A rule may also sweep the whole table, before its touched rows or after them.
 struct NoSweeps {
   KO_INLINE bool sweeps_before() const { return false; }
@@ -115,7 +122,8 @@ struct Ensemble : RowwiseAdagrad<T> {
   int64_t step_ema, step_swap, step_start, t;
 
   KO_INLINE explicit Ensemble(const Hyper& h) : RowwiseAdagrad<T>(h), mu(h.arguments[3]), t(h.t) {
-    step_ema = h.arguments[4], step_swap = h.arguments[5], step_start = h.arguments[6];
+    step_ema = period_in(h.arguments[4]), step_swap = period_in(h.arguments[5]);
+    step_start = start_in(h.arguments[6]);
   }
 
   KO_INLINE bool sweeps_before() const { return t == 1; }
@@ -199,7 +207,8 @@ struct EmaInPlace : RowwiseAdagrad<T> {
   bool due;
 
   KO_INLINE explicit EmaInPlace(const Hyper& h) : RowwiseAdagrad<T>(h), coef_ema(h.arguments[5]) {
-    const int64_t k = h.t + 1, step_ema = h.arguments[3], step_start = h.arguments[4];
+    const int64_t k = h.t + 1;
+    const int64_t step_ema = period_in(h.arguments[3]), step_start = start_in(h.arguments[4]);
     due = h.split && k % step_ema == 0 && k >= step_start;
   }
 

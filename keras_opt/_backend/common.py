@@ -16,6 +16,10 @@ class Rows(NamedTuple):
     values: Tensor
     bag: int = 1
 
+    def per_id(self, ops: Any) -> Tensor:
+        """The values with one row for each id."""
+        return self.values if self.bag == 1 else ops.repeat(self.values, self.bag, axis=0)
+
 
 class Found(NamedTuple):
     """The rows in a framework's own kind of gradient."""

@@ -10,6 +10,7 @@ import os
 import platform
 import shlex
 import shutil
+import struct
 import subprocess
 import sys
 import tempfile
@@ -106,7 +107,7 @@ def cache_folder() -> Path:
 def candidates(library: Library) -> Iterator[Path]:
     """Files to try in turn: the wheel's, the cache's, and last a fresh build."""
     name = library.file_name
-    yield from (path for path in (PREBUILT / name, cache_folder() / name) if path.is_file())
+    yield from (path for path in (PREBUILT / name, cache_folder() / name) if _is_whole(path))
     command = compiler()
     print(f"keras_opt: compiling its {library.name} library, once.", file=sys.stderr, flush=True)
     if _is_writable(cache_folder()):
@@ -115,6 +116,18 @@ def candidates(library: Library) -> Iterator[Path]:
     print(f"keras_opt: cannot keep it in {cache_folder()}; set KERAS_OPT_CACHE.", file=sys.stderr)
     with tempfile.TemporaryDirectory() as folder:
         yield build(library, Path(folder), command)
+
+
+def _is_whole(path: Path) -> bool:
+    """Loading an ELF file that was cut short would crash the process rather than fail."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        header = file.read(64)
+    if not header.startswith(b"\x7fELF\x02") or len(header) < 64:
+        return True  # the loader judges it
+    table, entry_size, entries = struct.unpack("=40xQ10xHH2x", header)
+    return path.stat().st_size >= table + entry_size * entries  # the section table comes last
 
 
 def _is_writable(folder: Path) -> bool:

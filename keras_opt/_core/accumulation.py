@@ -18,6 +18,7 @@ def _add(total: Tensor, g: Tensor, state: State, h: Hyper) -> tuple[Tensor, Stat
 
 
 _ACCUMULATE = Formula("accumulate", _add)
+_ALMOST_ZERO = 1e-37
 
 
 class Accumulator:
@@ -74,8 +75,12 @@ class Accumulator:
             return self.sums()
         gradients = []
         for member, total, touches in zip(self._members, self.sums(), self._touches, strict=True):
-            ids = select(tensors.read(touches) > 0, tensors.arange(member.rows, total), member.rows)
-            gradients.append(Rows(ids, total) if member.shape else total)
+            is_touched = tensors.read(touches) > 0
+            if member.shape:
+                ids = select(is_touched, tensors.arange(member.rows, total), member.rows)
+                gradients.append(Rows(ids, total))
+            else:  # a scalar has no rows to name, and a dense zero would not touch it
+                gradients.append(select(is_touched[0] & (total == 0), _ALMOST_ZERO, total))
         return gradients
 
     def take_over(self, old: "Accumulator", shared: Sequence[tuple[int, int]]) -> None:

@@ -52,7 +52,7 @@ def gather(gradient: Any, variable: Variable) -> Any:
     id_dtype = max(dtype_of(part.ids) for part in parts)
     return Rows(
         ops.concatenate([ops.cast(part.ids, id_dtype) for part in parts]),
-        ops.concatenate([_per_id(part) for part in parts]),
+        ops.concatenate([part.per_id(ops) for part in parts]),
     )
 
 
@@ -122,17 +122,13 @@ def _checked_rows(rows: Rows, variable: Variable) -> Rows:
     return Rows(ops.reshape(ids, (-1,)), ops.reshape(values, (-1, *shape[1:])))
 
 
-def _per_id(rows: Rows) -> Tensor:
-    return rows.values if rows.bag == 1 else ops.repeat(rows.values, rows.bag, axis=0)
-
-
 def _inside(ids: Tensor, member: Member) -> Tensor:
     """All ids that are dropped become the one just past the table."""
     return select((ids >= 0) & (ids < member.rows), ids, member.rows)
 
 
 def densified(rows: Rows, member: Member) -> Tensor:
-    values = ops.cast(_per_id(rows), member.wide)
+    values = ops.cast(rows.per_id(ops), member.wide)
     return ops.segment_sum(values, _inside(rows.ids, member), member.rows + 1)[:-1]
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import keras
 
+from keras_opt import _keras
 from keras_opt._backend import tensors
 from keras_opt._core.scalars import Flag, both, negated, select, value_of
 from keras_opt._keras import Tensor, Variable
@@ -45,7 +46,8 @@ class Latch(keras.Variable):
 
     def check(self) -> None:
         """Raises what a compiled step could not."""
-        if tensors.fetch(self) == _TRIPPED:
+        # It holds nothing if JAX's `fit` failed in its first step, and that error must get out.
+        if _keras.storage(self) is not None and tensors.fetch(self) == _TRIPPED:
             tensors.assign(self, self._at_rest())
             raise self.error(self.message)
 

@@ -135,7 +135,7 @@ class Level(KerasOptimizer):
             own_scaler._parts.scaler_latch if own_scaler else None,
             self._latches(),
             self._norm(),
-            [v for v in _keras.tracked_variables(own_scaler) if not v.shape] if own_scaler else [],
+            [v for v in _keras.tracked_variables(own_scaler) if v.ndim == 0] if own_scaler else [],
         )
         self._accept_parked(self._parts.store.load_pending())
 

@@ -40,7 +40,7 @@ def measure(members: Sequence[Member], gradients: Sequence[Any], dtype: str) -> 
 def update(work: Pass) -> None:
     turns, corrections = entries(work.turns), Corrections(work.turns)
     rate = tensors.known(work.rate)
-    is_shared = is_known(work.factors) or not work.factors.shape
+    is_shared = is_known(work.factors) or len(work.factors.shape) == 0
     factors = [tensors.known(work.factors)] * len(turns) if is_shared else entries(work.factors)
     rates = {
         dtype: [real(rate, dtype) * setting.rate_scale for setting in work.settings]

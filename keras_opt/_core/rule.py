@@ -148,7 +148,7 @@ class Rule(Level):
             return rate
         rate = tensors.as_tensor(rate)
         return ops.cast(
-            ops.reshape(rate, ()) if rate.shape else rate, formats.wide_dtype(dtype_of(rate))
+            ops.reshape(rate, ()) if len(rate.shape) else rate, formats.wide_dtype(dtype_of(rate))
         )
 
     def exclude_from_weight_decay(
@@ -255,7 +255,10 @@ class Rule(Level):
         )
 
     def _finalize(self) -> None:
-        calls = tensors.fetch(_keras.call_counter(self)) if self._state.ema else 0
+        counter = _keras.call_counter(self)
+        if not self._state.ema or _keras.storage(counter) is None:
+            return
+        calls = tensors.fetch(counter)
         if calls is None or calls >= (self.gradient_accumulation_steps or 1):
             for member, (average,) in zip(self._state.members, self._state.ema, strict=True):
                 for variable in member.weights:
@@ -286,4 +289,4 @@ class Rule(Level):
 
 def _as_number(value: Any) -> Any:
     is_scalar = isinstance(value, keras.Variable | np.ndarray) or keras.ops.is_tensor(value)
-    return float(value) if is_scalar and not value.shape else value
+    return float(value) if is_scalar and len(value.shape) == 0 else value

@@ -199,6 +199,10 @@ class Wrapper(Holder):
     def _inner(self) -> Sequence[_keras.Optimizer]:
         return (self.inner_optimizer,)
 
+    def _build_level(self, variables: list[Variable], scaler: Any) -> None:
+        Holder._build_level(self, variables, scaler)
+        _keras.forward_ema(self, self.inner_optimizer)
+
     def _wrapper_config(self) -> dict[str, Any]:
         raise NotImplementedError
 

@@ -38,6 +38,8 @@ class _ByIdentity:
         self._entries[id(array)] = value
 
 
+_LONGEST_UNROLLED_BAG = 16
+
 _notes = _ByIdentity()
 _newest_link = _ByIdentity()
 
@@ -64,8 +66,16 @@ def lookup(table: Variable, ids: Tensor, pooled: bool, skips_zero: bool, trains:
 
 
 def _gather(table: Tensor, ids: Tensor, pooled: bool) -> Tensor:
-    rows = jnp.take(table, ids, axis=0, mode="fill", fill_value=0)
-    return rows.sum(axis=-2) if pooled else rows
+    take = functools.partial(jnp.take, table, axis=0, mode="fill", fill_value=0)
+    if not pooled:
+        return take(ids)
+    if jax.export.is_symbolic_dim(ids.shape[-1]) or not 0 < ids.shape[-1] <= _LONGEST_UNROLLED_BAG:
+        return take(ids).sum(axis=-2)
+    # XLA fuses additions with their gathers, where a reduction would first write all rows out.
+    wide = jnp.promote_types(table.dtype, "float32")
+    return sum(take(column).astype(wide) for column in jnp.unstack(ids, axis=-1)).astype(
+        table.dtype
+    )
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -79,6 +89,8 @@ def _forward(shape: Any, pooled: bool, table: Any, ids: Any) -> Any:
 
 def _backward(shape: Any, pooled: bool, ids: Tensor, cotangents: Any) -> tuple[Tensor, None]:
     values, later = cotangents  # `later` comes from the lookups further down the chain
+    if isinstance(values, SymbolicZero) and ids.size == 0:
+        values = jnp.zeros(values.shape, values.dtype)  # an empty batch still deserves a note
     if isinstance(values, SymbolicZero):
         return (None if isinstance(later, SymbolicZero) else later), None
     if isinstance(later, SymbolicZero):

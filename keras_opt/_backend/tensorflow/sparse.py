@@ -7,12 +7,14 @@ import tensorflow as tf
 
 from keras_opt import _keras
 from keras_opt._backend.common import DROPPED_NOTE, Found, Rows, bad_id_message, check_id_range
-from keras_opt._backend.tensorflow.tensors import is_under_xla, local, read
+from keras_opt._backend.tensorflow.tensors import is_under_xla, local, ops, read
 from keras_opt._keras import Tensor, Variable
 
 # XLA needs fixed shapes, so there an id is left out by moving it past every table. XLA's scatters
 # drop such an id, and its gathers read the last row.
 _LEFT_OUT = 2**31 - 1
+
+_SPREAD_OVER_BAG = "keras_opt_spread_over_bag"
 
 # XLA also drops assertions. It counts bad ids here instead, by the message that they deserve.
 _dropped_ids: dict[str, tf.Variable] = {}
@@ -34,16 +36,35 @@ def lookup(table: Variable, ids: Tensor, pooled: bool, skips_zero: bool, trains:
     else:
         rows = tf.gather(value, ids)
     if pooled:
-        rows = tf.reduce_sum(rows, axis=-2)
+        rows = _pooled(rows) if rows.shape[-2] else tf.reduce_sum(rows, axis=-2)
     elif skips_zero:
         rows = tf.where(counted[..., None], rows, tf.stop_gradient(tf.gather(value, [0])[0]))
     return rows if trains else tf.stop_gradient(rows)
 
 
+@tf.custom_gradient
+def _pooled(rows: Tensor) -> Any:
+    multiples = [1] * (rows.shape.rank - 2) + [rows.shape[-2], 1]
+
+    def backward(per_bag: Tensor) -> Tensor:
+        per_bag = tf.expand_dims(tf.convert_to_tensor(per_bag), -2)
+        return tf.tile(per_bag, multiples, name=_SPREAD_OVER_BAG)
+
+    return tf.reduce_sum(rows, axis=-2), backward
+
+
 def find_rows(gradient: Any) -> Found | None:
     if not isinstance(gradient, tf.IndexedSlices):
         return None
-    return Found((Rows(gradient.indices, gradient.values),), is_checked=False)
+    ids, values = gradient.indices, gradient.values
+    # In a graph, take a pooled lookup's gradient from before it is spread: that op is then pruned.
+    if tf.is_symbolic_tensor(values) and values.op.type == "Reshape" and values.shape.rank == 2:
+        spread = values.op.inputs[0].op
+        if spread.type == "Tile" and spread.name.rpartition("/")[2].startswith(_SPREAD_OVER_BAG):
+            per_bag = tf.reshape(spread.inputs[0], (-1, values.shape[1]))
+            bag = int(tf.get_static_value(spread.inputs[1])[-2])
+            return Found((Rows(ids, per_bag, bag),), is_checked=True)
+    return Found((Rows(ids, values),), is_checked=False)
 
 
 def dense_shape(gradient: Any) -> tuple[int, ...] | None:
@@ -52,7 +73,7 @@ def dense_shape(gradient: Any) -> tuple[int, ...] | None:
 
 
 def sparse_for_stock(rows: Rows, shape: tuple[int, ...]) -> Any:
-    return tf.IndexedSlices(rows.values, rows.ids, tf.constant(shape, rows.ids.dtype))
+    return tf.IndexedSlices(rows.per_id(ops), rows.ids, tf.constant(shape, rows.ids.dtype))
 
 
 def checked_ids(ids: Tensor, rows: int, table: str) -> Tensor:

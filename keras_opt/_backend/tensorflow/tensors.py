@@ -160,7 +160,7 @@ def sum_over_replicas(gradients: list[Any]) -> list[Any]:
         return gradients
     # Sums of rows stay rows: they are put one after the other.
     given = [
-        tf.IndexedSlices(g.values, g.ids) if isinstance(g, tuple) else g
+        tf.IndexedSlices(g.per_id(ops), g.ids) if isinstance(g, tuple) else g
         for g in gradients
         if g is not None
     ]

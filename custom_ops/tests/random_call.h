@@ -1,0 +1,150 @@
+// Draws valid calls of the core. Every buffer is an allocation of exactly its size, so that
+// AddressSanitizer sees any access past an end.
+#pragma once
+
+#include <random>
+#include <string>
+#include <vector>
+
+#include "../core/program.h"
+
+namespace ko::test {
+
+struct Tensor {
+  std::vector<char> bytes;
+  int64_t rows;
+  DType dtype;
+
+  int64_t size() const { return bytes.size() / size_of(dtype); }
+  Buffer buffer() { return {bytes.data(), size(), rows, dtype}; }
+  bool operator==(const Tensor& other) const { return bytes == other.bytes; }
+};
+
+inline std::vector<Buffer> buffers_of(std::vector<Tensor>& tensors) {
+  std::vector<Buffer> buffers;
+  for (Tensor& tensor : tensors) buffers.push_back(tensor.buffer());
+  return buffers;
+}
+
+struct Call {
+  std::string rule;
+  std::vector<double> program, measure_program;
+  std::vector<Tensor> state, inputs, gradients;
+  int64_t variables;
+};
+
+class Generator {
+ public:
+  explicit Generator(unsigned seed) : random_(seed) {}
+
+  int64_t integer(int64_t low, int64_t high) { return low + random_() % (high - low + 1); }
+
+  template <class T>
+  T one_of(std::initializer_list<T> choices) {
+    return choices.begin()[integer(0, choices.size() - 1)];
+  }
+
+  // Floats lie in [low, high), integers in [low, high].
+  Tensor tensor(int64_t rows, int64_t width, DType dtype, double low, double high) {
+    Tensor tensor{std::vector<char>(rows * width * size_of(dtype)), rows, dtype};
+    void* data = tensor.bytes.data();
+    for (int64_t i = 0; i < rows * width; ++i) {
+      const double x =
+          is_float(dtype) ? low + (high - low) * (random_() % 4096) / 4096 : integer(low, high);
+      if (dtype == DType::kFloat64) static_cast<double*>(data)[i] = x;
+      if (dtype == DType::kFloat32) static_cast<float*>(data)[i] = x;
+      if (dtype == DType::kFloat16) static_cast<uint16_t*>(data)[i] = to_float16(x);
+      if (dtype == DType::kBfloat16) static_cast<uint16_t*>(data)[i] = to_bfloat16(x);
+      if (dtype == DType::kInt16) static_cast<int16_t*>(data)[i] = x;
+      if (size_of(dtype) == 1) static_cast<int8_t*>(data)[i] = x;
+      if (is_index(dtype)) set_integer(data, dtype, i, x);
+    }
+    return tensor;
+  }
+
+  // With `is_large`, the first variable spans enough chunks for the threads to be used.
+  Call call(const Signature& signature, bool is_row_wise, bool is_large) {
+    Call call{signature.name, {}, {}, {}, {}, {}, integer(1, 4)};
+    const int64_t masters = is_row_wise ? 0 : integer(0, 2);
+    call.program.push_back(signature.arguments);
+    for (double argument : arguments(signature)) call.program.push_back(argument);
+    append(call.program, {one_of({0.5, HUGE_VAL}), 1.0 * masters, 1.0 * integer(0, 1)});
+    call.inputs = {tensor(call.variables, 1, index_dtype(), is_large, 4),
+                   tensor(1, 1, DType::kFloat32, 0, 0.1),
+                   tensor(one_of<int64_t>({1, call.variables}), 1, DType::kFloat64, 0.5, 1)};
+
+    int copies = 0;
+    call.program.push_back(is_row_wise ? 0 : integer(0, 3));
+    for (int64_t left = call.program.back(); left; --left) {
+      const Action action = one_of({Action::kBlend, Action::kSum});
+      copies += copies_of(action);
+      call.program.push_back(static_cast<int>(action));
+      for (DType dtype : {DType::kBool, one_of({DType::kFloat32, DType::kInt32}), DType::kInt64}) {
+        call.inputs.push_back(tensor(1, 1, dtype, 0, 1));
+      }
+    }
+    append(call.program, {2, 1, 0, 0, 0.5, 0.1, 1});
+
+    for (int64_t i = 0; i < call.variables; ++i) {
+      const bool is_big = is_large && i == 0;
+      const int64_t rows = is_big ? 3001 : one_of<int64_t>({0, 1, 3, 17});
+      const int64_t width = is_big ? 67 : one_of<int64_t>({0, 1, 2, 15, 16, 65});
+      const DType dtype = float_dtype(), wide = wide_dtype(dtype);
+      call.state.push_back(tensor(rows, width, dtype, -1, 1));
+      if (masters && is_narrow(dtype)) call.state.push_back(tensor(rows, width, wide, -1, 1));
+      for (const char* letter = signature.slots; *letter; ++letter) {
+        add_slot(call.state, *letter, rows, width, wide);
+      }
+      for (int k = 0; k < copies; ++k) call.state.push_back(tensor(rows, width, wide, -1, 1));
+      add_gradient(call, i, integer(is_big, is_row_wise ? 2 : 1), rows, width);
+    }
+    call.inputs.insert(call.inputs.end(), call.gradients.begin(), call.gradients.end());
+    return call;
+  }
+
+ private:
+  static void append(std::vector<double>& program, std::initializer_list<double> numbers) {
+    program.insert(program.end(), numbers);
+  }
+
+  DType index_dtype() { return one_of({DType::kInt32, DType::kInt64}); }
+
+  DType float_dtype() {
+    return one_of({DType::kFloat16, DType::kBfloat16, DType::kFloat32, DType::kFloat64});
+  }
+
+  std::vector<double> arguments(const Signature& signature) {
+    const std::string name = signature.name;
+    const double flag = integer(0, 1), period = integer(1, 2), max_norm = one_of({0.0, 0.7});
+    std::vector<double> all = {1e-3, flag, max_norm, 0.6, period, 3 - period, 1};
+    if (name == "ema_in_place") all = {1e-3, flag, max_norm, period, 1, 0.6};
+    if (name.find("adam") != name.npos || name == "amsgrad") all = {0.9, 0.99, 1e-3, flag, 1};
+    all.resize(signature.arguments);
+    return all;
+  }
+
+  void add_slot(std::vector<Tensor>& state, char letter, int64_t rows, int64_t width, DType wide) {
+    if (letter == 'c') return state.push_back(tensor(rows, 1, index_dtype(), 0, 1));
+    if (letter == 'r') return state.push_back(tensor(rows, 1, wide, 0, 1));
+    const DType dtype = letter == 'e' ? wide : one_of({wide, DType::kBfloat16, DType::kInt8});
+    if (dtype != DType::kInt8) return state.push_back(tensor(rows, width, dtype, 0, 1));
+    state.push_back(tensor(rows, width, dtype, -127, 127));
+    const int64_t blocks = (rows * width + int8::kBlock - 1) / int8::kBlock;
+    state.push_back(tensor(blocks, 1, DType::kInt16, 900, 1016));
+  }
+
+  void add_gradient(Call& call, int64_t variable, int64_t kind, int64_t rows, int64_t width) {
+    append(call.program, {1.0 * variable, 1.0 * integer(0, 1), 1.0 * kind});
+    if (kind == 0) return;
+    append(call.measure_program, {1.0 * variable, kind == 1 ? -1.0 : rows});
+    const int64_t sources = kind == 1 ? rows : integer(0, 2 * rows + 3);
+    call.gradients.push_back(tensor(sources, width, float_dtype(), -1, 1));
+    if (kind == 1) return;
+    // Some ids lie outside the table, on both sides.
+    call.gradients.push_back(tensor(sources * integer(1, 3), 1, index_dtype(), -2, rows + 1));
+  }
+
+  std::mt19937 random_;
+};
+
+}  // namespace ko::test
