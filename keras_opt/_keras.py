@@ -44,7 +44,7 @@ def impersonate(master: Variable, variable: Variable, optimizer: Optimizer) -> N
     master._name, master._path = variable.name, variable.path
     master.constraint = variable.constraint
     for part in (optimizer, *getattr(optimizer, "optimizers", ())):
-        excluded = getattr(part, "_exclude_from_weight_decay", set())
+        excluded: set[Any] = getattr(part, "_exclude_from_weight_decay", set())
         if part._var_key(variable) in excluded:
             excluded.add(part._var_key(master))
 

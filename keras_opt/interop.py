@@ -71,7 +71,7 @@ def load_torch_state(
     for variable, values, (_, t) in zip(variables, moments, entries, strict=True):
         member = members[id(variable)]
         steps[member.index] = t
-        stored = []
+        stored: list[Any] = []
         for k, (slot, array) in enumerate(zip(rule._formula().slots, values, strict=False)):
             value = tensors.as_tensor(array.astype(member.wide))
             where = formats.positions(member.shape, value) if slot.dtype != "wide" else None

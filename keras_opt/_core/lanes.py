@@ -111,11 +111,11 @@ class RuleLane(Lane):
         return 1 if all(given) else tensors.constant(given, dtype_of(like), like)
 
     def _measure(self) -> Tensor:
-        if self.takes_part is None:
+        accumulator = self.rule._state.accumulator
+        if accumulator is None or self.takes_part is None:
             return super()._measure()
         # A sum is cleared by the first gradient after it was used, so others may be stale.
-        sums = self.rule._state.accumulator.sums()
-        squares = self.path.measure(self.chain.members, sums, self.dtype)
+        squares = self.path.measure(self.chain.members, accumulator.sums(), self.dtype)
         return select(self.takes_part > 0, squares, 0.0)
 
     def accumulate(self, go: Flag, unscale: Scalar) -> None:

@@ -21,7 +21,7 @@ from keras_opt._keras import Tensor, Variable
 
 # Keras's methods are called by name: a level may also have LossScaleOptimizer among its bases,
 # only so that `compile` sees that the loss is scaled already.
-KerasOptimizer = keras.optimizers.Optimizer
+KerasOptimizer: Any = keras.optimizers.Optimizer
 
 
 @dataclasses.dataclass

@@ -164,7 +164,9 @@ class Rule(Level):
         groups, settings = self._state.matcher.groups, []
         for match in self._state.matches:
             group = {} if match.group is None else groups[match.group]
-            decay = group.get("weight_decay", self.weight_decay or 0.0) if match.decays else 0.0
+            decay: Any = (
+                group.get("weight_decay", self.weight_decay or 0.0) if match.decays else 0.0
+            )
             settings.append(Setting(group.get("learning_rate_scale", 1.0), decay, match.is_split))
         return settings
 

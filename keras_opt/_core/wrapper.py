@@ -16,7 +16,7 @@ from keras_opt._core.plan import Chain
 from keras_opt._core.scalars import Flag
 from keras_opt._keras import Tensor, Variable
 
-StockScaler = keras.optimizers.LossScaleOptimizer
+StockScaler: Any = keras.optimizers.LossScaleOptimizer
 
 
 @dataclasses.dataclass
@@ -71,7 +71,8 @@ class Holder(Level):
                 "loss twice. Leave `loss_scale_factor` out."
             )
         if scalers and not isinstance(self, StockScaler):
-            self.__class__ = _passing_for_a_scaler(type(self))
+            cls: type = type(self)
+            self.__class__ = _passing_for_a_scaler(cls)
 
     # What is forwarded.
 

@@ -103,7 +103,7 @@ class FusedAdam(AdamRule):
         return w, (m, v, s)[: len(state)]
 
     def _formula(self) -> Formula:
-        dtype = "wide" if self.state_dtype == "float32" else self.state_dtype
+        dtype: Any = "wide" if self.state_dtype == "float32" else self.state_dtype
         names = ("m", "v", "vmax") if self.amsgrad else ("m", "v")
         return Formula(
             "amsgrad" if self.amsgrad else "adam",

@@ -60,9 +60,16 @@ class EMAInPlaceRowwiseAdagrad(RowwiseAdagrad):
         tables: str | None = None,
         **kwargs: Any,
     ) -> None:
-        decay = weight_decay, weight_decay_mode
-        rest = max_norm, initial_accumulator_value, stochastic_rounding
-        super().__init__(learning_rate, epsilon, *decay, *rest, **kwargs)
+        super().__init__(
+            learning_rate,
+            epsilon,
+            weight_decay,
+            weight_decay_mode,
+            max_norm,
+            initial_accumulator_value,
+            stochastic_rounding,
+            **kwargs,
+        )
         self.step_ema = _checks.integer("step_ema", step_ema)
         self.step_start = _checks.integer("step_start", step_start, lowest=None)
         self.coef_ema = _checks.number("coef_ema", coef_ema, "[0, 1]")

@@ -60,9 +60,16 @@ class EnsembleRowwiseAdagrad(RowwiseAdagrad):
         step_mode: str = "iteration",
         **kwargs: Any,
     ) -> None:
-        decay = weight_decay, weight_decay_mode
-        rest = max_norm, initial_accumulator_value, stochastic_rounding
-        super().__init__(learning_rate, epsilon, *decay, *rest, **kwargs)
+        super().__init__(
+            learning_rate,
+            epsilon,
+            weight_decay,
+            weight_decay_mode,
+            max_norm,
+            initial_accumulator_value,
+            stochastic_rounding,
+            **kwargs,
+        )
         self.momentum = _checks.number("momentum", momentum, "[0, 1]")
         self.step_ema = _checks.integer("step_ema", step_ema)
         self.step_swap = _checks.integer("step_swap", step_swap)

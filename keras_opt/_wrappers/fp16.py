@@ -173,6 +173,7 @@ class FP16Optimizer(Wrapper, StockScaler):
         return master
 
     def _wrapper_config(self) -> dict[str, Any]:
-        names = ("init_scale", "scale_factor", "scale_window", "tolerance", "threshold")
-        names += ("min_loss_scale", "memory_efficient")
-        return {name: getattr(self, name) for name in names}
+        names = ["init_scale", "scale_factor", "scale_window", "tolerance", "threshold"]
+        return {
+            name: getattr(self, name) for name in (*names, "min_loss_scale", "memory_efficient")
+        }

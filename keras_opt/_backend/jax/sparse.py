@@ -73,9 +73,8 @@ def _gather(table: Tensor, ids: Tensor, pooled: bool) -> Tensor:
         return take(ids).sum(axis=-2)
     # XLA fuses additions with their gathers, where a reduction would first write all rows out.
     wide = jnp.promote_types(table.dtype, "float32")
-    return sum(take(column).astype(wide) for column in jnp.unstack(ids, axis=-1)).astype(
-        table.dtype
-    )
+    rows = [take(column).astype(wide) for column in jnp.unstack(ids, axis=-1)]
+    return functools.reduce(jnp.add, rows).astype(table.dtype)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))

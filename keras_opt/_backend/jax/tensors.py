@@ -16,7 +16,7 @@ from keras_opt._keras import Tensor, Variable
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # These narrow float64 unless Keras's own x64 mode is on as well as JAX's.
-ops = keras_ops_with(
+ops: Any = keras_ops_with(
     sqrt=jnp.sqrt, mean=jnp.mean, power=jnp.power, expm1=jnp.expm1, stack=jnp.stack
 )
 

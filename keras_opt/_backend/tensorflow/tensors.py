@@ -13,11 +13,12 @@ import numpy as np
 import tensorflow as tf
 
 from keras_opt import _keras
+from keras_opt._backend.common import Rows
 from keras_opt._keras import Tensor, Variable
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-ops = keras.ops
+ops: Any = keras.ops
 
 
 def is_under_xla() -> bool:
@@ -160,14 +161,14 @@ def sum_over_replicas(gradients: list[Any]) -> list[Any]:
         return gradients
     # Sums of rows stay rows: they are put one after the other.
     given = [
-        tf.IndexedSlices(g.per_id(ops), g.ids) if isinstance(g, tuple) else g
+        tf.IndexedSlices(g.per_id(ops), g.ids) if isinstance(g, Rows) else g
         for g in gradients
         if g is not None
     ]
     sums = iter(replica.all_reduce(tf.distribute.ReduceOp.SUM, given) if given else ())
-    summed = [None if g is None else next(sums) for g in gradients]
+    summed: list[Any] = [None if g is None else next(sums) for g in gradients]
     return [
-        type(g)(total.indices, total.values) if isinstance(g, tuple) else total
+        Rows(total.indices, total.values) if isinstance(g, Rows) else total
         for g, total in zip(gradients, summed, strict=True)
     ]
 

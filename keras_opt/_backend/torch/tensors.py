@@ -28,7 +28,7 @@ def _segment_sum(data: Tensor, segments: Tensor, count: int) -> Tensor:
 
 # Keras's versions narrow 64-bit tensors, move them to its default device, and take ten times as
 # long on small ones.
-ops = keras_ops_with(
+ops: Any = keras_ops_with(
     any=_reduction(torch.any),
     argsort=lambda x: torch.argsort(x, stable=True),
     clip=torch.clamp,
