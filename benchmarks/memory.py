@@ -67,7 +67,7 @@ def measure_table() -> dict[str, float]:
     ids, targets = workload.data()
     model = our_model(workload)
     table = model.layers[1].embeddings
-    float(table[-1, -1])  # JAX fills the table in the background.
+    keras.ops.convert_to_numpy(table[-1, -1])  # JAX fills the table in the background.
     peak = peak_added_by(lambda: model.fit(ids, targets, workload.bags, verbose=0))
     return {
         "table": bytes_held([table]),
