@@ -10,6 +10,7 @@ import numpy as np
 
 from keras_opt import _keras
 from keras_opt._backend import sparse, tensors
+from keras_opt._backend.common import Rows
 from keras_opt._core import step
 from keras_opt._core.averaging import Average
 from keras_opt._core.formats import FLOATS
@@ -175,12 +176,14 @@ class Level(KerasOptimizer):
             _check_count(len(grads), len(plan.variables))
         else:
             grads = _in_plan_order(plan, grads, variables)
-        is_plain = tensors.is_plain_gradient
-        checked = [
-            g if is_plain(g, shape) else gather(g, variable)
-            for g, shape, variable in zip(grads, plan.shapes, plan.variables, strict=True)
-        ]
-        step.run(plan, checked, self.loss_scale_factor)
+        is_plain, examined = tensors.is_plain_gradient, []
+        for i, (gradient, shape) in enumerate(zip(grads, plan.shapes, strict=True)):
+            if gradient is not None and not is_plain(gradient, shape):
+                grads[i] = gather(gradient, plan.variables[i])
+                examined.append(grads[i].ids if isinstance(grads[i], Rows) else grads[i])
+        # A graph checks some of them only when it runs, and nothing may change before that.
+        with tensors.after(examined):
+            step.run(plan, grads, self.loss_scale_factor)
 
     @tensors.step_function
     def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Variable]]) -> Tensor:

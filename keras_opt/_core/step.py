@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from keras_opt._backend import ops, tensors
-from keras_opt._backend.common import Rows
 from keras_opt._core import norms
 from keras_opt._core.lanes import Lane, RuleLane, StockLane
 from keras_opt._core.passes import Controls
@@ -16,33 +15,30 @@ from keras_opt._core.scalars import Flag, both, real, select
 def run(plan: Plan, gradients: list[Any], static_scale: float | None) -> None:
     """`gradients` are checked, and in the order of the plan's variables."""
     gradients = tensors.sum_over_replicas(gradients)
-    with tensors.after([g.ids for g in gradients if type(g) is Rows]):
-        lanes = [
-            (RuleLane if route.chain.rule else StockLane)(
-                route, gradients, plan.dtype, static_scale
-            )
-            for route in plan.routes
-        ]
-        go: Flag = functools.reduce(both, [latch.admits() for latch in plan.latches], True)
-        unscale, fails = 1 / (static_scale or 1.0), False
-        if plan.scaler:
-            unscale = 1 / real(plan.scaler._scale(), plan.dtype)
-            is_finite = norms.is_finite(norms.total([lane.squares() for lane in lanes]))
-            fails = plan.scaler._judge(is_finite, go)
-            go = both(go, is_finite)
+    lanes = [
+        (RuleLane if route.chain.rule else StockLane)(route, gradients, plan.dtype, static_scale)
+        for route in plan.routes
+    ]
+    go: Flag = functools.reduce(both, [latch.admits() for latch in plan.latches], True)
+    unscale, fails = 1 / (static_scale or 1.0), False
+    if plan.scaler:
+        unscale = 1 / real(plan.scaler._scale(), plan.dtype)
+        is_finite = norms.is_finite(norms.total([lane.squares() for lane in lanes]))
+        fails = plan.scaler._judge(is_finite, go)
+        go = both(go, is_finite)
 
-        for lane in lanes:
-            lane.accumulate(go, unscale)
-        _clip(lanes)
-        _record_norm(plan, lanes)
-        for lane in lanes:
-            lane.begin()
-        controls = _tick(lanes, plan.dtype)
-        for lane in lanes:
-            lane.finish(controls)
+    for lane in lanes:
+        lane.accumulate(go, unscale)
+    _clip(lanes)
+    _record_norm(plan, lanes)
+    for lane in lanes:
+        lane.begin()
+    controls = _tick(lanes, plan.dtype)
+    for lane in lanes:
+        lane.finish(controls)
 
-        for latch in plan.latches:
-            latch.finish_step(fails if latch is plan.scaler_latch else False, plan.scaler_state)
+    for latch in plan.latches:
+        latch.finish_step(fails if latch is plan.scaler_latch else False, plan.scaler_state)
 
 
 def _clip(lanes: Sequence[Lane]) -> None:

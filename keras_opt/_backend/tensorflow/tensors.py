@@ -38,7 +38,7 @@ def layout_of_rows(layout: Any) -> Any:
 
 
 def after(tensors: Sequence[Tensor]) -> contextlib.AbstractContextManager[Any]:
-    return tf.control_dependencies(list(tensors))
+    return tf.control_dependencies([tf.group(*tensors)] if tensors else [])
 
 
 def as_variable(variable: Any) -> Variable | None:
