@@ -110,10 +110,9 @@ class SparseEmbedding(keras.layers.Embedding):
             return rows
         terms = weights if self.combiner == "mean" else weights * weights
         total = ops.sum(terms, axis=-1, keepdims=True)
-        divisor = select(total == 0, 1.0, total)
-        return select(
-            total == 0, 0.0, rows / (divisor if self.combiner == "mean" else ops.sqrt(divisor))
-        )
+        divisor = select(total == 0, 1.0, total)  # so that an empty bag's gradients are not NaN
+        factor = 1 / (divisor if self.combiner == "mean" else ops.sqrt(divisor))
+        return rows * select(total == 0, 0.0, factor)
 
     @staticmethod
     def _check_weights(weights: Any, ids: Any) -> None:

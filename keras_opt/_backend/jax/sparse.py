@@ -88,8 +88,6 @@ def _forward(shape: Any, pooled: bool, table: Any, ids: Any) -> Any:
 
 def _backward(shape: Any, pooled: bool, ids: Tensor, cotangents: Any) -> tuple[Tensor, None]:
     values, later = cotangents  # `later` comes from the lookups further down the chain
-    if isinstance(values, SymbolicZero) and ids.size == 0:
-        values = jnp.zeros(values.shape, values.dtype)  # an empty batch still deserves a note
     if isinstance(values, SymbolicZero):
         return (None if isinstance(later, SymbolicZero) else later), None
     if isinstance(later, SymbolicZero):
