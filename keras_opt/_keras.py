@@ -35,6 +35,11 @@ def storages(variables: Sequence[Variable]) -> list[Tensor]:
     return [variable._value for variable in variables]
 
 
+def constrained(variables: Sequence[Variable]) -> list[int]:
+    """Which of them have a constraint. It can be set at any time, so each step asks."""
+    return [i for i, variable in enumerate(variables) if variable._constraint is not None]
+
+
 def layout_of(variable: Variable) -> Any:
     return variable._layout
 

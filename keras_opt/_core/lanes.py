@@ -97,9 +97,11 @@ class RuleLane(Lane):
         self.rule = self.chain.rule
         self.formula = self.rule._formula()
         self.takes_part: Tensor | None = None  # with accumulation: 1 or 0 for each variable
+        kinds = set(map(type, self.gradients))
+        self.has_all = type(None) not in kinds
         if self.formula.is_row_wise:
             tables.warn_of_dense_gradients(self.route.variables, self.gradients)
-        elif Rows in map(type, self.gradients):
+        elif Rows in kinds:
             self.gradients = [
                 densified(g, member) if type(g) is Rows else g
                 for g, member in zip(self.gradients, self.chain.members, strict=True)
@@ -107,8 +109,9 @@ class RuleLane(Lane):
 
     def _given(self, like: Tensor) -> Any:
         """1 for each variable that has a gradient."""
-        given = [int(g is not None) for g in self.gradients]
-        return 1 if all(given) else tensors.constant(given, dtype_of(like), like)
+        if self.has_all:
+            return 1
+        return tensors.constant([int(g is not None) for g in self.gradients], dtype_of(like), like)
 
     def _measure(self) -> Tensor:
         accumulator = self.rule._state.accumulator
@@ -166,7 +169,7 @@ class RuleLane(Lane):
             clip_value=self.rule.clipvalue,
             settings=self.rule._settings(),
         )
-        constrained = [member for member in members if member.variable.constraint is not None]
+        constrained = [members[i] for i in _keras.constrained(self.route.variables)]
         # The wrappers get a pass of their own where something must come between, or the rule
         # visits only some rows.
         apart = members if self.formula.is_row_wise else constrained
@@ -179,7 +182,11 @@ class RuleLane(Lane):
                 (stage, c if seed is False else (seed, c[1], c[2]))
                 for (stage, c), seed in zip(steered, self.seeds, strict=True)
             ]
-            self.path.update(dataclasses.replace(work, members=together, stages=seeded))
+            is_usual = self.has_all and not apart and not self.formula.is_row_wise
+            outline = self.route.dense_outline if is_usual else None
+            self.path.update(
+                dataclasses.replace(work, members=together, stages=seeded, dense_outline=outline)
+            )
         if apart:
             self._keep(apart, self._seeding(self.seeds), turns, work.masters)
             self.path.update(dataclasses.replace(work, members=apart))

@@ -6,11 +6,12 @@ from typing import Any
 
 from keras_opt._backend import native, tensors
 from keras_opt._backend.common import Rows
-from keras_opt._core.passes import Member, Pass
+from keras_opt._core.passes import Member, Outline, Pass, Stage
 from keras_opt._core.scalars import is_known
 from keras_opt._keras import Tensor, Variable
 
-_NO_GRADIENT, _DENSE, _ROWS = 0.0, 1.0, 2.0
+_DENSE = 1.0
+_KINDS = {type(None): 0.0, Rows: 2.0}
 
 
 def measure(members: Sequence[Member], gradients: Sequence[Any], dtype: str) -> Tensor:
@@ -39,22 +40,33 @@ def update(work: Pass) -> None:
     inputs = [work.turns]
     inputs += (tensors.constant(x, work.dtype, work.turns) if is_known(x) else x for x in scalars)
 
+    if work.dense_outline:
+        targets, state = work.dense_outline
+        inputs += gradients
+    else:
+        stages = [stage for stage, _ in work.stages]
+        targets, state = outline(work.members, stages, bool(formula.slots), gradients)
+        for gradient in (gradients[member.index] for member in work.members):
+            if gradient is not None:
+                inputs += (gradient.values, gradient.ids) if type(gradient) is Rows else (gradient,)
+    native.update(formula.kernel, program + targets, state, inputs)
+
+
+def outline(
+    members: Sequence[Member],
+    stages: Sequence[Stage],
+    has_slots: bool,
+    gradients: Sequence[Any] | None = None,
+) -> Outline:
+    """The variables' part of an update's program, and its state. No `gradients`: all dense."""
+    program: list[float] = []
     state: list[Variable] = []
-    copies = [stage.copies for stage, _ in work.stages]
-    has_slots = bool(formula.slots)
-    for member in work.members:
-        state += member.weights
-        if has_slots:
-            state += member.slots
-        for per_member in copies:
-            state += per_member[member.index]
-        gradient = gradients[member.index]
-        if gradient is None:
-            program += (member.index, member.setting, _NO_GRADIENT)
-        elif type(gradient) is Rows:
-            program += (member.index, member.setting, _ROWS)
-            inputs += (gradient.values, gradient.ids)
-        else:
-            program += (member.index, member.setting, _DENSE)
-            inputs.append(gradient)
-    native.update(formula.kernel, program, state, inputs)
+    for member in members:
+        state += member.weights + member.slots if has_slots else member.weights
+        for stage in stages:
+            state += stage.copies[member.index]
+        kind = _DENSE
+        if gradients is not None:
+            kind = _KINDS.get(type(gradients[member.index]), _DENSE)
+        program += (member.index, member.setting, kind)
+    return program, state

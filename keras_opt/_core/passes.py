@@ -153,6 +153,9 @@ class MasterUse(enum.IntEnum):
     TRUSTED = 2  # a stock optimizer has just moved the master
 
 
+Outline = tuple[list[float], list[Variable]]
+
+
 @dataclasses.dataclass(frozen=True)
 class Pass:
     formula: Formula
@@ -167,3 +170,5 @@ class Pass:
     clip_value: float | None = None
     settings: Sequence[Setting] = (Setting(),)
     stages: Sequence[tuple[Stage, Controls]] = ()
+    # For the kernels, if this is the usual pass: a whole chain, with dense gradients for all.
+    dense_outline: Outline | None = None

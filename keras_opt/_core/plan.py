@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from keras_opt import _keras
 from keras_opt._backend import tensors
+from keras_opt._core import native
 from keras_opt._core.latch import Latch
 from keras_opt._core.passes import MasterUse, Member, Stage
 from keras_opt._core.scalars import Flag, Scalar
@@ -47,6 +48,8 @@ class Route:
     def __init__(self, chain: Chain, positions: dict[int, int]) -> None:
         self.chain = chain
         self.masters = chain.masters
+        # Made once, since with many small tensors it would be much of each eager step.
+        self.dense_outline = native.outline(chain.members, chain.stages, has_slots=True)
         self.variables = [member.variable for member in chain.members]
         self.sources = [positions[id(variable)] for variable in self.variables]
         self.overwritten_sources = [positions[id(variable)] for variable in chain.overwritten]
