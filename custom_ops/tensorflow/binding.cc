@@ -1,16 +1,17 @@
-// The TensorFlow custom ops.
+// The TensorFlow custom ops, for the CPU and for CUDA. ../tensorflow_xla compiles them under XLA.
 #include <algorithm>
-#include <cstring>
 #include <string>
 #include <vector>
 
 #include "../core/pool.h"
+#include "absl/synchronization/notification.h"
 #include "tensorflow/core/framework/common_shape_fns.h"
 #include "tensorflow/core/framework/op.h"
 #include "tensorflow/core/framework/op_kernel.h"
 #include "tensorflow/core/framework/resource_mgr.h"
 #include "tensorflow/core/framework/resource_var.h"
 #include "tensorflow/core/platform/threadpool.h"
+#include "xla/stream_executor/stream.h"
 
 namespace {
 
@@ -62,6 +63,49 @@ absl::Status status_of(const char* error) {
   return error ? absl::InvalidArgumentError(error) : absl::OkStatus();
 }
 
+// Lends the core what the op's device has: threads, or a stream and scratch memory.
+class Lender {
+ public:
+  explicit Lender(tf::OpKernelContext* context) : context_(context), pool_(context) {}
+
+  ko::Executor executor() {
+    if (!context_->device()->tensorflow_accelerator_device_info()) {
+      return ko::queueing_executor(pool_);
+    }
+    void* stream = context_->op_device_context()->stream()->platform_specific_handle().stream;
+    return {this, nullptr, allocate, stream};
+  }
+
+ private:
+  // TensorFlow reuses memory in the order of its one compute stream, so the scratch may be
+  // released as soon as the work is queued.
+  static void* allocate(void* self, int64_t bytes) {
+    Lender& lender = *static_cast<Lender*>(self);
+    tf::Tensor& scratch = lender.scratch_.emplace_back();
+    const tf::TensorShape shape({std::max<int64_t>(bytes, 1)});
+    const bool has_room = lender.context_->allocate_temp(tf::DT_INT8, shape, &scratch).ok();
+    return has_room ? scratch.data() : nullptr;
+  }
+
+  tf::OpKernelContext* context_;
+  Pool pool_;
+  std::vector<tf::Tensor> scratch_;
+};
+
+// On a GPU this returns once the copy is queued on the compute stream.
+absl::Status copy(tf::OpKernelContext* context, const tf::Tensor& from, tf::Tensor* to) {
+  if (from.NumElements() == 0) return absl::OkStatus();
+  absl::Status status;
+  absl::Notification is_done;
+  context->device()->CopyTensorInSameDevice(&from, to, context->op_device_context(),
+                                            [&](const absl::Status& outcome) {
+                                              status = outcome;
+                                              is_done.Notify();
+                                            });
+  is_done.WaitForNotification();
+  return status;
+}
+
 // The variables of a call, locked for writing until this goes out of scope.
 class LockedState {
  public:
@@ -94,7 +138,7 @@ class LockedState {
     if (tensor.NumElements() && !tensor.RefCountIsOne()) {
       tf::Tensor own;
       TF_RETURN_IF_ERROR(context->allocate_temp(tensor.dtype(), tensor.shape(), &own));
-      std::memcpy(own.data(), tensor.data(), tensor.TotalBytes());
+      TF_RETURN_IF_ERROR(copy(context, tensor, &own));
       tensor = own;
     }
     buffers_.push_back(buffer_of(tensor));
@@ -114,6 +158,14 @@ class ProgramOp : public tf::OpKernel {
     OP_REQUIRES_OK(context, context->GetAttr("program", &bytes));
     program_.resize(bytes.size() / sizeof(double));
     bytes.copy(reinterpret_cast<char*>(program_.data()), program_.size() * sizeof(double));
+    // TensorFlow keeps many int32 tensors on the host. It moves them for a kernel that does not
+    // ask for that, and a device must never be handed a host pointer.
+    if (context->device_type() == tf::DeviceType(tf::DEVICE_CPU)) return;
+    for (int i = 0; i < num_inputs(); ++i) {
+      OP_REQUIRES(context,
+                  input_type(i) == tf::DT_RESOURCE || input_memory_types()[i] == tf::DEVICE_MEMORY,
+                  status_of("keras_opt: an input of a GPU kernel is in host memory."));
+    }
   }
 
  protected:
@@ -132,9 +184,9 @@ class MeasureOp : public ProgramOp {
   void Compute(tf::OpKernelContext* context) override {
     tf::Tensor* result;
     OP_REQUIRES_OK(context, context->allocate_output(0, {2, count_}, &result));
-    Pool pool(context);
+    Lender lender(context);
     OP_REQUIRES_OK(context, status_of(ko_measure(program(), ko::span_of(inputs_from(context, 0)),
-                                                 buffer_of(*result), ko::queueing_executor(pool))));
+                                                 buffer_of(*result), lender.executor())));
   }
 
  private:
@@ -151,15 +203,43 @@ class UpdateOp : public ProgramOp {
   void Compute(tf::OpKernelContext* context) override {
     LockedState state;
     OP_REQUIRES_OK(context, state.acquire(context, count_));
-    Pool pool(context);
+    Lender lender(context);
     OP_REQUIRES_OK(context, status_of(ko_update(rule_.c_str(), program(), state.span(),
                                                 ko::span_of(inputs_from(context, count_)),
-                                                ko::queueing_executor(pool))));
+                                                lender.executor())));
   }
 
  private:
   std::string rule_;
   int count_;
+};
+
+// The same update as a function of values, for stateless steps and for XLA.
+class UpdatedOp : public ProgramOp {
+ public:
+  explicit UpdatedOp(tf::OpKernelConstruction* context) : ProgramOp(context) {
+    OP_REQUIRES_OK(context, context->GetAttr("rule", &rule_));
+  }
+
+  void Compute(tf::OpKernelContext* context) override {
+    std::vector<ko::Buffer> state;
+    for (int i = 0; i < num_outputs(); ++i) {
+      const tf::Tensor& old = context->input(i);
+      tf::Tensor* result;
+      int forwarded = -1;
+      OP_REQUIRES_OK(context, context->forward_input_or_allocate_output({i}, i, old.shape(),
+                                                                        &result, &forwarded));
+      if (forwarded < 0) OP_REQUIRES_OK(context, copy(context, old, result));
+      state.push_back(buffer_of(*result));
+    }
+    Lender lender(context);
+    OP_REQUIRES_OK(context, status_of(ko_update(rule_.c_str(), program(), ko::span_of(state),
+                                                ko::span_of(inputs_from(context, num_outputs())),
+                                                lender.executor())));
+  }
+
+ private:
+  std::string rule_;
 };
 
 }  // namespace
@@ -188,5 +268,24 @@ REGISTER_OP("KerasOptUpdate")
     .SetIsStateful()
     .SetShapeFn(tf::shape_inference::NoOutputs);
 
+REGISTER_OP("KerasOptUpdated")
+    .Input("state: S")
+    .Input("inputs: T")
+    .Output("results: S")
+    .Attr("rule: string")
+    .Attr("program: string")
+    .Attr("S: list(type)")
+    .Attr("T: list(type)")
+    .SetShapeFn([](tf::shape_inference::InferenceContext* context) {
+      for (int i = 0; i < context->num_outputs(); ++i) context->set_output(i, context->input(i));
+      return absl::OkStatus();
+    });
+
 REGISTER_KERNEL_BUILDER(Name("KerasOptMeasure").Device(tf::DEVICE_CPU), MeasureOp);
 REGISTER_KERNEL_BUILDER(Name("KerasOptUpdate").Device(tf::DEVICE_CPU), UpdateOp);
+REGISTER_KERNEL_BUILDER(Name("KerasOptUpdated").Device(tf::DEVICE_CPU), UpdatedOp);
+
+REGISTER_KERNEL_BUILDER(Name("KerasOptMeasure").Device(tf::DEVICE_GPU), MeasureOp);
+REGISTER_KERNEL_BUILDER(Name("KerasOptUpdate").Device(tf::DEVICE_GPU).HostMemory("state"),
+                        UpdateOp);
+REGISTER_KERNEL_BUILDER(Name("KerasOptUpdated").Device(tf::DEVICE_GPU), UpdatedOp);

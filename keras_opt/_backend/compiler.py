@@ -98,6 +98,26 @@ def tensorflow_binding(
     return Library("tensorflow", ("-O1", *others), includes, link_flags, version)
 
 
+def tensorflow_xla_binding(binding: Library) -> Library:
+    """Apart from `binding`, as XLA's headers are slow to compile. It runs only while XLA does."""
+    runtime = [flag.replace("_framework", "_cc") for flag in binding.link_flags if flag[:2] == "-l"]
+    # They include these two libraries by paths that TensorFlow's own flags leave out.
+    folders = ("highwayhash", "farmhash_archive/src")
+    hashes = [f"{flag}/external/{folder}" for flag in binding.include_flags for folder in folders]
+    return dataclasses.replace(
+        binding,
+        include_flags=(*binding.include_flags, *hashes),
+        name="tensorflow_xla",
+        flags=(*binding.flags, "-O0"),
+        link_flags=(*binding.link_flags, *runtime),
+    )
+
+
+def tensorflow_xla_handlers(binding: Library) -> Library:
+    """JAX's handlers, built against the XLA that is inside TensorFlow."""
+    return Library("jax", ("-O2",), binding.include_flags, built_for=binding.built_for)
+
+
 def cache_folder() -> Path:
     if chosen := os.environ.get("KERAS_OPT_CACHE"):
         return Path(chosen)
