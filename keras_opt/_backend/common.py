@@ -2,6 +2,7 @@
 
 import dataclasses
 import types
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import keras
@@ -36,6 +37,27 @@ class Obstacle:
     is_documented: bool = True  # else it is worth a warning, or an error under `fused`
 
 
+SPREAD = Obstacle("variables that are split over several devices")
+
+
+def no_kernel_for(device: str) -> Obstacle:
+    return Obstacle(f"there is no kernel for the device {device!r}", is_documented=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class KernelRoute:
+    """One way to run a step's passes on one device."""
+
+    name: str
+    open: Callable[[], object] | None = None  # loads what it needs, or raises
+    needs_check: bool = False  # against keras.ops, before its first use
+    pallas: Any = None  # launches kernels that are traced from the formulas; else the core runs
+
+
+class WrongNumbers(RuntimeError):
+    """A route failed its check against keras.ops."""
+
+
 def keras_ops_with(**replacements: Any) -> Any:
     """keras.ops, but for the functions that would narrow 64-bit tensors to 32 bits."""
     return types.SimpleNamespace(**{**vars(keras.ops), **replacements})
@@ -60,4 +82,4 @@ def check_id_range(lowest: int, highest: int, table: str, rows: int) -> None:
         raise ValueError(bad_id_message(table, rows, lowest if lowest < 0 else highest))
 
 
-DROPPED_NOTE = " A compiled step cannot stop, so it looked up zeros and changed no row for it."
+DROPPED_NOTE = " The step could not stop, so it looked up zeros and changed no row for it."

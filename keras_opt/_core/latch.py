@@ -64,3 +64,5 @@ class Latch(keras.Variable):
             raise self.error(self.message)
         if not tensors.fail_if(~holds, self.message, written):
             tensors.write(self, select(holds, tensors.read(self), _TRIPPED))
+            if tensors.glance(self) == _TRIPPED:
+                self.check()

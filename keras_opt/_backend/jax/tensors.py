@@ -115,6 +115,11 @@ def fetch(variable: Variable) -> Any:
     return None if isinstance(value, jax.core.Tracer) else value
 
 
+def glance(variable: Variable) -> Any:
+    """A value that it had lately, if a step that cannot fail can learn one without waiting."""
+    return None
+
+
 def assign(variable: Variable, value: Any) -> None:
     """Writes from outside a step: to every replica, and never sharing a buffer."""
     write(variable, value)

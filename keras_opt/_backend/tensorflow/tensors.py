@@ -5,7 +5,7 @@ from gradients that were summed first. The copies stay equal because the step is
 """
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import keras
@@ -29,8 +29,12 @@ def step_function(function: _Function) -> _Function:
     return tf.autograph.experimental.do_not_convert(function)
 
 
-def creating_state(like: Variable | None) -> contextlib.AbstractContextManager[Any]:
-    return tf.init_scope()
+@contextlib.contextmanager
+def creating_state(like: Variable | None) -> Iterator[None]:
+    value = None if like is None else _keras.storage(like)
+    device = "" if value is None or tf.distribute.has_strategy() else value.device
+    with tf.init_scope(), tf.device(device) if device else contextlib.nullcontext():
+        yield
 
 
 def layout_of_rows(layout: Any) -> Any:
@@ -82,8 +86,12 @@ def copy(tensor: Tensor) -> Tensor:
     return tf.identity(tensor)  # tensors never change; a variable copies before it writes
 
 
+def _is_on_host(tensor: Tensor) -> bool:
+    return ":CPU:" in tensor.backing_device
+
+
 def known(tensor: Tensor) -> Any:
-    if isinstance(tensor, tf.Tensor) and tf.executing_eagerly():
+    if isinstance(tensor, tf.Tensor) and tf.executing_eagerly() and _is_on_host(tensor):
         return tensor.numpy().tolist()
     return tensor
 
@@ -110,7 +118,11 @@ def write(variable: Variable, value: Any) -> None:
 
 
 def fetch(variable: Variable) -> Any:
-    return known(read(variable)) if tf.executing_eagerly() else None
+    return read(variable).numpy().tolist() if tf.executing_eagerly() else None
+
+
+def glance(variable: Variable) -> Any:
+    return None
 
 
 def assign(variable: Variable, value: Any) -> None:

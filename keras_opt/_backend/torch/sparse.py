@@ -1,23 +1,40 @@
 """Lookups and sparse gradients on torch."""
 
+import warnings
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from keras_opt._backend.common import Found, Rows, check_id_range
+from keras_opt._backend.common import DROPPED_NOTE, Found, Rows, bad_id_message, check_id_range
+from keras_opt._backend.torch import transfers
 from keras_opt._backend.torch.row_gradient import RowGradient
 from keras_opt._backend.torch.tensors import read, writable
 from keras_opt._keras import Tensor, Variable
 
+# Whether a bad id has been dropped, by device and by the message that it deserves.
+_dropped_ids: dict[tuple[Any, str], Tensor] = {}
+
+
+def _drops_bad_ids(ids: Tensor) -> bool:
+    """To raise at once, each lookup would wait for the GPU; its own assertion would kill it."""
+    return ids.is_cuda
+
 
 def _gather(table: Tensor, ids: Tensor, pooled: bool, skips_zero: bool) -> Tensor:
+    counts = None
+    if _drops_bad_ids(ids):
+        counts, ids = ids < len(table), ids.clamp_max(len(table) - 1)
     if not pooled:
-        return F.embedding(ids, table)
+        rows = F.embedding(ids, table)
+        return rows if counts is None else rows.masked_fill_(~counts[..., None], 0)
     if ids.numel() == 0 or table.is_meta:
         return table.new_zeros((*ids.shape[:-1], table.shape[1]))
     bags = ids.reshape(-1, ids.shape[-1])
-    sums = F.embedding_bag(bags, table, mode="sum", padding_idx=0 if skips_zero else None)
+    weights = None if counts is None else counts.reshape(bags.shape).to(table.dtype)
+    sums = F.embedding_bag(
+        bags, table, mode="sum", per_sample_weights=weights, padding_idx=0 if skips_zero else None
+    )
     return sums if ids.ndim == 2 else sums.reshape(*ids.shape[:-1], -1).clone()
 
 
@@ -68,6 +85,14 @@ def sparse_for_stock(rows: Rows, shape: tuple[int, ...]) -> Any:
 
 @torch.compiler.disable
 def checked_ids(ids: Tensor, rows: int, table: str) -> Tensor:
+    if _drops_bad_ids(ids):
+        is_bad, key = (ids < 0) | (ids >= rows), (ids.device, bad_id_message(table, rows))
+        if key not in _dropped_ids:
+            with torch.inference_mode(False):  # or training could not write to it afterwards
+                _dropped_ids[key] = torch.zeros((), dtype=torch.bool, device=ids.device)
+        if transfers.glance(_dropped_ids[key].logical_or_(is_bad.any())):
+            warn_of_dropped_ids()
+        return ids.masked_fill(is_bad, rows)
     if ids.numel() and not ids.is_meta:
         lowest, highest = torch.aminmax(ids)
         check_id_range(lowest.item(), highest.item(), table, rows)
@@ -75,7 +100,10 @@ def checked_ids(ids: Tensor, rows: int, table: str) -> Tensor:
 
 
 def warn_of_dropped_ids() -> None:
-    """Nothing to do: every id is checked at once."""
+    for (_, message), has_dropped in _dropped_ids.items():
+        if has_dropped:
+            has_dropped.zero_()
+            warnings.warn(message + DROPPED_NOTE, RuntimeWarning, stacklevel=2)
 
 
 def read_rows(variable: Variable, ids: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ import torch
 
 from keras_opt import _keras
 from keras_opt._backend.common import first_axis_of, keras_ops_with
+from keras_opt._backend.torch import transfers
 from keras_opt._keras import Tensor, Variable
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -112,6 +113,8 @@ def with_shape(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 def constant(value: Any, dtype: str, like: Tensor) -> Tensor:
     if isinstance(value, list):
+        if like.is_cuda and not torch.compiler.is_compiling():
+            return transfers.vector(value, getattr(torch, dtype), like.device)
         return torch.tensor(value, dtype=getattr(torch, dtype), device=like.device)
     return torch.full((), value, dtype=getattr(torch, dtype), device=like.device)
 
@@ -152,6 +155,12 @@ def writable(variables: Sequence[Variable]) -> list[Tensor]:
 
 def fetch(variable: Variable) -> Any:
     return None if torch.compiler.is_compiling() else read(variable).tolist()
+
+
+def glance(variable: Variable) -> Any:
+    if torch.compiler.is_compiling() or _keras.stateless_scope():
+        return None
+    return transfers.glance(_keras.storage(variable))
 
 
 def assign(variable: Variable, value: Any) -> None:
