@@ -1,6 +1,6 @@
 """Fused, resumable optimizers for Keras 3 on TensorFlow, torch and JAX."""
 
-from keras_opt import callbacks, interop, layers
+from keras_opt import _backend, _verification, callbacks, interop, layers
 from keras_opt._carry import carry_state
 from keras_opt._core.gradients import SparseRows
 from keras_opt._reports import kernel_report, memory_report
@@ -42,6 +42,8 @@ __all__ = [
     "memory_report",
     "refresh_batch_norm",
 ]
+
+_backend.kernels.check = _verification.check
 
 # Configs record a class's module, and must outlive the private layout.
 for _name in __all__:

@@ -10,6 +10,7 @@ import numpy as np
 
 from keras_opt import _backend, _keras
 from keras_opt._backend import kernels, native
+from keras_opt._backend.common import SPREAD
 from keras_opt._core.optimizer import Level, parts_of
 from keras_opt._core.rule import Rule
 
@@ -22,17 +23,17 @@ def kernel_report() -> str:
     >>> "FusedAdam: " in ko.kernel_report()
     True
     """
-    obstacle = None if kernels.problem else native.obstacle([keras.Variable(0.0)])
-    reason = kernels.problem or (obstacle and obstacle.reason)
-    path = (
-        f"keras.ops ({reason})"
-        if reason
-        else f"fused ({native.BINDING}, {kernels.instruction_set})"
-    )
+    choice = kernels.choose([keras.Variable(0.0)])
+    if choice.route:
+        details = "" if choice.route.needs_check else f", {kernels.instruction_set}"
+        path = f"fused ({choice.route.name}{details})"
+    else:
+        path = f"keras.ops ({'; '.join(choice.reasons)})"
     lines = [f"Backend {_backend.NAME} on {native.device()}, KERAS_OPT_KERNELS={kernels.mode}"]
     lines += [f"{name}: {path}" for name in sorted(_rule_names(Rule))]
-    if not reason:
-        for case in dict.fromkeys([*native.DOCUMENTED_OBSTACLES, *kernels.obstacles_met]):
+    if choice.route:
+        lines += [f"Passed over: {reason}" for reason in choice.reasons]
+        for case in dict.fromkeys([SPREAD.reason, *kernels.obstacles_met]):
             has_happened = " (met in this process)" if case in kernels.obstacles_met else ""
             lines.append(f"Left to keras.ops: {case}{has_happened}")
     return "\n".join(lines)

@@ -25,11 +25,6 @@ from tests.models import (
 from tests.support import BACKEND, assert_close, assert_same, snapshot, tensor
 
 only = pytest.mark.only
-uses_keras_ops = pytest.mark.uses_keras_ops
-
-
-def stateless_on_tensorflow(test):
-    return uses_keras_ops(test) if BACKEND == "tensorflow" else test
 
 
 def with_clocks(o):
@@ -85,12 +80,10 @@ def test_apply_gradients_takes_an_iterator_and_returns_the_iterations():
     pair.check()
 
 
-@stateless_on_tensorflow
 def test_stateless_apply_equals_apply():
     check_stateless(with_clocks)
 
 
-@stateless_on_tensorflow
 @pytest.mark.parametrize(
     "nest", [full_stack, pytest.param(around_stock, marks=only("jax", "torch"))]
 )
@@ -120,7 +113,6 @@ def test_stateless_apply_shields_its_arguments_from_stock_adam():
 
 
 @only("tensorflow")
-@uses_keras_ops
 def test_stateless_apply_refuses_a_stock_rule_on_tensorflow():
     optimizer, variables = around_stock(ours), make_variables()
     optimizer.build(variables)
@@ -164,19 +156,11 @@ def test_tf_function(nest, dtype):
 
 
 @only("tensorflow")
-@uses_keras_ops
 @pytest.mark.parametrize("nest", [with_clocks, around_stock])
 def test_tf_function_under_xla(nest):
     import tensorflow as tf
 
     check_compiled(nest, lambda step: tf.function(step, jit_compile=True))
-
-
-@only("tensorflow", path="fused")
-def test_the_report_names_xla_as_a_case_for_keras_ops():
-    report = ko.kernel_report()
-    assert "XLA" in report
-    assert "keras.ops" in report
 
 
 @only("tensorflow")
@@ -230,7 +214,7 @@ def test_torch_compile_traces_the_step_whole_and_once():
             full_stack,
             {"jit_compile": True},
             id="xla",
-            marks=[only("tensorflow", path="fused"), uses_keras_ops],
+            marks=only("tensorflow", path="fused"),
         ),
     ],
 )

@@ -237,7 +237,7 @@ def test_reaching_the_minimum_fails_that_very_step_and_keeps_the_weights(positio
         pytest.param(
             {"jit_compile": True},
             id="xla",
-            marks=[only("tensorflow", path="fused"), pytest.mark.uses_keras_ops],
+            marks=only("tensorflow", path="fused"),
         ),
     ],
 )

@@ -64,7 +64,6 @@ def test_a_step_leaves_the_gradient_as_it_was():
     assert_same([gradient.indices, gradient.values], GRADIENT)
 
 
-@pytest.mark.uses_keras_ops
 def test_stateless_apply_returns_the_step_and_changes_none_of_its_inputs():
     table, optimizer = variable(TABLE), ADAGRAD.optimizer()
     optimizer.build([table])

@@ -247,7 +247,6 @@ def test_a_compiled_step_needs_no_memory_of_the_tables_size(make_optimizer):
 
 
 @pytest.mark.only("tensorflow")
-@pytest.mark.uses_keras_ops
 @pytest.mark.parametrize("name", ["adagrad", "ensemble_iteration", "ema_in_place"])
 def test_xla_keeps_the_gradient_sparse(name):
     recipe = RECIPES[name].but(global_clipnorm=0.5)
@@ -283,7 +282,7 @@ def test_fit_stops_at_an_id_out_of_range_before_it_changes_a_weight():
     "backend",
     [
         pytest.param("jax", marks=pytest.mark.only("jax")),
-        pytest.param("xla", marks=[pytest.mark.only("tensorflow"), pytest.mark.uses_keras_ops]),
+        pytest.param("xla", marks=pytest.mark.only("tensorflow")),
     ],
 )
 def test_a_compiled_fit_drops_ids_out_of_range_and_warns(backend):

@@ -41,7 +41,7 @@ def row_positions(ids: Tensor, width: int) -> Tensor:
     return ops.cast(ids, "int32")[:, None] * width + tensors.arange(width, ids)
 
 
-def noise(variable: int, t: Scalar, stream: int, where: Tensor) -> Tensor:
+def noise(variable: Scalar, t: Scalar, stream: int, where: Tensor) -> Tensor:
     """A hash of variable, step and position: there is no generator to save or to keep in step."""
     t = tensors.constant(t, "int32", where) if is_known(t) else ops.cast(t, "int32")
     return _mix(_mix(_mix(t) + (variable * 8 + stream)) + where)
@@ -87,7 +87,7 @@ def _encode_int8(x: Tensor, is_signed: bool, noise: Tensor) -> tuple[Tensor, Ten
     tops = ops.max(levels, axis=1, keepdims=True)
     codes = _from_blocks(ops.maximum(levels - tops + 127, 0 if is_signed else -128), x.shape)
     codes = ops.where(x < 0, -codes, codes) if is_signed else codes
-    return ops.cast(codes, "int8"), ops.cast(tops[:, 0], "int16")
+    return ops.cast(codes, "int8"), ops.cast(ops.reshape(tops, (-1,)), "int16")
 
 
 def _decode_int8(codes: Tensor, tops: Tensor, is_signed: bool) -> Tensor:

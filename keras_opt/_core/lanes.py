@@ -1,14 +1,13 @@
 """One chain's way through one step. `step.run` moves all lanes forward together."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 from keras_opt import _keras
-from keras_opt._backend import kernels, ops, sparse, tensors
+from keras_opt._backend import ops, sparse, tensors
 from keras_opt._backend.common import Rows
-from keras_opt._core import native, norms, reference, tables
+from keras_opt._core import blockwise, native, norms, reference, tables
 from keras_opt._core.gradients import densified
 from keras_opt._core.passes import KEEP, Controls, MasterUse, Member, Pass, Stage
 from keras_opt._core.plan import Route
@@ -34,7 +33,9 @@ class Lane:
         self.static_scale = static_scale
         self.gradients = [gradients[i] for i in route.sources]
         self.overwrites = [gradients[i] for i in route.overwritten_sources]
-        self.path: Any = native if kernels.serve(route.variables) else reference
+        self.path: Any = reference
+        if chosen := route.site.route():
+            self.path = blockwise.Path(chosen.pallas) if chosen.pallas else native
         self.go: Flag = True  # the call is not skipped
         self.updates: Flag = True  # nor does it only accumulate
         self.unscale: Scalar = 1.0
@@ -210,13 +211,17 @@ class RuleLane(Lane):
         for member in members:
             if self.gradients[member.index] is not None:
                 has_turn = True if turns is None else turns[member.index] > 0
-                tensors.when(has_turn, member.weights, functools.partial(_constrain, member))
+                if has_turn is not False:
+                    _constrain(member, has_turn)
 
 
-def _constrain(member: Member) -> None:
+def _constrain(member: Member, has_turn: Flag) -> None:
     w = member.variable.constraint(ops.cast(tensors.read(member.weights[-1]), member.wide))
     for variable in reversed(member.weights):
-        tensors.write(variable, ops.cast(w, variable.dtype))
+        # Not under a conditional, for which torch would have to wait for its device.
+        tensors.write(
+            variable, select(has_turn, ops.cast(w, variable.dtype), tensors.read(variable))
+        )
 
 
 class StockLane(Lane):

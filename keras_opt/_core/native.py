@@ -24,7 +24,7 @@ def measure(members: Sequence[Member], gradients: Sequence[Any], dtype: str) -> 
         elif gradient is not None:
             program += (member.index, -1)
             inputs.append(gradient)
-    return native.measure(program, inputs, len(members), dtype)
+    return native.measure(program, inputs, len(members), dtype, members[0].variable)
 
 
 def update(work: Pass) -> None:

@@ -110,6 +110,8 @@ class Level(KerasOptimizer):
         _check_trainable(variables)
         self._check_variables(variables, self._scaler())
         self._build_level(variables, self._scaler())
+        for route in self._plan().routes:
+            route.site.route()  # now, so that no step has to build or check a kernel
 
     def _as_keras_variable(self, variable: Any) -> Variable:
         if isinstance(variable, keras.Variable):

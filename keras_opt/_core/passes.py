@@ -69,12 +69,19 @@ class Hyper:
     decay: float
     is_split: bool
     dtype: str
-    _index: int
-    _corrections: "Corrections"
+    index: Scalar  # the variable's
+    width: int  # of its rows
+    bias_correction: Callable[[float], Scalar]  # 1 - beta^t
 
-    def bias_correction(self, beta: float) -> Scalar:
-        """1 - beta^t"""
-        return self._corrections.of(beta, self.dtype)[self._index]
+    def row_mean(self, x: Tensor) -> Tensor:
+        """Not `ops.mean`: a Pallas kernel pads its rows with zeros."""
+        return ops.sum(x, axis=1, keepdims=True) / self.width
+
+
+def bias_correction(turns: Tensor, dtype: str, beta: float) -> Tensor:
+    # Through expm1, as 1 - 0.999**t would keep only four digits in float32.
+    t = ops.cast(ops.maximum(turns, 1), dtype)
+    return -ops.expm1(t * (math.log(beta) if beta else -1e4))
 
 
 class Corrections:
@@ -84,12 +91,10 @@ class Corrections:
         self._turns = turns
         self._done: dict[tuple[float, str], list[Scalar]] = {}
 
-    def of(self, beta: float, dtype: str) -> list[Scalar]:
+    def of(self, index: int, dtype: str, beta: float) -> Scalar:
         if (beta, dtype) not in self._done:
-            # Through expm1, as 1 - 0.999**t would keep only four digits in float32.
-            t = ops.cast(ops.maximum(self._turns, 1), dtype)
-            self._done[beta, dtype] = entries(-ops.expm1(t * (math.log(beta) if beta else -1e4)))
-        return self._done[beta, dtype]
+            self._done[beta, dtype] = entries(bias_correction(self._turns, dtype, beta))
+        return self._done[beta, dtype][index]
 
 
 State = tuple[Tensor, ...]
@@ -101,6 +106,8 @@ class Sweep:
 
     is_due: Callable[[Hyper], Flag]
     apply: Callable[[Tensor, State, Hyper], tuple[Tensor, State]]
+    # If set, `apply` changes each row's second half, and gets the first as its only state.
+    is_on_halves: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 from keras_opt import _keras
-from keras_opt._backend import tensors
-from keras_opt._core import native
+from keras_opt._backend import kernels, tensors
+from keras_opt._backend.selection import Site
+from keras_opt._core import blockwise, native
 from keras_opt._core.latch import Latch
-from keras_opt._core.passes import MasterUse, Member, Stage
+from keras_opt._core.passes import KEEP, MasterUse, Member, Stage
 from keras_opt._core.scalars import Flag, Scalar
 from keras_opt._keras import Variable
 
@@ -53,6 +54,9 @@ class Route:
         self.variables = [member.variable for member in chain.members]
         self.sources = [positions[id(variable)] for variable in self.variables]
         self.overwritten_sources = [positions[id(variable)] for variable in chain.overwritten]
+        formula = chain.rule._formula() if chain.rule else KEEP
+        limit = blockwise.beyond_reach(formula, chain.members)
+        self.site = Site(kernels, self.variables, formula.kernel, limit)
 
 
 @dataclasses.dataclass

@@ -50,11 +50,14 @@ def update(work: Pass) -> None:
     def update_member(member: Member) -> None:
         i, setting = member.index, work.settings[member.setting]
         r = rates[member.wide][member.setting]
-        h = Hyper(turns[i], r, setting.decay, setting.is_split, member.wide, i, corrections)
-        condition = functools.partial(_conditioned, work, factors[i], member.wide)
+        correction = functools.partial(corrections.of, i, member.wide)
+        h = Hyper(
+            turns[i], r, setting.decay, setting.is_split, member.wide, i, member.width, correction
+        )
+        condition = functools.partial(conditioned, work, factors[i], member.wide)
         has_turn = True if work.is_certain else h.t > 0
         if not work.formula.is_row_wise:
-            _update_dense(work, member, condition, has_turn, h)
+            update_dense(work, member, Memory(member), work.gradients[i], condition, has_turn, h)
         elif work.gradients[i] is not None and has_turn is not False:
             reference_rows.update(work.formula, member, work.gradients[i], condition, has_turn, h)
 
@@ -80,18 +83,36 @@ def _written_by_stages(work: Pass) -> list[Variable]:
     return copies + [member.variable for member in work.members if writes_back]
 
 
-def _conditioned(work: Pass, factor: Any, dtype: str, g: Tensor) -> Tensor:
+def conditioned(work: Pass, factor: Any, dtype: str, g: Tensor) -> Tensor:
     g = ops.cast(g, dtype)
     if not (is_known(factor) and factor == 1):
         g = g * real(factor, dtype)
     if not work.clip_value:
         return g
-    limit = tensors.constant(work.clip_value, dtype, g)
-    return ops.clip(g, -limit, limit)
+    # Two constants, since Pallas cannot lower the negation of one.
+    return ops.clip(g, *(tensors.constant(sign * work.clip_value, dtype, g) for sign in (-1, 1)))
 
 
-def _update_dense(work: Pass, member: Member, condition: Any, has_turn: Flag, h: Hyper) -> None:
-    g = work.gradients[member.index]
+class Memory:
+    """What `update_dense` works on: here whole variables, in a Pallas kernel one block of each."""
+
+    def __init__(self, member: Member) -> None:
+        self._shape = member.shape
+
+    def read(self, variable: Variable) -> Tensor:
+        return tensors.read(variable)
+
+    def write(self, variable: Variable, value: Tensor) -> None:
+        tensors.write(variable, value)
+
+    def positions(self, like: Tensor) -> Tensor:
+        return formats.positions(self._shape, like)
+
+
+def update_dense(
+    work: Pass, member: Member, memory: Memory, g: Tensor, condition: Any, has_turn: Flag, h: Hyper
+) -> None:
+    """The rule and all stages, element by element."""
     runs_rule = both(g is not None, has_turn)
     # Without a rule, a turn means: bring the master and the variable into step.
     stores = both(work.formula is KEEP and member.master is not None, has_turn)
@@ -99,23 +120,23 @@ def _update_dense(work: Pass, member: Member, condition: Any, has_turn: Flag, h:
     if stores is False and not work.stages:
         return
 
-    stored = tensors.read(member.variable)
+    stored = memory.read(member.variable)
     if member.master is None:
         w = ops.cast(stored, member.wide)
     else:
-        w = master = tensors.read(member.master)
+        w = master = memory.read(member.master)
         if work.masters == MasterUse.CHECKED:
             w = formats.checked_master(master, stored)
     before = w
 
     if runs_rule is not False:
-        moved, state = work.formula.update(w, condition(g), _load_slots(work, member), h)
-        _store_slots(work, member, state, runs_rule, h)
+        moved, state = work.formula.update(w, condition(g), _load_slots(work, member, memory), h)
+        _store_slots(work, member, memory, state, runs_rule, h)
         w = select(runs_rule, moved, w)
 
     for stage, controls in work.stages:
         variables = stage.copies[member.index]
-        copies = tuple(tensors.read(variable) for variable in variables)
+        copies = tuple(memory.read(variable) for variable in variables)
         if stage.action == Action.SUM:
             results = _sum(w, copies, controls)
         else:
@@ -123,18 +144,18 @@ def _update_dense(work: Pass, member: Member, condition: Any, has_turn: Flag, h:
             stores = either(stores, controls[2])
         for variable, old, new in zip(variables, copies, results, strict=True):
             if new is not old:
-                tensors.write(variable, new)
+                memory.write(variable, new)
 
     if stores is False:
         return
     rounded = ops.cast(w, member.dtype)
     if member.master is not None:
-        tensors.write(member.master, select(stores, w, master))
+        memory.write(member.master, select(stores, w, master))
         rounded = select(stores, rounded, stored)
     elif work.formula.dithers and member.dtype in formats.NARROW and runs_rule is not False:
-        noise = _noise(member, h, formats.WEIGHTS_STREAM, w)
+        noise = _noise(memory, h, formats.WEIGHTS_STREAM, w)
         rounded = select(runs_rule, formats.narrowed(w, member.dtype, noise), rounded)
-    tensors.write(member.variable, rounded)
+    memory.write(member.variable, rounded)
 
 
 def _blend(
@@ -159,26 +180,28 @@ def _sum(w: Tensor, copies: State, controls: Controls) -> State:
     return tuple(ops.zeros_like(w) if is_known(x) else x for x in (recent, banked, closed))
 
 
-def _noise(member: Member, h: Hyper, stream: int, like: Tensor) -> Tensor:
-    return formats.noise(member.index, h.t, stream, formats.positions(member.shape, like))
+def _noise(memory: Memory, h: Hyper, stream: int, like: Tensor) -> Tensor:
+    return formats.noise(h.index, h.t, stream, memory.positions(like))
 
 
-def _load_slots(work: Pass, member: Member) -> State:
-    stored = iter([tensors.read(variable) for variable in member.slots])
+def _load_slots(work: Pass, member: Member, memory: Memory) -> State:
+    stored = iter([memory.read(variable) for variable in member.slots])
     return tuple(
         ops.cast(formats.load_slot(slot.dtype, slot.is_signed, stored), member.wide)
         for slot in work.formula.slots
     )
 
 
-def _store_slots(work: Pass, member: Member, state: State, runs_rule: Flag, h: Hyper) -> None:
+def _store_slots(
+    work: Pass, member: Member, memory: Memory, state: State, runs_rule: Flag, h: Hyper
+) -> None:
     values: list[Tensor] = []
     for k, (slot, value) in enumerate(zip(work.formula.slots, state, strict=True)):
         if slot.dtype == "wide":
             values.append(value)
         else:
-            noise = _noise(member, h, formats.FIRST_SLOT_STREAM + k, value)
+            noise = _noise(memory, h, formats.FIRST_SLOT_STREAM + k, value)
             values += formats.store_slot(slot.dtype, slot.is_signed, value, noise)
     for variable, value in zip(member.slots, values, strict=True):
-        kept = value if runs_rule is True else select(runs_rule, value, tensors.read(variable))
-        tensors.write(variable, kept)
+        kept = value if runs_rule is True else select(runs_rule, value, memory.read(variable))
+        memory.write(variable, kept)

@@ -11,7 +11,7 @@ from keras_opt._core.passes import Formula, Hyper, Member, State, Sweep
 from keras_opt._core.scalars import Flag, both, select
 from keras_opt._keras import Tensor
 
-_Change = Callable[[Tensor, State], tuple[Tensor, State]]
+Change = Callable[[Tensor, State], tuple[Tensor, State]]
 
 
 def update(
@@ -43,24 +43,26 @@ def update(
 
 class _Table:
     def __init__(self, formula: Formula, member: Member, h: Hyper) -> None:
-        self.member, self.h = member, h
-        self.dithers = formula.dithers and member.dtype in formats.NARROW
+        self.formula, self.member, self.h = formula, member, h
         self.variables = [member.variable, *member.slots]
-        self.widths = [
-            member.width,
-            *(1 if s.per == "row" else member.width for s in formula.slots),
-        ]
+        self.widths = widths(formula, member)
 
     def sweep(self, sweep: Sweep | None, has_turn: Flag) -> None:
         if sweep is None:
             return
 
+        def change(w: Tensor, state: State) -> tuple[Tensor, State]:
+            if not sweep.is_on_halves:
+                return sweep.apply(w, state, self.h)
+            first, second = w[:, : w.shape[1] // 2], w[:, w.shape[1] // 2 :]
+            return ops.concatenate([first, sweep.apply(second, (first,), self.h)[0]], axis=1), state
+
         def apply() -> None:
-            self.change_all(True, formats.SWEEP_STREAM, lambda w, s: sweep.apply(w, s, self.h))
+            self.change_all(True, formats.SWEEP_STREAM, change)
 
         tensors.when(both(has_turn, sweep.is_due(self.h)), self.variables, apply)
 
-    def change_all(self, touched: Flag, stream: int, change: _Change) -> None:
+    def change_all(self, touched: Flag, stream: int, change: Change) -> None:
         old = self._as_matrices([tensors.read(variable) for variable in self.variables])
         new = self._changed(old, tensors.arange(self.member.rows, old[0]), stream, change)
         for variable, before, after in zip(self.variables, old, new, strict=True):
@@ -68,7 +70,7 @@ class _Table:
                 kept = select(touched, after, before)
                 tensors.write(variable, ops.reshape(kept, tuple(variable.shape)))
 
-    def change_rows(self, ids: Tensor, change: _Change) -> None:
+    def change_rows(self, ids: Tensor, change: Change) -> None:
         old = self._as_matrices([sparse.read_rows(variable, ids) for variable in self.variables])
         new = self._changed(old, ids, formats.WEIGHTS_STREAM, change)
         for variable, before, after in zip(self.variables, old, new, strict=True):
@@ -78,16 +80,32 @@ class _Table:
     def _as_matrices(self, values: list[Tensor]) -> list[Tensor]:
         return [ops.reshape(x, (-1, width)) for x, width in zip(values, self.widths, strict=True)]
 
-    def _changed(
-        self, old: list[Tensor], ids: Tensor, stream: int, change: _Change
-    ) -> list[Tensor]:
-        member = self.member
-        widened = ops.cast(old[0], member.wide)
-        w, state = change(widened, tuple(old[1:]))
-        if w is widened:
-            return [old[0], *state]
-        noise = None
-        if self.dithers:
-            where = formats.row_positions(ids, member.width)
-            noise = formats.noise(member.index, self.h.t, stream, where)
-        return [formats.narrowed(w, member.dtype, noise), *state]
+    def _changed(self, old: list[Tensor], ids: Tensor, stream: int, change: Change) -> list[Tensor]:
+        def where() -> Tensor:
+            return formats.row_positions(ids, self.member.width)
+
+        return changed(self.formula, self.member, self.h, old, where, stream, change)
+
+
+def widths(formula: Formula, member: Member) -> list[int]:
+    """Those of the table and of its slots."""
+    return [member.width, *(1 if slot.per == "row" else member.width for slot in formula.slots)]
+
+
+def changed(
+    formula: Formula,
+    member: Member,
+    h: Hyper,
+    old: list[Tensor],
+    positions: Callable[[], Tensor],
+    stream: int,
+    change: Change,
+) -> list[Tensor]:
+    """Rows of the table and its slots, from storage to storage. What stays is the same object."""
+    widened = ops.cast(old[0], member.wide)
+    w, state = change(widened, tuple(old[1:]))
+    if w is widened:
+        return [old[0], *state]
+    dithers = formula.dithers and member.dtype in formats.NARROW
+    noise = formats.noise(h.index, h.t, stream, positions()) if dithers else None
+    return [formats.narrowed(w, member.dtype, noise), *state]

@@ -9,7 +9,6 @@ from typing import Any
 import keras
 
 from keras_opt import _checks
-from keras_opt._backend import ops
 from keras_opt._core import groups
 from keras_opt._core import tables as marks
 from keras_opt._core.passes import Formula, Hyper, State, Sweep
@@ -79,10 +78,9 @@ class EMAInPlaceRowwiseAdagrad(RowwiseAdagrad):
         k = h.t + 1
         return both(h.is_split, both(k % self.step_ema == 0, k >= self.step_start))
 
-    def _sweep(self, w: Tensor, state: State, h: Hyper) -> tuple[Tensor, State]:
-        half = w.shape[1] // 2
-        fast, slow = w[:, :half], w[:, half:]
-        return ops.concatenate([fast, slow + self.coef_ema * (fast - slow)], axis=1), state
+    def _sweep(self, slow: Tensor, state: State, h: Hyper) -> tuple[Tensor, State]:
+        (fast,) = state
+        return slow + self.coef_ema * (fast - slow), state
 
     def _formula(self) -> Formula:
         adagrad = super()._formula()
@@ -90,7 +88,7 @@ class EMAInPlaceRowwiseAdagrad(RowwiseAdagrad):
             adagrad,
             kernel="ema_in_place",
             arguments=(*adagrad.arguments, self.step_ema, self.step_start, self.coef_ema),
-            after=Sweep(self._is_due, self._sweep),
+            after=Sweep(self._is_due, self._sweep, is_on_halves=True),
         )
 
     def _split_tables(self, variables: Sequence[Variable]) -> list[bool]:

@@ -57,7 +57,7 @@ class PartialRowwiseAdam(AdamRule):
     def _update(self, w: Tensor, g: Tensor, state: State, h: Hyper) -> tuple[Tensor, State]:
         m, v = state
         m = self.beta_1 * m + (1 - self.beta_1) * g
-        v = self.beta_2 * v + (1 - self.beta_2) * ops.mean(g * g, axis=1, keepdims=True)
+        v = self.beta_2 * v + (1 - self.beta_2) * h.row_mean(g * g)
         c1, c2 = h.bias_correction(self.beta_1), h.bias_correction(self.beta_2)
         change = h.rate / c1 / (ops.sqrt(v / c2) + self.epsilon) * m
         if h.decay:

@@ -64,7 +64,7 @@ class RowwiseAdagrad(Rule):
         decouples = self.weight_decay_mode == "decouple"
         if h.decay and not decouples:
             g = g + h.decay * w
-        a = state[0] + ops.mean(g * g, axis=1, keepdims=True)
+        a = state[0] + h.row_mean(g * g)
         moved = w - h.rate / (ops.sqrt(a) + self.epsilon) * g
         w = moved - h.rate * h.decay * w if h.decay and decouples else moved
         if self.max_norm:

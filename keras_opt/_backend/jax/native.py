@@ -1,29 +1,41 @@
-"""The kernels on JAX, through its foreign function interface."""
+"""The kernels on JAX: through its foreign function interface, and on NVIDIA GPUs Pallas first."""
 
+import contextlib
 import ctypes
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
 
 from keras_opt import _keras
-from keras_opt._backend import compiler
-from keras_opt._backend.common import Obstacle
+from keras_opt._backend import compiler, selection
+from keras_opt._backend.common import SPREAD, KernelRoute, no_kernel_for
+from keras_opt._backend.jax.pallas import Pallas
 from keras_opt._backend.jax.tensors import read
 from keras_opt._keras import Tensor, Variable
 
-BINDING = "JAX FFI call"
-_SHARDED = "variables that are split over several devices"
-DOCUMENTED_OBSTACLES = (_SHARDED,)
+_TARGETS = ("keras_opt_measure", "keras_opt_update")
 
 library = compiler.jax_binding
+_handlers: Any = None
 
 
 def open_library(path: Path) -> None:
-    handlers = ctypes.CDLL(str(path))
-    for name in ("keras_opt_measure", "keras_opt_update"):
-        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handlers[name]), platform="cpu")
+    global _handlers
+    _handlers = ctypes.CDLL(str(path))
+    for name in _TARGETS:
+        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(_handlers[name]), platform="cpu")
+
+
+@functools.cache
+def _open_cuda() -> None:
+    selection.load_cuda_core()
+    for name in _TARGETS:
+        handler = jax.ffi.pycapsule(_handlers[f"{name}_cuda"])
+        jax.ffi.register_ffi_target(name, handler, platform="CUDA")
 
 
 def device() -> str:
@@ -32,12 +44,25 @@ def device() -> str:
     return getattr(chosen, "platform", chosen) or jax.default_backend()
 
 
-def obstacle(variables: Sequence[Variable]) -> Obstacle | None:
-    if device() != "cpu":
-        return Obstacle(f"there is no kernel for the device {device()!r}", is_documented=False)
-    if any(_is_sharded(_keras.layout_of(variable)) for variable in variables):
-        return Obstacle(_SHARDED)
-    return None
+def whereabouts(variable: Variable) -> Any:
+    """Cheap, and changes when the route may have to. None if there is no telling now."""
+    value = _keras.storage(variable)
+    return None if isinstance(value, jax.core.Tracer) else getattr(value, "sharding", None)
+
+
+def survey(variables: Sequence[Variable]) -> Any:
+    """The place where a step on `variables` runs, or the Obstacle."""
+    shardings = {whereabouts(variable) for variable in variables} - {None}
+    if any(map(_is_sharded, [*shardings, *map(_keras.layout_of, variables)])):
+        return SPREAD
+    homes = {frozenset(sharding.addressable_devices) for sharding in shardings}
+    if len(homes) > 1 and any(len(home) == 1 for home in homes):
+        return SPREAD
+    devices = homes.pop() if homes else jax.local_devices(backend=device())
+    first = min(devices, key=lambda device: device.id)
+    if first.platform == "cpu" or "cuda" in first.client.platform_version.lower():
+        return first
+    return no_kernel_for(first.device_kind)
 
 
 def _is_sharded(layout: object) -> bool:
@@ -45,7 +70,37 @@ def _is_sharded(layout: object) -> bool:
     return not getattr(sharding, "is_fully_replicated", True)
 
 
-def measure(program: list[float], inputs: list[Tensor], count: int, dtype: str) -> Tensor:
+def routes(place: Any) -> list[KernelRoute]:
+    """In the order of choice."""
+    if place.platform == "cpu":
+        return [KernelRoute("JAX FFI call")]
+    return [
+        KernelRoute("Pallas kernel", needs_check=True, pallas=Pallas()),
+        KernelRoute("JAX FFI call to CUDA", _open_cuda, needs_check=True),
+    ]
+
+
+def placed(place: Any) -> contextlib.AbstractContextManager[Any]:
+    """New variables and tensors go to `place` in this context."""
+    return jax.default_device(place)
+
+
+def stepper(place: Any, optimizer: Any, variables: list[Variable]) -> Callable[[list[Any]], None]:
+    """A function of the gradients that takes a step as training in `place` would."""
+    compiled = jax.jit(optimizer.stateless_apply)
+
+    def step(gradients: list[Any]) -> None:
+        own = optimizer.variables
+        weights, state = compiled([v.value for v in own], gradients, [v.value for v in variables])
+        for variable, value in zip([*variables, *own], [*weights, *state], strict=True):
+            variable.assign(value)
+
+    return step
+
+
+def measure(
+    program: list[float], inputs: list[Tensor], count: int, dtype: str, near: Variable
+) -> Tensor:
     call = jax.ffi.ffi_call("keras_opt_measure", jax.ShapeDtypeStruct((2, count), dtype))
     return call(*inputs, program=np.array(program, "float64"))
 

@@ -1,22 +1,27 @@
-"""The kernels on TensorFlow, as the custom ops KerasOptMeasure and KerasOptUpdate."""
+"""The kernels on TensorFlow, as custom ops. Under XLA these compile into custom calls."""
 
-from collections.abc import Sequence
+import contextlib
+import ctypes
+import functools
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from keras_opt import _keras
-from keras_opt._backend import compiler
-from keras_opt._backend.common import Obstacle
-from keras_opt._backend.tensorflow.tensors import is_under_xla, local
+from keras_opt._backend import compiler, selection
+from keras_opt._backend.common import SPREAD, KernelRoute, no_kernel_for
+from keras_opt._backend.tensorflow.tensors import is_under_xla, local, read, write
 from keras_opt._keras import Tensor, Variable
 
-BINDING = "TensorFlow custom op"
-_XLA = "steps compiled by XLA (jit_compile=True)"
-_STATELESS = "stateless_apply"
-DOCUMENTED_OBSTACLES = (_XLA, _STATELESS)
+
+class _Place(NamedTuple):
+    kind: str
+    number: int
+    is_under_xla: bool
+
 
 _ops: Any = None
 
@@ -31,32 +36,102 @@ def open_library(path: Path) -> None:
     _ops = tf.load_op_library(str(path))
 
 
+@functools.cache
+def _xla_libraries() -> tuple[ctypes.CDLL, ctypes.CDLL]:
+    """Built only when a step is first traced under XLA, since that takes long."""
+
+    def open_ops(path: Path) -> ctypes.CDLL:
+        tf.load_op_library(str(path))
+        return ctypes.CDLL(str(path))
+
+    handlers = compiler.tensorflow_xla_handlers(library())
+    return (
+        selection.load(handlers, lambda path: ctypes.CDLL(str(path))),
+        selection.load(compiler.tensorflow_xla_binding(library()), open_ops),
+    )
+
+
+@functools.cache
+def _open_xla(kind: str) -> None:
+    platform, suffix = (b"Host", "") if kind == "CPU" else (b"CUDA", "_cuda")
+    if kind != "CPU":
+        selection.load_cuda_core()
+    handlers, ops = _xla_libraries()
+    ops.ko_register_xla_handler.restype = ctypes.c_bool
+    for name in ("keras_opt_measure", "keras_opt_update"):
+        if not ops.ko_register_xla_handler(name.encode(), platform, handlers[name + suffix]):
+            raise RuntimeError(f"XLA refuses the handler {name}")
+
+
 def device() -> str:
     return "gpu" if tf.config.get_visible_devices("GPU") else "cpu"
 
 
-def obstacle(variables: Sequence[Variable]) -> Obstacle | None:
-    if is_under_xla():
-        return Obstacle(_XLA)
-    if _keras.stateless_scope():
-        return Obstacle(_STATELESS)
-    for name in {local(variable).device for variable in variables}:
-        kind = tf.DeviceSpec.from_string(name).device_type or "CPU"
-        if kind != "CPU":
-            return Obstacle(f"there is no kernel for the device {kind!r}", is_documented=False)
-    return None
+def _device_of(variable: Variable) -> str:
+    value = local(variable)
+    return "" if value is None else value.device
+
+
+def whereabouts(variable: Variable) -> Any:
+    return _device_of(variable), is_under_xla()
+
+
+def survey(variables: Sequence[Variable]) -> Any:
+    names = {_device_of(variable) for variable in variables} - {""}
+    if len(names) > 1:
+        return SPREAD
+    spec = tf.DeviceSpec.from_string(names.pop() if names else f"/device:{device().upper()}:0")
+    if spec.device_type == "CPU" or (spec.device_type == "GPU" and tf.test.is_built_with_cuda()):
+        return _Place(spec.device_type, spec.device_index or 0, is_under_xla())
+    return no_kernel_for(spec.device_type)
+
+
+def routes(place: _Place) -> list[KernelRoute]:
+    on_gpu = place.kind == "GPU"
+    name = "TensorFlow CUDA op" if on_gpu else "TensorFlow custom op"
+    if place.is_under_xla:
+        return [KernelRoute(f"{name} under XLA", lambda: _open_xla(place.kind), on_gpu)]
+    return [KernelRoute(name, selection.load_cuda_core if on_gpu else None, on_gpu)]
+
+
+def placed(place: _Place) -> contextlib.AbstractContextManager[Any]:
+    return tf.device(f"/device:{place.kind}:{place.number}")
+
+
+def stepper(
+    place: _Place, optimizer: Any, variables: list[Variable]
+) -> Callable[[list[Any]], None]:
+    if not place.is_under_xla:
+        return optimizer.apply
+    return tf.function(optimizer.apply, jit_compile=True, autograph=False)
+
+
+def _beside(variable: Variable) -> contextlib.AbstractContextManager[Any]:
+    """An op with no variable among its inputs would go to a GPU whenever there is one."""
+    name = "" if is_under_xla() else _device_of(variable)
+    return tf.device(name) if name else contextlib.nullcontext()
 
 
 def _as_attribute(program: list[float]) -> bytes:
     return np.array(program, "float64").tobytes()
 
 
-def measure(program: list[float], inputs: list[Tensor], count: int, dtype: str) -> Tensor:
-    return _ops.KerasOptMeasure(
-        inputs=inputs, program=_as_attribute(program), count=count, dtype=dtype
-    )
+def measure(
+    program: list[float], inputs: list[Tensor], count: int, dtype: str, near: Variable
+) -> Tensor:
+    with _beside(near):
+        return _ops.KerasOptMeasure(
+            inputs=inputs, program=_as_attribute(program), count=count, dtype=dtype
+        )
 
 
 def update(rule: str, program: list[float], state: list[Variable], inputs: list[Tensor]) -> None:
-    handles = [local(variable).handle for variable in state]
-    _ops.KerasOptUpdate(state=handles, inputs=inputs, rule=rule, program=_as_attribute(program))
+    arguments = {"inputs": inputs, "rule": rule, "program": _as_attribute(program)}
+    if not (is_under_xla() or _keras.stateless_scope()):
+        _ops.KerasOptUpdate(state=[local(variable).handle for variable in state], **arguments)
+        return
+    # XLA turns a read, an aliased call and a write into an update in place.
+    with _beside(state[0]):
+        results = _ops.KerasOptUpdated(state=[read(variable) for variable in state], **arguments)
+    for variable, result in zip(state, results, strict=True):
+        write(variable, result)

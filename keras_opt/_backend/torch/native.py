@@ -1,20 +1,18 @@
 """The kernels on torch, as the operators `keras_opt::measure` and `keras_opt::update`."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import keras
 import torch
 
 from keras_opt import _keras
-from keras_opt._backend import compiler
-from keras_opt._backend.common import Obstacle
+from keras_opt._backend import compiler, selection
+from keras_opt._backend.common import SPREAD, KernelRoute, no_kernel_for
 from keras_opt._backend.torch.tensors import writable
 from keras_opt._keras import Tensor, Variable
-
-BINDING = "torch extension"
-_SHARDED = "variables that are split over several devices"
-DOCUMENTED_OBSTACLES = (_SHARDED,)
 
 library = compiler.torch_binding
 
@@ -36,17 +34,38 @@ def device() -> str:
     return keras.ops.zeros(()).device.type
 
 
-def obstacle(variables: Sequence[Variable]) -> Obstacle | None:
-    for value in _keras.storages(variables):
-        if not value.is_cpu:
-            reason = f"there is no kernel for the device {value.device.type!r}"
-            return Obstacle(reason, is_documented=False)
-        if type(value) is not torch.nn.Parameter and hasattr(value, "placements"):
-            return Obstacle(_SHARDED)
-    return None
+def whereabouts(variable: Variable) -> Any:
+    value = _keras.storage(variable)
+    return None if value is None else value.device
 
 
-def measure(program: list[float], inputs: list[Tensor], count: int, dtype: str) -> Tensor:
+def survey(variables: Sequence[Variable]) -> Any:
+    values = [value for value in _keras.storages(variables) if value is not None]
+    place = (values[0] if values else keras.ops.zeros(())).device
+    if any(value.device != place or hasattr(value, "placements") for value in values):
+        return SPREAD
+    if place.type == "cuda" and torch.version.hip:
+        return no_kernel_for("rocm")
+    return place if place.type in ("cpu", "cuda") else no_kernel_for(place.type)
+
+
+def routes(place: Any) -> list[KernelRoute]:
+    if place.type == "cpu":
+        return [KernelRoute("torch extension")]
+    return [KernelRoute("torch CUDA extension", selection.load_cuda_core, needs_check=True)]
+
+
+def placed(place: Any) -> contextlib.AbstractContextManager[Any]:
+    return keras.device("cpu:0" if place.type == "cpu" else str(place))
+
+
+def stepper(place: Any, optimizer: Any, variables: list[Variable]) -> Callable[[list[Any]], None]:
+    return optimizer.apply
+
+
+def measure(
+    program: list[float], inputs: list[Tensor], count: int, dtype: str, near: Variable
+) -> Tensor:
     return torch.ops.keras_opt.measure.default(program, inputs, count, dtype == "float64")
 
 

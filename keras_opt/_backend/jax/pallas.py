@@ -1,0 +1,115 @@
+"""Launches Pallas kernels that update arrays in place. `_core/blockwise.py` writes their bodies."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from keras_opt._backend.common import Rows
+from keras_opt._keras import Tensor
+
+Ref = Any  # an array in the device's memory, inside a kernel
+Body = Callable[[Sequence[Ref], Sequence[Ref]], None]
+
+# Enough to fill the largest GPUs. Each program loops, so an idle launch costs the same at any size.
+_MOST_PROGRAMS = 4096
+_FEWEST_ROWS = 16
+
+
+def _modules() -> tuple[Any, Any]:
+    """Imported late: a JAX without them must still train, on another route."""
+    from jax.experimental import pallas
+    from jax.experimental.pallas import triton
+
+    return pallas, triton
+
+
+@dataclasses.dataclass(unsafe_hash=True)
+class _Kernel:
+    """What JAX's cache knows a kernel by, so that it traces it once for each shape."""
+
+    key: Hashable
+    blocks: int
+    interpret: bool
+    body: Body | None = dataclasses.field(compare=False)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _call(kernel: _Kernel, inputs: list[Tensor], state: list[Tensor]) -> list[Tensor]:
+    pallas, triton = _modules()
+    count = len(inputs)
+
+    def keras_opt_update(*refs: Ref) -> None:
+        assert kernel.body is not None
+        kernel.body(refs[:count], refs[count + len(state) :])
+
+    return pallas.pallas_call(
+        keras_opt_update,
+        out_shape=[jax.ShapeDtypeStruct(value.shape, value.dtype) for value in state],
+        grid=(min(kernel.blocks, _MOST_PROGRAMS),),
+        input_output_aliases={count + i: i for i in range(len(state))},
+        # Without these, Pallas takes Mosaic GPU, which refuses most sizes.
+        compiler_params=triton.CompilerParams(num_warps=4, num_stages=1),
+        interpret=kernel.interpret,
+    )(*inputs, *state)
+
+
+@dataclasses.dataclass(frozen=True)
+class Pallas:
+    interpret: bool = False  # runs the kernels as ordinary JAX code, on any device
+
+    def launch(
+        self, key: Hashable, blocks: int, body: Body, inputs: list[Tensor], state: list[Tensor]
+    ) -> list[Tensor]:
+        """The new `state`. `key` must hold all that `body` depends on, but for shapes and types."""
+        kernel = _Kernel(key, blocks, self.interpret, body)
+        try:
+            return _call(kernel, inputs, state)
+        finally:
+            kernel.body = None  # or the cache would keep the optimizer and its state alive
+
+    def padded(self, gradient: Any) -> Any:
+        """Outside `jit`, rounds the number of rows up, or each number would compile a kernel."""
+        if not isinstance(gradient, Rows) or isinstance(gradient.values, jax.core.Tracer):
+            return gradient
+        ids, values, bag = gradient
+        if not ids.size:
+            return gradient
+        more = max(1 << (len(values) - 1).bit_length(), _FEWEST_ROWS) - len(values)
+        widths = [(0, more)] + [(0, 0)] * (values.ndim - 1)
+        return Rows(jnp.pad(ids, (0, more * bag), constant_values=-1), jnp.pad(values, widths), bag)
+
+    def for_each_block(self, blocks: int, is_active: Any, visit: Callable[[Tensor], None]) -> None:
+        """Inside a kernel: visits this program's share of the blocks, if `is_active`."""
+        first, stride = _modules()[0].program_id(0), min(blocks, _MOST_PROGRAMS)
+        share = jax.lax.div(blocks - first + (stride - 1), jnp.int32(stride))
+        count = jnp.where(is_active, share, jnp.int32(0))
+        jax.lax.fori_loop(jnp.int32(0), count, lambda k, _: visit(first + k * stride), None)
+
+    def load(self, ref: Ref, index: tuple[Tensor, ...], mask: Tensor) -> Tensor:
+        """Zeros where `mask` is clear, and there no memory is read."""
+        index, mask = self._masked(ref, index, mask)
+        return _modules()[1].load(ref.at[index], mask=mask, other=jnp.zeros(mask.shape, ref.dtype))
+
+    def store(self, stores: Sequence[tuple[Ref, tuple[Tensor, ...], Tensor, Tensor]]) -> None:
+        """All of a block's writes, each as ref, index, mask and value."""
+        triton = _modules()[1]
+        if not self.interpret:
+            # Several warps may load a value that one of them stores, such as a row's accumulator.
+            triton.debug_barrier()
+        for ref, index, mask, value in stores:
+            index, mask = self._masked(ref, index, mask)
+            value = jnp.broadcast_to(value, mask.shape).astype(ref.dtype)
+            triton.store(ref.at[index], value, mask=mask)
+
+    def _masked(
+        self, ref: Ref, index: tuple[Tensor, ...], mask: Tensor
+    ) -> tuple[tuple[Tensor, ...], Tensor]:
+        *indices, mask = jnp.broadcast_arrays(*index, mask)
+        if self.interpret:
+            # The interpreter writes the old value back where a mask is clear, unless out of bounds.
+            indices[0] = jnp.where(mask, indices[0], ref.shape[0])
+        return tuple(indices), mask
