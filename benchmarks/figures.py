@@ -74,6 +74,12 @@ TABLE_MEMORY = (
     Figure("RowwiseAdagrad state, bytes a row", "state_per_row", None, everywhere(4), "exactly"),
 )
 HUGE_TABLE = (Figure("last element's move / first's", "last", "first", everywhere(1), "exactly"),)
+# A cost that is quadratic in the number of variables would give 10.
+MANY_VARIABLES = tuple(
+    Figure(f"{cost}: 3,000 variables / 300", f"{cost}_3000", f"{cost}_300", everywhere(1.5))
+    for cost in ("build", "compile", "step")
+)
+MANY_STEPS = (Figure("resident after 20,000 steps / before", "late", "early", everywhere(1.005)),)
 
 PARTS = {
     "adam": (
@@ -89,6 +95,10 @@ PARTS = {
     "memory": (
         Job("memory dense", "dense step", "MB", DENSE_MEMORY),
         Job("memory table", "table of 10M rows", "MB", TABLE_MEMORY),
+    ),
+    "growth": (
+        Job("growth variables", "stack, time for each variable", "µs", MANY_VARIABLES),
+        Job("growth steps", "stack, long run", "MB", MANY_STEPS),
     ),
     "huge": (Job("huge_table", "table of over 2^31 elements", "", HUGE_TABLE),),
 }

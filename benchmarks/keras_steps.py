@@ -83,6 +83,10 @@ def keras_step(optimizer: Optimizer, shapes: Shapes) -> Step:
     weights, gradients = weights_and_gradients(shapes)
     variables = [keras.Variable(weight) for weight in weights]
     optimizer.build(variables)
+    return step_of(optimizer, gradients, variables)
+
+
+def step_of(optimizer: Optimizer, gradients: list, variables: list[keras.Variable]) -> Step:
     make = {"torch": eager_step, "tensorflow": graph_step, "jax": donating_step}
     tensors = [keras.ops.convert_to_tensor(gradient) for gradient in gradients]
     return make[keras.backend.backend()](optimizer, tensors, variables)

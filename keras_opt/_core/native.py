@@ -1,5 +1,6 @@
 """The two passes on the kernels. custom_ops/core/program.h reads what is written here."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -28,6 +29,16 @@ def measure(members: Sequence[Member], gradients: Sequence[Any], dtype: str) -> 
 
 
 def update(work: Pass) -> None:
+    most = native.VARIABLES_PER_CALL
+    if most is None or len(work.members) <= most:
+        _update(work)
+        return
+    for start in range(0, len(work.members), most):
+        members = work.members[start : start + most]
+        _update(dataclasses.replace(work, members=members, dense_outline=None))
+
+
+def _update(work: Pass) -> None:
     formula, gradients = work.formula, work.gradients
     program: list[float] = [len(formula.arguments), *map(float, formula.arguments)]
     program += (work.clip_value or math.inf, int(work.masters), float(formula.dithers))

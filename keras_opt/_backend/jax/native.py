@@ -17,6 +17,9 @@ from keras_opt._backend.jax.pallas import Pallas
 from keras_opt._backend.jax.tensors import read
 from keras_opt._keras import Tensor, Variable
 
+# The time that XLA takes to compile a call grows with the square of its aliased buffers.
+VARIABLES_PER_CALL = 100
+
 _TARGETS = ("keras_opt_measure", "keras_opt_update")
 
 library = compiler.jax_binding

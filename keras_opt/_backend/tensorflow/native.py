@@ -16,6 +16,8 @@ from keras_opt._backend.common import SPREAD, KernelRoute, no_kernel_for
 from keras_opt._backend.tensorflow.tensors import is_under_xla, local, read, write
 from keras_opt._keras import Tensor, Variable
 
+VARIABLES_PER_CALL = None
+
 
 class _Place(NamedTuple):
     kind: str

@@ -14,6 +14,8 @@ from keras_opt._backend.common import SPREAD, KernelRoute, no_kernel_for
 from keras_opt._backend.torch.tensors import writable
 from keras_opt._keras import Tensor, Variable
 
+VARIABLES_PER_CALL = None
+
 library = compiler.torch_binding
 
 
