@@ -96,6 +96,21 @@ def forward_ema(wrapper: Optimizer, inner: Optimizer) -> None:
         publish_ema(wrapper, averages)
 
 
+def serialized(optimizer: Optimizer) -> dict[str, Any]:
+    """On torch, Keras names its own torch classes, which no other backend can run."""
+
+    def portable(config: Any) -> Any:
+        if isinstance(config, list):
+            return [portable(item) for item in config]
+        if not isinstance(config, dict):
+            return config
+        if str(config.get("module")).startswith("keras.src.backend.torch.optimizers"):
+            config = {**config, "module": "keras.optimizers", "registered_name": None}
+        return {key: portable(value) for key, value in config.items()}
+
+    return portable(keras.saving.serialize_keras_object(optimizer))
+
+
 def sync_state(model: keras.Model) -> None:
     """Within an epoch, JAX's trainer holds the values and the variables hold nothing."""
     for name in ("state_sync", "jax_state_sync"):  # the second is Keras 3.15's

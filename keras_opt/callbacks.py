@@ -56,8 +56,15 @@ class UseAverage(keras.callbacks.Callback):
             )
         return [average for level in levels if level.built for average in level._averages()]
 
+    def _build_if_loaded(self) -> None:
+        # Keras builds the optimizer late or never, and a file's average and parked weights wait.
+        optimizer = self.model.optimizer
+        if self.model.built and any(part._parts.store.pending for part in parts_of(optimizer)):
+            optimizer.build(self.model.trainable_variables)
+
     def _show(self) -> list[Average]:
         """Returns those that were not shown before."""
+        self._build_if_loaded()
         return [average for average in self._averages() if average.show()]
 
     @contextlib.contextmanager
@@ -69,10 +76,7 @@ class UseAverage(keras.callbacks.Callback):
             self.on_test_end()
 
     def on_train_begin(self, logs: Any = None) -> None:
-        # TensorFlow builds in the first step, too late to find the weights that a file has parked.
-        optimizer = self.model.optimizer
-        if self.model.built and any(part._parts.store.pending for part in parts_of(optimizer)):
-            optimizer.build(self.model.trainable_variables)
+        self._build_if_loaded()
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         for average in self._averages():

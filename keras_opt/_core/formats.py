@@ -81,6 +81,8 @@ def narrowed(x: Tensor, dtype: str, noise: Tensor | None) -> Tensor:
 
 def _encode_int8(x: Tensor, is_signed: bool, noise: Tensor) -> tuple[Tensor, Tensor]:
     """Codes and each block's top level. A level is an exponent and three bits of fraction."""
+    if math.prod(x.shape) == 0:  # TensorFlow takes no maximum of nothing
+        return ops.cast(x, "int8"), ops.cast(ops.reshape(x, (0,)), "int16")
     x = ops.cast(x, "float32")
     bits = ops.view(_dither(x, _INT8_DROPPED_BITS, noise), "int32")
     levels = _in_blocks(ops.right_shift(bits, _INT8_DROPPED_BITS) & 0x7FF)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -88,6 +89,12 @@ class Matcher:
 
     def get_config(self) -> dict[str, Any]:
         config: dict[str, Any] = {"groups": [dict(group) for group in self.groups] or None}
+        if self.excluded and self._shapes is None:
+            warnings.warn(
+                "The `var_list` of `exclude_from_weight_decay` is saved only once the optimizer is "
+                "built. Call `optimizer.build(model.trainable_variables)` first.",
+                stacklevel=2,
+            )
         is_plain = all(match == Match(None, True, False) for match in self._matches)
         if self.excluded_names or not is_plain:
             config["matched"] = {

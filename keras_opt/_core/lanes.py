@@ -82,6 +82,8 @@ class Lane:
         if members and (busy or masters != MasterUse.NONE):
             nothing = [None] * len(self.chain.members)
             work = Pass(KEEP, members, nothing, turns, False, self.dtype, masters, stages=busy)
+            if rule := self.chain.rule:  # its members point into these
+                work = dataclasses.replace(work, settings=rule._settings())
             self.path.update(work)
 
     def _seeding(self, seeds: Sequence[Flag]) -> list[tuple[Stage, Controls]]:
@@ -258,7 +260,7 @@ class StockLane(Lane):
         return sum(
             tensors.known(tensors.read(_keras.call_counter(part)))
             // (part.gradient_accumulation_steps or 1)
-            for part in parts
+            for part in map(_innermost, parts)
         )
 
     def _true_gradient(self, gradient: Any, member: Member) -> Any:
@@ -288,4 +290,6 @@ class StockLane(Lane):
 
 
 def _innermost(stock: _keras.Optimizer) -> _keras.Optimizer:
-    return _innermost(stock.inner_optimizer) if hasattr(stock, "inner_optimizer") else stock
+    """The optimizer whose counter moves. SparseDense's own stands still."""
+    inner = getattr(stock, "inner_optimizer", None) or getattr(stock, "dense", None)
+    return stock if inner is None else _innermost(inner)

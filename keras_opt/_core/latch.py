@@ -42,13 +42,16 @@ class Latch(keras.Variable):
         """An armed latch trips on any step. Raises if one has tripped it."""
         self.is_armed = is_armed
         self.check()
+        self.reset()
+
+    def reset(self) -> None:
         tensors.assign(self, self._at_rest())
 
     def check(self) -> None:
         """Raises what a compiled step could not."""
         # It holds nothing if JAX's `fit` failed in its first step, and that error must get out.
         if _keras.storage(self) is not None and tensors.fetch(self) == _TRIPPED:
-            tensors.assign(self, self._at_rest())
+            self.reset()
             raise self.error(self.message)
 
     def admits(self) -> Flag:

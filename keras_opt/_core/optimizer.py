@@ -130,9 +130,15 @@ class Level(KerasOptimizer):
     def _build_level(self, variables: list[Variable], scaler: "Level | None") -> None:
         self._build(variables, scaler)
         _keras.mark_built(self, variables)
+        self._plan()
+
+    def _new_plan(self) -> Plan:
+        for level in self._levels():
+            if level._parts.store.pending:
+                level._accept_parked(level._parts.store.load_pending())
         own_scaler = self._scaler()
-        self._parts.plan = Plan(
-            variables,
+        return Plan(
+            _keras.built_variables(self),
             self._chains(),
             own_scaler,
             own_scaler._parts.scaler_latch if own_scaler else None,
@@ -140,14 +146,16 @@ class Level(KerasOptimizer):
             self._norm(),
             [v for v in _keras.tracked_variables(own_scaler) if v.ndim == 0] if own_scaler else [],
         )
-        self._accept_parked(self._parts.store.load_pending())
 
     def _plan(self) -> Plan:
+        """There is none, and so no step, for as long as loaded state does not fit."""
         if self._parts.plan is None:
-            raise ValueError(
-                f"The optimizer '{self.name}' is not built yet. "
-                "Call `optimizer.build(model.trainable_variables)` first."
-            )
+            if not self.built:
+                raise ValueError(
+                    f"The optimizer '{self.name}' is not built yet. "
+                    "Call `optimizer.build(model.trainable_variables)` first."
+                )
+            self._parts.plan = self._new_plan()
         return self._parts.plan
 
     @property
@@ -261,6 +269,8 @@ class Level(KerasOptimizer):
 
     def _required_averages(self) -> list[Average]:
         if averages := self._averages():
+            if self.built or self._parts.store.pending:
+                self._plan()  # a loaded average must not pass for one with no sample yet
             return averages if self.built else []
         raise ValueError(
             f"The optimizer '{self.name}' keeps no average. Wrap it in ExponentialAverage, "
@@ -316,6 +326,9 @@ class Level(KerasOptimizer):
 
     def load_own_variables(self, store: Any) -> None:
         self._accept_parked(self._parts.store.load(store))
+        # A stock optimizer outside has loaded all of `variables`, as they were when it was saved.
+        for latch in self._latches():
+            latch.reset()
 
     def _accept_parked(self, entries: dict[str, np.ndarray]) -> None:
         if self._parts.average:

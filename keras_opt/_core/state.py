@@ -16,6 +16,9 @@ FORMAT_VERSION = 1
 # Entries of a file that are not variables.
 _VERSION, _KIND, _IS_BUILT = "format_version", "kind", "is_built"
 _HEADER = (_VERSION, _KIND, _IS_BUILT)
+_INNER = (
+    "inner"  # of a built wrapper: a stock optimizer would only warn of state that is not its own
+)
 PARKED = "parked_"
 
 # A schedule has no variable, and may have taken the place of a number or given way to one.
@@ -75,18 +78,33 @@ class Store:
         self.variables.pop(name, None)
 
     def save(self, file: Any, parked: Mapping[str, Any]) -> None:
-        entries = self.pending or {
-            _VERSION: np.array(FORMAT_VERSION),
-            _KIND: np.frombuffer(self._kind().encode(), "uint8"),
-            _IS_BUILT: np.array(int(self._optimizer.built)),
-            **self.variables,
-            **parked,
-        }
+        if self.pending:
+            entries = {name: value for name, value in self.pending.items() if name != _OPTIONAL}
+            if _OPTIONAL in self.variables:
+                entries[_OPTIONAL] = self.variables[_OPTIONAL]
+        else:
+            entries = {
+                _VERSION: np.array(FORMAT_VERSION),
+                _KIND: _as_bytes(self._kind()),
+                _IS_BUILT: np.array(int(self._optimizer.built)),
+                **self.variables,
+                **parked,
+            }
+            if inner := self._inner():
+                entries[_INNER] = _as_bytes(inner)
         for name, value in entries.items():
             file[name] = value
 
     def _kind(self) -> str:
         return self._optimizer._kind
+
+    def _inner(self) -> str:
+        """Names the optimizers directly inside, once they are built."""
+        return ", ".join(
+            getattr(inner, "_kind", None)
+            or f"{type(inner).__name__}({len(inner.variables)} variables)"
+            for inner in (self._optimizer._inner() if self._optimizer.built else ())
+        )
 
     def load(self, file: Any) -> dict[str, np.ndarray]:
         """Changes nothing unless all of it fits. Returns the parked weights, if there are any."""
@@ -106,7 +124,9 @@ class Store:
             self._assign(file, names & set(self.variables))
             self.pending = {name: np.array(file[name]) for name in names}
             return {}
-        saved = {name for name in names if name not in _HEADER and not name.startswith(PARKED)}
+        if _INNER in names and (inner := bytes(file[_INNER]).decode()) != self._inner():
+            raise self._misfit(f"it holds {self._inner()}, and the file's held {inner}")
+        saved = {name for name in names - {*_HEADER, _INNER} if not name.startswith(PARKED)}
         missing = set(self.variables) - saved - {_OPTIONAL}
         unused = saved - set(self.variables) - {_OPTIONAL}
         if unused or (missing and was_built):
@@ -124,7 +144,8 @@ class Store:
         return {name: file[name] for name in names if name.startswith(PARKED)}
 
     def load_pending(self) -> dict[str, np.ndarray]:
-        pending, self.pending = self.pending, None
+        """State that does not fit stays pending, so that a second attempt is refused too."""
+        pending = self.pending
         if pending is None:
             return {}
         with tensors.creating_state(None):
@@ -160,8 +181,14 @@ class Store:
         return ValueError(
             f"The saved optimizer state does not fit this {self._kind()}: {problem}. Use the same "
             "optimizer, arguments and trainable variables as when it was saved. To load the "
-            "weights alone, call `load_weights` before `compile`."
+            "weights alone, call `load_weights` before `compile`, or `load_model` with "
+            "`compile=False`."
         )
+
+
+def _as_bytes(text: str) -> np.ndarray:
+    """Keras's files hold only numbers."""
+    return np.frombuffer(text.encode(), "uint8")
 
 
 def _replicated(rank: int) -> Any:

@@ -84,6 +84,13 @@ class Holder(Level):
     @loss_scale_factor.setter
     def loss_scale_factor(self, factor: float | None) -> None:
         if "_is_complete" in vars(self):  # Keras's constructor sets it before there is an inner one
+            # LossScaleOptimizer and MultiOptimizer set it on what they wrap, and do the scaling.
+            if isinstance(self, StockScaler):
+                raise ValueError(
+                    f"'{self.name}' has a loss scaler, and a nesting can have only one. Do not set "
+                    "its `loss_scale_factor`, or put it in a LossScaleOptimizer or MultiOptimizer: "
+                    "put the scaler outside."
+                )
             for inner in self._inner():
                 inner.loss_scale_factor = factor
 
@@ -208,7 +215,7 @@ class Wrapper(Holder):
         raise NotImplementedError
 
     def _own_config(self) -> dict[str, Any]:
-        inner = keras.saving.serialize_keras_object(self.inner_optimizer)
+        inner = _keras.serialized(self.inner_optimizer)
         return {"inner_optimizer": inner, **self._wrapper_config()}
 
     @property

@@ -111,8 +111,8 @@ class SparseDense(Holder):
 
     def _own_config(self) -> dict[str, Any]:
         return {
-            "sparse": keras.saving.serialize_keras_object(self.sparse),
-            "dense": keras.saving.serialize_keras_object(self.dense),
+            "sparse": _keras.serialized(self.sparse),
+            "dense": _keras.serialized(self.dense),
             "global_clipnorm": self.global_clipnorm,
             "rate_ratio": self._ratio,
         }
