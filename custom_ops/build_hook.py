@@ -1,6 +1,7 @@
 """Compiles the native libraries into the wheel. What cannot be built now is built on first use."""
 
 import importlib.util
+import os
 import sys
 import sysconfig
 import tempfile
@@ -33,9 +34,14 @@ class NativeLibraries(BuildHookInterface):
             if source.parent.name != "tests" and source.suffix in (".h", ".cc", ".cu", ".cuh"):
                 included[str(source)] = f"keras_opt/{source.relative_to(compiler.SOURCES.parent)}"
         # TensorFlow's binding is left out: it fits only the version that it was built against.
-        for describe in (lambda: compiler.CORE, compiler.torch_binding, compiler.jax_binding):
+        wanted = [lambda: compiler.CORE, compiler.torch_binding, compiler.jax_binding]
+        if os.environ.get("KERAS_OPT_BUILD_CUDA") != "0":
+            wanted.append(compiler.cuda_library)
+        for describe in wanted:
             try:
-                path = compiler.build(describe(), Path(self._folder.name), compiler.compiler())
+                library = describe()
+                command = compiler.compiler_for(library)
+                path = compiler.build(library, Path(self._folder.name), command)
             except compiler.BuildError as error:
                 self.app.display_info(f"keras_opt: a library is left for first use: {error}")
                 continue

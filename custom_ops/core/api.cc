@@ -1,5 +1,6 @@
 #include "api.h"
 
+#include <atomic>
 #include <exception>
 #include <string>
 
@@ -7,6 +8,13 @@
 
 namespace ko {
 namespace {
+
+std::atomic<decltype(&ko_measure)> cuda_measure{nullptr};
+std::atomic<decltype(&ko_update)> cuda_update{nullptr};
+
+constexpr char kNoCuda[] =
+    "The keras_opt kernel got tensors on a GPU, but its CUDA library is not loaded. "
+    "`python -m keras_opt` says why.";
 
 // No exception may cross into a binding, which another compiler may have built.
 template <class Body>
@@ -44,16 +52,29 @@ cpu::InstructionSet& cpu::instruction_set() {
 
 const char* ko_measure(ko::Span<double> program, ko::Span<ko::Buffer> inputs, ko::Buffer result,
                        ko::Executor executor) {
+  if (executor.allocate) {
+    const auto on_device = ko::cuda_measure.load();
+    return on_device ? on_device(program, inputs, result, executor) : ko::kNoCuda;
+  }
   return ko::reporting_errors(
       [&] { ko::cpu::measure(ko::read_measure(program, inputs, result), result, executor); });
 }
 
 const char* ko_update(const char* rule, ko::Span<double> program, ko::Span<ko::Buffer> state,
                       ko::Span<ko::Buffer> inputs, ko::Executor executor) {
+  if (executor.allocate) {
+    const auto on_device = ko::cuda_update.load();
+    return on_device ? on_device(rule, program, state, inputs, executor) : ko::kNoCuda;
+  }
   return ko::reporting_errors([&] {
     const ko::Update update = ko::read_update(rule, program, state, inputs);
     (update.is_row_wise ? ko::cpu::update_rows : ko::cpu::update_dense)(update, executor);
   });
+}
+
+void ko_register_cuda(decltype(&ko_measure) measure, decltype(&ko_update) update) {
+  ko::cuda_measure = measure;
+  ko::cuda_update = update;
 }
 
 // For the kernel report.

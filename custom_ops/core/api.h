@@ -51,7 +51,8 @@ struct Executor {
   void (*parallel_for)(void* context, int64_t count, Task task, void* argument) = nullptr;
 
   // Set if the buffers are on a CUDA device: scratch memory from the framework's allocator, valid
-  // for the work that this call puts on `stream`. It returns null if there is none left.
+  // for the work that this call puts on `stream`. It is aligned to 16 bytes, or null if there
+  // is none left. The buffers' device must be the thread's current one.
   void* (*allocate)(void* context, int64_t bytes) = nullptr;
   void* stream = nullptr;
 };
@@ -69,3 +70,7 @@ KO_EXPORT const char* ko_measure(ko::Span<double> program, ko::Span<ko::Buffer> 
 KO_EXPORT const char* ko_update(const char* rule, ko::Span<double> program,
                                 ko::Span<ko::Buffer> state, ko::Span<ko::Buffer> inputs,
                                 ko::Executor executor);
+
+// The CUDA library calls this when it is opened. From then on it gets the calls whose executor has
+// `allocate`, so no binding needs a CUDA header or library.
+KO_EXPORT void ko_register_cuda(decltype(&ko_measure) measure, decltype(&ko_update) update);

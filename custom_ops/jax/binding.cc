@@ -1,4 +1,4 @@
-// The XLA FFI handlers.
+// The XLA FFI handlers, for the CPU and for CUDA.
 #include <string>
 #include <string_view>
 #include <vector>
@@ -58,15 +58,23 @@ ffi::Error status_of(const char* error) {
   return error ? ffi::Error::InvalidArgument(error) : ffi::Error::Success();
 }
 
-ffi::Error measure(ffi::ThreadPool threads, ffi::Span<const double> program,
+// XLA takes the scratch memory back when the handler returns, and lends it out again only to work
+// that comes later on the stream.
+ko::Executor cuda_executor(void* stream, ffi::ScratchAllocator& scratch) {
+  const auto allocate = [](void* context, int64_t bytes) {
+    return static_cast<ffi::ScratchAllocator*>(context)->Allocate(bytes, 16).value_or(nullptr);
+  };
+  return {&scratch, nullptr, allocate, stream};
+}
+
+ffi::Error measure(ko::Executor executor, ffi::Span<const double> program,
                    ffi::RemainingArgs inputs, ffi::Result<ffi::AnyBuffer> result) {
-  Pool pool{threads};
-  return status_of(ko_measure(span_of(program), ko::span_of(buffers_of(inputs)), buffer_of(*result),
-                              ko::queueing_executor(pool)));
+  return status_of(
+      ko_measure(span_of(program), ko::span_of(buffers_of(inputs)), buffer_of(*result), executor));
 }
 
 // The first arguments are the state, and each shares its memory with one result.
-ffi::Error update(ffi::ThreadPool threads, std::string_view rule, ffi::Span<const double> program,
+ffi::Error update(ko::Executor executor, std::string_view rule, ffi::Span<const double> program,
                   ffi::RemainingArgs arguments, ffi::RemainingRets results) {
   const std::vector<ko::Buffer> buffers = buffers_of(arguments);
   const int64_t count = results.size(), inputs = buffers.size() - count;
@@ -77,25 +85,67 @@ ffi::Error update(ffi::ThreadPool threads, std::string_view rule, ffi::Span<cons
       return status_of("keras_opt: a result does not alias its argument.");
     }
   }
-  Pool pool{threads};
   return status_of(ko_update(std::string(rule).c_str(), span_of(program), {buffers.data(), count},
-                             {buffers.data() + count, inputs}, ko::queueing_executor(pool)));
+                             {buffers.data() + count, inputs}, executor));
+}
+
+ffi::Error measure_on_cpu(ffi::ThreadPool threads, ffi::Span<const double> program,
+                          ffi::RemainingArgs inputs, ffi::Result<ffi::AnyBuffer> result) {
+  Pool pool{threads};
+  return measure(ko::queueing_executor(pool), program, inputs, result);
+}
+
+ffi::Error update_on_cpu(ffi::ThreadPool threads, std::string_view rule,
+                         ffi::Span<const double> program, ffi::RemainingArgs arguments,
+                         ffi::RemainingRets results) {
+  Pool pool{threads};
+  return update(ko::queueing_executor(pool), rule, program, arguments, results);
+}
+
+ffi::Error measure_on_cuda(void* stream, ffi::ScratchAllocator scratch,
+                           ffi::Span<const double> program, ffi::RemainingArgs inputs,
+                           ffi::Result<ffi::AnyBuffer> result) {
+  return measure(cuda_executor(stream, scratch), program, inputs, result);
+}
+
+ffi::Error update_on_cuda(void* stream, ffi::ScratchAllocator scratch, std::string_view rule,
+                          ffi::Span<const double> program, ffi::RemainingArgs arguments,
+                          ffi::RemainingRets results) {
+  return update(cuda_executor(stream, scratch), rule, program, arguments, results);
 }
 
 }  // namespace
 
 #pragma GCC visibility push(default)
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(keras_opt_measure, measure,
+XLA_FFI_DEFINE_HANDLER_SYMBOL(keras_opt_measure, measure_on_cpu,
                               ffi::Ffi::Bind()
                                   .Ctx<ffi::ThreadPool>()
                                   .Attr<ffi::Span<const double>>("program")
                                   .RemainingArgs()
                                   .Ret<ffi::AnyBuffer>());
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(keras_opt_update, update,
+XLA_FFI_DEFINE_HANDLER_SYMBOL(keras_opt_update, update_on_cpu,
                               ffi::Ffi::Bind()
                                   .Ctx<ffi::ThreadPool>()
+                                  .Attr<std::string_view>("rule")
+                                  .Attr<ffi::Span<const double>>("program")
+                                  .RemainingArgs()
+                                  .RemainingRets());
+
+// Not marked as fit for XLA's command buffers, which would replay a call whose scratch is gone.
+XLA_FFI_DEFINE_HANDLER_SYMBOL(keras_opt_measure_cuda, measure_on_cuda,
+                              ffi::Ffi::Bind()
+                                  .Ctx<ffi::PlatformStream<void*>>()
+                                  .Ctx<ffi::ScratchAllocator>()
+                                  .Attr<ffi::Span<const double>>("program")
+                                  .RemainingArgs()
+                                  .Ret<ffi::AnyBuffer>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(keras_opt_update_cuda, update_on_cuda,
+                              ffi::Ffi::Bind()
+                                  .Ctx<ffi::PlatformStream<void*>>()
+                                  .Ctx<ffi::ScratchAllocator>()
                                   .Attr<std::string_view>("rule")
                                   .Attr<ffi::Span<const double>>("program")
                                   .RemainingArgs()

@@ -48,7 +48,13 @@ class Library:
 
     @property
     def sources(self) -> list[Path]:
+        if self.is_cuda:
+            return [*sorted(SOURCES.glob("cuda/*.cu")), SOURCES / "core" / "program.cc"]
         return sorted((SOURCES / self.name).glob("*.cc"))
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.name == "cuda"
 
     @property
     def file_name(self) -> str:
@@ -56,7 +62,10 @@ class Library:
         identity = (platform.machine(), sys.platform, _COMMON_FLAGS, self.flags, self.built_for)
         digest = hashlib.sha256(repr(identity).encode())
         headers = {*SOURCES.glob("core/*.h"), *SOURCES.glob(f"{self.name}/*.h")}
-        if self.name != "core":
+        if self.is_cuda:
+            headers -= set(SOURCES.glob("core/cpu*.h"))
+            headers |= set(SOURCES.glob("cuda/*.cuh"))
+        elif self.name != "core":
             headers -= set(SOURCES.glob("core/*.h")) - {SOURCES / "core" / h for h in _API_HEADERS}
         for path in [*self.sources, *sorted(headers)]:
             digest.update(path.read_bytes())
@@ -82,7 +91,7 @@ def torch_binding() -> Library:
         "torch",
         ("-O2", "-DTORCH_TARGET_VERSION=0x020A000000000000"),
         (f"-isystem{home / 'include'}",),
-        (f"-L{home / 'lib'}", "-ltorch_cpu"),
+        (f"-L{home / 'lib'}", "-ltorch_cpu", "-ldl"),
     )
 
 
@@ -118,6 +127,18 @@ def tensorflow_xla_handlers(binding: Library) -> Library:
     return Library("jax", ("-O2",), binding.include_flags, built_for=binding.built_for)
 
 
+def cuda_library() -> Library:
+    """Open it after the core, with which it then registers. Only building it needs nvcc."""
+    flags = (
+        "-O2",
+        "--fmad=false",  # as in the core
+        "-gencode=arch=compute_80,code=sm_80",
+        "-gencode=arch=compute_90,code=[sm_90,compute_90]",  # newer GPUs compile the PTX
+    )
+    # A private runtime, which cannot clash with the framework's whatever its version.
+    return Library("cuda", flags, link_flags=("--cudart=static", "-Xlinker=--exclude-libs=ALL"))
+
+
 def cache_folder() -> Path:
     if chosen := os.environ.get("KERAS_OPT_CACHE"):
         return Path(chosen)
@@ -128,7 +149,7 @@ def candidates(library: Library) -> Iterator[Path]:
     """Files to try in turn: the wheel's, the cache's, and last a fresh build."""
     name = library.file_name
     yield from (path for path in (PREBUILT / name, cache_folder() / name) if _is_whole(path))
-    command = compiler()
+    command = compiler_for(library)
     print(f"keras_opt: compiling its {library.name} library, once.", file=sys.stderr, flush=True)
     if _is_writable(cache_folder()):
         yield build(library, cache_folder(), command)
@@ -168,29 +189,58 @@ def compiler() -> list[str]:
     raise BuildError(f"{missing}. Install g++ or clang++, or point CXX at one")
 
 
+def nvcc() -> list[str]:
+    fix = "Install the CUDA toolkit, 12.1 or later, and point CUDA_HOME or NVCC at it"
+    if chosen := os.environ.get("NVCC"):
+        command = shlex.split(chosen)
+        if not shutil.which(command[0]):
+            raise BuildError(f"NVCC={chosen!r} was not found. {fix}")
+        return command
+    home = os.environ.get("CUDA_HOME")
+    found = (home and shutil.which(Path(home, "bin", "nvcc"))) or shutil.which("nvcc")
+    if not found:
+        raise BuildError(f"nvcc was not found. {fix}")
+    return [str(found)]
+
+
+def compiler_for(library: Library) -> list[str]:
+    return nvcc() if library.is_cuda else compiler()
+
+
+def compile_flags(library: Library) -> list[str]:
+    common = [
+        f"-Xcompiler={flag}" if library.is_cuda and flag.startswith("-f") else flag
+        for flag in _COMMON_FLAGS
+    ]
+    return [*common, *library.flags, *library.include_flags]
+
+
 def build(library: Library, folder: Path, command: Sequence[str]) -> Path:
     """Builds aside and renames, so that no process ever sees a half-written library."""
     with tempfile.TemporaryDirectory(dir=folder, prefix="building-") as scratch:
-        flags = [*_COMMON_FLAGS, *library.flags, *library.include_flags]
+        flags = compile_flags(library)
 
         def compile_one(source: Path) -> str:
             target = str(Path(scratch, f"{source.stem}.o"))
-            _run([*command, *flags, "-c", str(source), "-o", target])
+            _run([*command, *flags, "-c", str(source), "-o", target], library)
             return target
 
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             objects = list(pool.map(compile_one, library.sources))
         linked = Path(scratch, library.file_name)
         link_flags = [*library.link_flags, *_SYMBOLS_FOUND_AT_LOAD]
-        _run([*command, "-shared", *objects, *link_flags, "-o", str(linked)])
+        _run([*command, "-shared", *objects, *link_flags, "-o", str(linked)], library)
         return linked.replace(folder / linked.name)
 
 
-def _run(command: Sequence[str]) -> None:
+def _run(command: Sequence[str], library: Library) -> None:
     done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if done.returncode:
         errors = [line for line in done.stderr.splitlines() if "error" in line]
         detail = errors[0] if errors else done.stderr.strip()[-300:] or f"status {done.returncode}"
-        raise BuildError(
-            f"{command[0]} failed ({detail}). Point CXX at a C++17 compiler that works"
+        fix = (
+            "Point NVCC at the nvcc of CUDA 12.1 or later, and NVCC_CCBIN at a g++ that it supports"
+            if library.is_cuda
+            else "Point CXX at a C++17 compiler that works"
         )
+        raise BuildError(f"{command[0]} failed ({detail}). {fix}")
