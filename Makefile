@@ -52,3 +52,5 @@ native-test:
 
 bench: kernels .venv/peers-ready
 	$(BIN)/python -m benchmarks.run $(ARGS)
+
+include gpu.mk
