@@ -1,7 +1,6 @@
 #include "merge.cuh"
 
 #include <cub/device/device_radix_sort.cuh>
-#include <stdexcept>
 
 namespace ko::cuda {
 namespace {
@@ -91,7 +90,6 @@ std::vector<SortedGradient> sort_gradients(const std::vector<Gradient>& gradient
     if (gradient.ids.size == 0) continue;
     result = {gradient, key_count, sorted.keys + place, sorted.sources + place, group_sums};
     key_count += gradient.table_rows + 1;
-    if (key_count >> 62) throw std::invalid_argument("the tables have 2^62 rows or more");
     place += gradient.ids.size;
     group_sums += gradient.ids.size / kGroup * gradient.width;
   }

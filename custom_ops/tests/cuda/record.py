@@ -58,7 +58,7 @@ class Recorder:
         self.counts: collections.Counter[str] = collections.Counter()
 
     def measure(self, members: Sequence[Member], gradients: Sequence[Any], dtype: str) -> Any:
-        program, inputs, _, _ = native.measure(members, gradients, dtype)
+        program, inputs, *_ = native.measure(members, gradients, dtype)
         result = reference_measure(members, gradients, dtype)
         self._write("", program, [(torch.full_like(result, -1), result, False)], inputs)
         return result
