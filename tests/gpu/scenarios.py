@@ -190,6 +190,7 @@ SCENARIOS |= {
         kinds=(rows, some_rows_zero),
         spoiled_step=2,
     ),
+    "rows_frequent_in_all_tables": Scenario(_adagrad, TABLES, kinds=(frequent_rows,), steps=1),
     "rows_under_wrappers": Scenario(lambda: full_stack(_adagrad()), TABLES, kinds=(rows,)),
     "rows_accumulation": Scenario(
         lambda: _adagrad(gradient_accumulation_steps=2, clipvalue=0.5), TABLES, kinds=(rows,)
