@@ -12,7 +12,7 @@ from tests.support import assert_close, assert_same, variable
 SHAPES = [(500, 70), (33, 6)]
 KINDS = {
     "dense": (lambda: scenarios.adam(global_clipnorm=1.0), scenarios.dense),
-    "rows": (lambda: ko.EMAInPlaceRowwiseAdagrad(step_ema=2, tables="w0"), scenarios.bags),
+    "rows": (lambda: ko.EMAInPlaceRowwiseAdagrad(step_ema=2, tables="w"), scenarios.bags),
 }
 
 
