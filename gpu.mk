@@ -1,4 +1,4 @@
-# The CUDA kernels' two checks. docs/gpu.md explains them.
+# The CUDA kernels' two checks. docs/cuda.md explains them.
 
 NVCC ?= $(firstword $(wildcard $(CUDA_HOME:%=%/bin/nvcc)) $(shell command -v nvcc))
 NATIVE_SOURCES += $(shell find custom_ops/tests/cuda -name '*.cc' -o -name '*.h' -o -name '*.cuh')

@@ -150,9 +150,11 @@ Tensor measure(std::vector<double> program, std::vector<Tensor> inputs, int64_t 
   return result;
 }
 
+// The rule's name comes as its characters, since the stable ABI leaks each string that it unboxes.
 template <class Place>
-void update(std::string rule, std::vector<double> program, std::vector<Tensor> state,
+void update(std::vector<int64_t> name, std::vector<double> program, std::vector<Tensor> state,
             std::vector<Tensor> inputs) {
+  const std::string rule(name.begin(), name.end());
   Place place(inputs.empty() ? state.at(0) : inputs[0]);
   require_at(place, state);
   require_at(place, inputs);
@@ -166,7 +168,7 @@ void update(std::string rule, std::vector<double> program, std::vector<Tensor> s
 
 STABLE_TORCH_LIBRARY(keras_opt, library) {
   library.def("measure(float[] program, Tensor[] inputs, int count, bool in_float64) -> Tensor");
-  library.def("update(str rule, float[] program, Tensor(a!)[] state, Tensor[] inputs) -> ()");
+  library.def("update(int[] rule, float[] program, Tensor(a!)[] state, Tensor[] inputs) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(keras_opt, CPU, library) {

@@ -105,7 +105,7 @@ def test_torch_refuses_tensors_that_are_elsewhere(key):
     inputs = [torch.ones(1, dtype=torch.int32), here, here, here]
     with pytest.raises((ValueError, RuntimeError), match="on different devices"):
         torch.ops.keras_opt.update.default.redispatch(
-            keys, "accumulate", ACCUMULATE, [elsewhere], inputs
+            keys, list(b"accumulate"), ACCUMULATE, [elsewhere], inputs
         )
     with pytest.raises((ValueError, RuntimeError), match="on different devices"):
         torch.ops.keras_opt.measure.default.redispatch(

@@ -28,7 +28,7 @@ def open_library(path: Path) -> None:
         return inputs[0].new_empty((2, count), dtype=torch.float64 if in_float64 else torch.float32)
 
     @torch.library.register_fake("keras_opt::update")
-    def _(rule: str, program: list[float], state: list[Tensor], inputs: list[Tensor]) -> None:
+    def _(rule: list[int], program: list[float], state: list[Tensor], inputs: list[Tensor]) -> None:
         return None
 
 
@@ -73,7 +73,7 @@ def measure(
 
 def update(rule: str, program: list[float], state: list[Variable], inputs: list[Tensor]) -> None:
     values = writable(state)
-    torch.ops.keras_opt.update.default(rule, program, values, inputs)
+    torch.ops.keras_opt.update.default([ord(c) for c in rule], program, values, inputs)
     if not torch.compiler.is_compiling():
         # So that autograd refuses a graph that saved the old weights.
         torch.autograd.graph.increment_version([v for v in values if v.requires_grad])
