@@ -9,6 +9,12 @@ import keras
 
 from keras_opt._keras import Tensor
 
+TABLE_MARK = "_keras_opt_table"  # an attribute of the variables that our layers look rows up in
+
+# What the kernels cannot do one shard at a time.
+SPLIT_WITHIN_ROWS = "tables of a row-wise rule whose columns are split over devices"
+SPLIT_AND_DITHERED = "variables that are split over devices and rounded stochastically"
+
 
 class Rows(NamedTuple):
     """A sparse gradient: `ids[i]` gets `values[i // bag]`. An id outside the table is dropped."""
@@ -16,6 +22,7 @@ class Rows(NamedTuple):
     ids: Tensor
     values: Tensor
     bag: int = 1
+    is_aligned: bool = False  # `values` has the table's shape, and `ids[i]` is i or dropped
 
     def per_id(self, ops: Any) -> Tensor:
         """The values with one row for each id."""

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from keras_opt._backend.common import Rows
+from keras_opt._backend.common import TABLE_MARK, Rows
 from keras_opt._keras import Variable
 
 
@@ -16,11 +16,11 @@ class _Mark:
 
 
 def mark(variable: Variable, is_split: bool) -> None:
-    variable._keras_opt_table = _Mark(is_split)
+    setattr(variable, TABLE_MARK, _Mark(is_split))
 
 
 def _mark_of(variable: Variable) -> _Mark | None:
-    return getattr(variable, "_keras_opt_table", None)
+    return getattr(variable, TABLE_MARK, None)
 
 
 def is_table(variable: Variable) -> bool:

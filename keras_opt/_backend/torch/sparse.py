@@ -7,10 +7,12 @@ import torch
 import torch.nn.functional as F
 
 from keras_opt._backend.common import DROPPED_NOTE, Found, Rows, bad_id_message, check_id_range
-from keras_opt._backend.torch import transfers
+from keras_opt._backend.torch import replicas, transfers
 from keras_opt._backend.torch.row_gradient import RowGradient
 from keras_opt._backend.torch.tensors import read, writable
 from keras_opt._keras import Tensor, Variable
+
+replicas.watch_for_wrappers()
 
 # Whether a bad id has been dropped, by device and by the message that it deserves.
 _dropped_ids: dict[tuple[Any, str], Tensor] = {}

@@ -1,0 +1,169 @@
+"""Keeps our tables out of DistributedDataParallel's dense buckets, and exchanges their rows.
+
+The promise is DDP's own: after a backward pass outside `no_sync`, `.grad` is the mean over the
+processes. So it holds for any optimizer, and for whatever reads the gradients before the step.
+"""
+
+import enum
+import weakref
+from typing import Any
+
+import keras
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from keras_opt import _keras
+from keras_opt._backend.common import TABLE_MARK, Rows
+from keras_opt._backend.torch.row_gradient import RowGradient
+from keras_opt._backend.torch.tensors import ops
+from keras_opt._keras import Tensor
+
+
+def watch_for_wrappers() -> None:
+    """`fit` makes its wrapper out of our sight, so torch is asked to tell of every new one."""
+    torch.nn.modules.module.register_module_module_registration_hook(_take_tables)
+
+
+def _take_tables(wrapper: Any, name: str, model: Any) -> None:
+    """DDP stores its model after it has read what to ignore, and before it fills its buckets."""
+    if not isinstance(wrapper, DistributedDataParallel) or name != "module":
+        return
+    ignored = getattr(wrapper, "parameters_to_ignore", None)
+    if ignored is None or hasattr(wrapper, "reducer"):
+        return
+    names = _names_by_parameter(model)
+    reduced = [p for p in names if p.requires_grad and ignored.isdisjoint(names[p])]
+    ours = _tables_in(model)
+    tables = [parameter for parameter in reduced if parameter in ours]
+    if tables and len(tables) == len(reduced):
+        # DDP refuses a model that leaves it nothing to reduce.
+        smallest = min(tables, key=torch.numel)
+        tables = [table for table in tables if table is not smallest]
+    if not tables:
+        return
+    for table in tables:
+        ignored.update(names[table])
+        dist.broadcast(table.detach(), group=wrapper.process_group, group_src=0)
+    wrapper.keras_opt_tables = tables
+    wrapper.register_forward_hook(_after_forward)
+
+
+def _names_by_parameter(model: Any) -> dict[Tensor, list[str]]:
+    """Keras lists a variable once in each layer around it, and DDP must ignore every name."""
+    names: dict[Tensor, list[str]] = {}
+    for path, module in model.named_modules():
+        for name, parameter in module.named_parameters(recurse=False):
+            full_name = f"{path}.{name}"
+            names.setdefault(parameter, []).extend((full_name, full_name.removeprefix(".")))
+    return names
+
+
+def _tables_in(model: Any) -> set[Tensor]:
+    layers = [module for module in model.modules() if isinstance(module, keras.Layer)]
+    return {_keras.storage(v) for layer in layers for v in layer.weights if hasattr(v, TABLE_MARK)}
+
+
+# Not an attribute of the wrapper: a copy of that has new parameters, which need their own hooks.
+_exchanges: "weakref.WeakKeyDictionary[Any, _Exchange]" = weakref.WeakKeyDictionary()
+
+
+@torch.compiler.disable
+def _after_forward(wrapper: Any, inputs: Any, outputs: Any) -> None:
+    if not torch.is_grad_enabled():
+        return
+    if wrapper._join_config.enable:
+        raise RuntimeError(
+            "keras_opt's tables cannot be trained inside `join()`: a process that has run out of "
+            "batches would not send its rows. Give each process the same number of batches."
+        )
+    if wrapper not in _exchanges:
+        _exchanges[wrapper] = _Exchange(wrapper)
+    _exchanges[wrapper].expect_backward(wrapper.require_backward_grad_sync)
+
+
+class _Kind(enum.IntEnum):
+    """What the processes agree on is the highest that any of them has."""
+
+    NONE = 0
+    ROWS = 1
+    DENSE = 2
+
+
+class _Exchange:
+    """Averages the gradients of one wrapper's tables at the end of a backward pass."""
+
+    def __init__(self, wrapper: Any) -> None:
+        self._tables, self._group = wrapper.keras_opt_tables, wrapper.process_group
+        self._size = dist.get_world_size(self._group)
+        self._is_due = False
+        # Rows that all processes hold already. Sent again, they would multiply with each pass.
+        self._shared: list[tuple[Rows, ...]] = [()] * len(self._tables)
+        # On all parameters, since a process must take part even if it looked nothing up.
+        for parameter in wrapper.parameters():
+            if parameter.requires_grad:
+                hook = parameter.register_post_accumulate_grad_hook(self._on_gradient)
+                weakref.finalize(wrapper, hook.remove)
+
+    def expect_backward(self, synchronizes: bool) -> None:
+        self._is_due = synchronizes
+
+    def _on_gradient(self, parameter: Tensor) -> None:
+        if self._is_due:
+            self._is_due = False
+            torch.autograd.Variable._execution_engine.queue_callback(self._average)
+
+    @torch.no_grad()
+    def _average(self) -> None:
+        self._is_due = True  # reentrant checkpointing makes several passes of one
+        offers = [self._offer(i) for i in range(len(self._tables))]
+        header = [(kind, len(rows.ids), rows.bag) for kind, rows in offers]
+        headers = self._from_all(torch.tensor(header, device=self._tables[0].device))
+        for i, (table, (_, rows)) in enumerate(zip(self._tables, offers, strict=True)):
+            kinds, counts, bags = zip(*(each[i].tolist() for each in headers), strict=True)
+            if max(kinds) == _Kind.DENSE:
+                table.grad = self._dense_mean(table)
+            elif max(kinds) == _Kind.ROWS:
+                self._shared[i] += (self._mean_of_rows(rows, counts, bags),)
+                table.grad = RowGradient.of(self._shared[i], table)
+
+    def _offer(self, i: int) -> tuple[_Kind, Rows]:
+        """What kind of gradient this process has, and the rows that the others lack."""
+        table = self._tables[i]
+        gradient = table.grad
+        has_rows = isinstance(gradient, RowGradient) and gradient.is_sparse
+        parts = gradient.content.parts if has_rows else ()
+        known = set(map(id, self._shared[i]))
+        self._shared[i] = tuple(part for part in parts if id(part) in known)
+        new = [part for part in parts if id(part) not in known]
+        kind = _Kind.ROWS if has_rows else _Kind.NONE if gradient is None else _Kind.DENSE
+        if len(new) == 1:
+            return kind, new[0]
+        ids = [table.new_empty(0, dtype=torch.int64), *(part.ids for part in new)]
+        values = [table[:0], *(part.per_id(ops) for part in new)]
+        return kind, Rows(torch.cat(ids), torch.cat(values))
+
+    def _dense_mean(self, table: Tensor) -> Tensor:
+        own = torch.zeros_like(table) if table.grad is None else table.grad.to_dense()
+        mean = (own / self._size).contiguous()
+        dist.all_reduce(mean, group=self._group)
+        return mean
+
+    def _mean_of_rows(self, rows: Rows, counts: tuple[int, ...], bags: tuple[int, ...]) -> Rows:
+        # A pooled lookup sends one row for each bag, if all processes have bags of one size.
+        bag = bags[0] if len(set(bags)) == 1 else 1
+        values = rows.values if bag == rows.bag else rows.per_id(ops)
+        ids = self._joined(rows.ids.long(), list(counts))
+        return Rows(ids, self._joined(values / self._size, [n // bag for n in counts]), bag)
+
+    def _joined(self, own: Tensor, lengths: list[int]) -> Tensor:
+        """Every process's tensor, one after the other. A collective needs them equally long."""
+        if not any(lengths):
+            return own
+        padded = torch.cat([own, own.new_zeros((max(lengths) - len(own), *own.shape[1:]))])
+        return torch.cat([x[:n] for x, n in zip(self._from_all(padded), lengths, strict=True)])
+
+    def _from_all(self, own: Tensor) -> list[Tensor]:
+        received = [torch.empty_like(own) for _ in range(self._size)]
+        dist.all_gather(received, own, group=self._group)
+        return received
