@@ -26,6 +26,14 @@ def nested_stateless_scope() -> Iterator[None]:
         yield
 
 
+def assign_any_shape(variable: Variable, value: Tensor) -> None:
+    """Lets a stateless scope hold one shard in place of the variable, which `assign` refuses."""
+    if scope := stateless_scope():
+        scope.add_update((variable, value))
+    else:
+        variable.assign(value)
+
+
 def storage(variable: Variable) -> Tensor:
     """The framework's own object. `variable.value` costs more than a small tensor's update."""
     return variable._value

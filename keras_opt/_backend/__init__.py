@@ -4,6 +4,7 @@ Each backend has the same three modules with the same names; JAX's docstrings ex
   tensors  reading, writing and steering a step
   sparse   lookups and sparse gradients
   native   the binding to the kernels
+Only JAX splits variables over devices. There `shards` works on them one shard at a time.
 """
 
 from typing import TYPE_CHECKING
@@ -15,10 +16,12 @@ from keras_opt._backend.selection import Kernels
 NAME: str = keras.backend.backend()
 
 if TYPE_CHECKING or NAME == "jax":
-    from keras_opt._backend.jax import native, sparse, tensors
+    from keras_opt._backend.jax import native, shards, sparse, tensors
 elif NAME == "torch":
+    from keras_opt._backend import unsharded as shards
     from keras_opt._backend.torch import native, sparse, tensors
 elif NAME == "tensorflow":
+    from keras_opt._backend import unsharded as shards
     from keras_opt._backend.tensorflow import native, sparse, tensors
 else:
     raise ImportError(
@@ -29,4 +32,4 @@ else:
 ops = tensors.ops
 kernels = Kernels(native)
 
-__all__ = ["NAME", "kernels", "native", "ops", "sparse", "tensors"]
+__all__ = ["NAME", "kernels", "native", "ops", "shards", "sparse", "tensors"]

@@ -44,7 +44,7 @@ class Obstacle:
     is_documented: bool = True  # else it is worth a warning, or an error under `fused`
 
 
-SPREAD = Obstacle("variables that are split over several devices")
+SPREAD = Obstacle("variables that are split over several devices, unless by a layout on JAX")
 
 
 def no_kernel_for(device: str) -> Obstacle:

@@ -78,7 +78,7 @@ class Accumulator:
             is_touched = tensors.read(touches) > 0
             if member.shape:
                 ids = select(is_touched, tensors.arange(member.rows, total), member.rows)
-                gradients.append(Rows(ids, total))
+                gradients.append(Rows(ids, total, is_aligned=True))
             else:  # a scalar has no rows to name, and a dense zero would not touch it
                 gradients.append(select(is_touched[0] & (total == 0), _ALMOST_ZERO, total))
         return gradients

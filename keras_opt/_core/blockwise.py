@@ -223,7 +223,7 @@ class _RowKernel(_Kernel):
             values = ops.reshape(gradient, (member.rows, member.width))
             self._launch("all rows", member.rows, self._update, [values])
         elif count := gradient.ids.shape[0]:
-            ids, values, _ = merged(gradient, member)
+            ids, values, *_ = merged(gradient, member)
             self._launch("some rows", count, self._update, [values, ops.cast(ids, "int32")])
         self._sweep("after", self.formula.after)
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from keras_opt._backend import ops, sparse, tensors
+from keras_opt._backend import ops, shards, sparse, tensors
 from keras_opt._backend.common import Found, Rows, check_id_range
 from keras_opt._core.formats import FLOATS, wide_dtype
 from keras_opt._core.passes import Member
@@ -127,9 +127,14 @@ def _inside(ids: Tensor, member: Member) -> Tensor:
     return select((ids >= 0) & (ids < member.rows), ids, member.rows)
 
 
+def _sum_by_row(ids: Tensor, values: Tensor, member: Member) -> Tensor:
+    if shards.split_axes(member.variable):
+        return shards.sum_rows(member.variable, _inside(ids, member), values)
+    return ops.segment_sum(values, _inside(ids, member), member.rows + 1)[:-1]
+
+
 def densified(rows: Rows, member: Member) -> Tensor:
-    values = ops.cast(rows.per_id(ops), member.wide)
-    return ops.segment_sum(values, _inside(rows.ids, member), member.rows + 1)[:-1]
+    return _sum_by_row(rows.ids, ops.cast(rows.per_id(ops), member.wide), member)
 
 
 def merged(rows: Rows, member: Member) -> Rows:
@@ -151,6 +156,6 @@ def touched_rows(gradient: Any, member: Member) -> Tensor:
     """A positive number for each row that the gradient touches, else 0."""
     if isinstance(gradient, Rows):
         ones = ops.cast(gradient.ids == gradient.ids, "float32")
-        return ops.segment_sum(ones, _inside(gradient.ids, member), member.rows + 1)[:-1]
+        return _sum_by_row(gradient.ids, ones, member)
     rows = ops.reshape(gradient, (member.rows, member.width))
     return ops.cast(ops.any(rows != 0, axis=1), "float32")

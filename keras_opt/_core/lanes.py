@@ -7,7 +7,7 @@ from typing import Any
 from keras_opt import _keras
 from keras_opt._backend import ops, sparse, tensors
 from keras_opt._backend.common import Rows
-from keras_opt._core import blockwise, native, norms, reference, tables
+from keras_opt._core import blockwise, native, norms, reference, sharded, tables
 from keras_opt._core.gradients import densified
 from keras_opt._core.passes import KEEP, Controls, MasterUse, Member, Pass, Stage
 from keras_opt._core.plan import Route
@@ -36,6 +36,8 @@ class Lane:
         self.path: Any = reference
         if chosen := route.site.route():
             self.path = blockwise.Path(chosen.pallas) if chosen.pallas else native
+            if route.is_sharded:
+                self.path = sharded
         self.go: Flag = True  # the call is not skipped
         self.updates: Flag = True  # nor does it only accumulate
         self.unscale: Scalar = 1.0

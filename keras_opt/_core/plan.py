@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 from keras_opt import _keras
-from keras_opt._backend import kernels, tensors
+from keras_opt._backend import kernels, shards, tensors
 from keras_opt._backend.selection import Site
 from keras_opt._core import blockwise, native
 from keras_opt._core.latch import Latch
@@ -52,10 +52,13 @@ class Route:
         # Made once, since with many small tensors it would be much of each eager step.
         self.dense_outline = native.outline(chain.members, chain.stages, has_slots=True)
         self.variables = [member.variable for member in chain.members]
+        self.is_sharded = any(map(shards.split_axes, self.variables))
         self.sources = [positions[id(variable)] for variable in self.variables]
         self.overwritten_sources = [positions[id(variable)] for variable in chain.overwritten]
         formula = chain.rule._formula() if chain.rule else KEEP
         limit = blockwise.beyond_reach(formula, chain.members)
+        if self.is_sharded:
+            limit = "Pallas takes no variable that is split over devices"
         self.site = Site(kernels, self.variables, formula.kernel, limit)
 
 

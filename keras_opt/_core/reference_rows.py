@@ -26,7 +26,14 @@ def update(
         return
     table = _Table(formula, member, h)
     table.sweep(formula.before, has_turn)
-    if isinstance(gradient, Rows):
+    if isinstance(gradient, Rows) and gradient.is_aligned:
+        # Nothing to merge, and sorting the ids would gather a table that is split over devices.
+        g = condition(ops.reshape(gradient.values, (member.rows, member.width)))
+        touched = both(has_turn, (gradient.ids < member.rows)[:, None])
+        table.change_all(
+            touched, formats.WEIGHTS_STREAM, lambda w, state: formula.update(w, g, state, h)
+        )
+    elif isinstance(gradient, Rows):
         rows = merged(gradient, member)
         g = condition(rows.values)
         ids = select(has_turn, rows.ids, member.rows)

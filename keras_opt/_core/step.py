@@ -14,7 +14,7 @@ from keras_opt._core.scalars import Flag, both, real, select
 
 def run(plan: Plan, gradients: list[Any], static_scale: float | None) -> None:
     """`gradients` are checked, and in the order of the plan's variables."""
-    gradients = tensors.sum_over_replicas(gradients)
+    gradients = tensors.sum_over_replicas(gradients, plan.variables)
     lanes = [
         (RuleLane if route.chain.rule else StockLane)(route, gradients, plan.dtype, static_scale)
         for route in plan.routes

@@ -14,6 +14,7 @@ from keras_opt import _keras
 from keras_opt._backend import compiler, selection
 from keras_opt._backend.common import SPREAD, KernelRoute, no_kernel_for
 from keras_opt._backend.jax.pallas import Pallas
+from keras_opt._backend.jax.shards import split_axes
 from keras_opt._backend.jax.tensors import read
 from keras_opt._keras import Tensor, Variable
 
@@ -56,7 +57,8 @@ def whereabouts(variable: Variable) -> Any:
 def survey(variables: Sequence[Variable]) -> Any:
     """The place where a step on `variables` runs, or the Obstacle."""
     shardings = {whereabouts(variable) for variable in variables} - {None}
-    if any(map(_is_sharded, [*shardings, *map(_keras.layout_of, variables)])):
+    # What a layout splits is updated shard by shard. Of other splits, a trace knows nothing.
+    if any(_is_sharded(whereabouts(v)) and not split_axes(v) for v in variables):
         return SPREAD
     homes = {frozenset(sharding.addressable_devices) for sharding in shardings}
     if len(homes) > 1 and any(len(home) == 1 for home in homes):
@@ -68,8 +70,7 @@ def survey(variables: Sequence[Variable]) -> Any:
     return no_kernel_for(first.device_kind)
 
 
-def _is_sharded(layout: object) -> bool:
-    sharding = getattr(layout, "backend_layout", layout)
+def _is_sharded(sharding: object) -> bool:
     return not getattr(sharding, "is_fully_replicated", True)
 
 
@@ -117,4 +118,4 @@ def update(rule: str, program: list[float], state: list[Variable], inputs: list[
     )
     results = call(*values, *inputs, rule=rule, program=np.array(program, "float64"))
     for variable, result in zip(state, results, strict=True):
-        variable.assign(result)
+        _keras.assign_any_shape(variable, result)  # it may be one shard

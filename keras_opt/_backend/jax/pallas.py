@@ -75,7 +75,7 @@ class Pallas:
         """Outside `jit`, rounds the number of rows up, or each number would compile a kernel."""
         if not isinstance(gradient, Rows) or isinstance(gradient.values, jax.core.Tracer):
             return gradient
-        ids, values, bag = gradient
+        ids, values, bag = gradient.ids, gradient.values, gradient.bag
         if not ids.size:
             return gradient
         more = max(1 << (len(values) - 1).bit_length(), _FEWEST_ROWS) - len(values)

@@ -10,7 +10,8 @@ import keras
 from jax.experimental.sparse import JAXSparse
 
 from keras_opt import _keras
-from keras_opt._backend.common import first_axis_of, keras_ops_with
+from keras_opt._backend.common import Rows, first_axis_of, keras_ops_with
+from keras_opt._backend.jax import shards
 from keras_opt._keras import Tensor, Variable
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -153,9 +154,12 @@ def fail_if(flag: Tensor, message: str, written: Sequence[Variable]) -> bool:
     return False
 
 
-def sum_over_replicas(gradients: list[Any]) -> list[Any]:
-    """The gradients of the whole batch. JAX's are that already."""
-    return gradients
+def sum_over_replicas(gradients: list[Any], variables: list[Variable]) -> list[Any]:
+    """The gradients of the whole batch. JAX's are that already, but rows lie where they arose."""
+    return [
+        shards.on_every_device(g, variable) if type(g) is Rows else g
+        for g, variable in zip(gradients, variables, strict=True)
+    ]
 
 
 def apply_stock(

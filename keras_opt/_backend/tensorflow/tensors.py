@@ -114,7 +114,21 @@ def write(variable: Variable, value: Any) -> None:
     if _keras.stateless_scope():
         variable.assign(value)
     else:
+        _check_is_mirrored(variable)
         local(variable).assign(tf.cast(value, variable.dtype), read_value=False)
+
+
+def _check_is_mirrored(variable: Variable) -> None:
+    """Every step writes a counter before any weight, so this guards the kernels' writes too."""
+    if (
+        tf.distribute.has_strategy()
+        and tf.distribute.get_strategy().num_replicas_in_sync > 1
+        and not isinstance(_keras.storage(variable), tf.distribute.DistributedValues)
+    ):
+        raise ValueError(
+            f"'{variable.path}' has no copy on each replica, so all of them would update the same "
+            "one. Make and build the optimizer inside the `scope()` of a mirrored strategy."
+        )
 
 
 def fetch(variable: Variable) -> Any:
@@ -167,13 +181,18 @@ def _replica() -> Any:
     return replica if replica and replica.num_replicas_in_sync > 1 else None
 
 
-def sum_over_replicas(gradients: list[Any]) -> list[Any]:
+def _sendable(values: Tensor) -> Tensor:
+    """TensorFlow's collectives refuse bfloat16."""
+    return tf.cast(values, "float32") if values.dtype == tf.bfloat16 else values
+
+
+def sum_over_replicas(gradients: list[Any], variables: list[Variable]) -> list[Any]:
     replica = _replica()
     if replica is None:
         return gradients
     # Sums of rows stay rows: they are put one after the other.
     given = [
-        tf.IndexedSlices(g.per_id(ops), g.ids) if isinstance(g, Rows) else g
+        tf.IndexedSlices(_sendable(g.per_id(ops)), g.ids) if isinstance(g, Rows) else _sendable(g)
         for g in gradients
         if g is not None
     ]

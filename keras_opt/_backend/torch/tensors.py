@@ -186,8 +186,8 @@ def fail_if(flag: Tensor, message: str, written: Sequence[Variable]) -> bool:
     return True
 
 
-def sum_over_replicas(gradients: list[Any]) -> list[Any]:
-    return gradients  # DistributedDataParallel has averaged them
+def sum_over_replicas(gradients: list[Any], variables: list[Variable]) -> list[Any]:
+    return gradients  # DistributedDataParallel and replicas.py have averaged them
 
 
 def apply_stock(

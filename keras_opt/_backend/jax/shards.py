@@ -1,0 +1,111 @@
+"""Variables that a layout spreads over a mesh, and work on each device's own shard of them.
+
+XLA cannot look into a native call, so it would gather all operands on every device. Inside
+`shard_map` the call sees one shard, as if that were the whole variable.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+
+from keras_opt import _keras
+from keras_opt._backend.common import Rows
+from keras_opt._keras import Tensor, Variable
+
+_WHOLE = PartitionSpec()
+
+
+def _sharding(variable: Variable) -> Any:
+    layout = _keras.layout_of(variable)
+    sharding = getattr(layout, "backend_layout", layout)
+    return sharding if isinstance(sharding, NamedSharding) else None
+
+
+def _spec(variable: Variable) -> Any:
+    sharding = _sharding(variable)
+    return _WHOLE if sharding is None else sharding.spec
+
+
+def _mesh_axes(entry: Any) -> tuple[str, ...]:
+    """An entry of a spec is None, a name or several names."""
+    return (entry,) if isinstance(entry, str) else tuple(entry or ())
+
+
+def split_axes(variable: Variable) -> tuple[int, ...]:
+    """The axes of `variable` of which a device holds only a part."""
+    sharding, shape = _sharding(variable), tuple(variable.shape)
+    if sharding is None:
+        return ()
+    return tuple(i for i, size in enumerate(sharding.shard_shape(shape)) if size != shape[i])
+
+
+def on_every_device(rows: Rows, table: Variable) -> Rows:
+    """Gathers the batch's rows. Left to itself, XLA may sum one table-sized array per device."""
+    sharding = _sharding(table)
+    if sharding is None:
+        return rows
+    whole = NamedSharding(sharding.mesh, _WHOLE)
+    ids, values = jax.lax.with_sharding_constraint((rows.ids, rows.values), whole)
+    return rows._replace(ids=ids, values=values)
+
+
+def sum_rows(table: Variable, ids: Tensor, values: Tensor) -> Tensor:
+    """Adds `values` up by id, each device making only its shard. Ids past the end are dropped."""
+    sharding = _sharding(table)
+    sharding = sharding.update(spec=PartitionSpec(*sharding.spec[: values.ndim]))
+    zeros = jnp.zeros((table.shape[0], *values.shape[1:]), values.dtype)
+    sums = jax.lax.with_sharding_constraint(zeros, sharding).at[ids].add(values, mode="drop")
+    return jax.lax.with_sharding_constraint(sums, sharding)
+
+
+def sum_over_shards(variable: Variable, gradient: Tensor, of: Callable[[Tensor], Tensor]) -> Tensor:
+    """The sum of `of(shard)` over the distinct shards of a dense gradient."""
+    sharding = _sharding(variable)
+    axes = tuple(name for entry in sharding.spec for name in _mesh_axes(entry))
+    return jax.shard_map(
+        lambda shard: jax.lax.psum(of(shard), axes),
+        mesh=sharding.mesh,
+        in_specs=sharding.spec,
+        out_specs=_WHOLE,
+        check_vma=False,
+    )(gradient)
+
+
+def update_each(state: Sequence[Variable], gradient: Any, update: Callable[[Any], None]) -> None:
+    """Calls `update` with a shard's gradient, while `state`, weights first, holds that shard."""
+    sharding = _sharding(state[0])
+    specs = [_spec(variable) for variable in state]
+    is_rows = isinstance(gradient, Rows)
+    given, given_specs = gradient, None if gradient is None else sharding.spec
+    if is_rows:
+        by_rows = PartitionSpec(sharding.spec[0]) if gradient.is_aligned else _WHOLE
+        given, given_specs = (gradient.ids, gradient.values), (by_rows, by_rows)
+
+    def on_shard(values: list[Tensor], own: Any) -> list[Tensor]:
+        if is_rows:
+            ids = _within_shard(own[0], len(values[0]), sharding.spec[0])
+            own = gradient._replace(ids=ids, values=own[1])
+        with _keras.nested_stateless_scope():
+            for variable, value in zip(state, values, strict=True):
+                _keras.assign_any_shape(variable, value)
+            update(own)
+            return [variable.value for variable in state]
+
+    results = jax.shard_map(
+        on_shard,
+        mesh=sharding.mesh,
+        in_specs=(specs, given_specs),
+        out_specs=specs,
+        check_vma=False,
+    )([variable.value for variable in state], given)
+    for variable, result in zip(state, results, strict=True):
+        variable.assign(result)
+
+
+def _within_shard(ids: Tensor, rows: int, entry: Any) -> Tensor:
+    """Counts from this shard's first row. Other shards' ids go past the end, and are dropped."""
+    ids = ids - jax.lax.axis_index(_mesh_axes(entry)).astype(ids.dtype) * rows
+    return jnp.where((ids >= 0) & (ids < rows), ids, rows)

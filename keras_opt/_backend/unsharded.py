@@ -1,0 +1,7 @@
+"""Stands in for `shards` on the backends where no variable is updated shard by shard."""
+
+from keras_opt._keras import Variable
+
+
+def split_axes(variable: Variable) -> tuple[int, ...]:
+    return ()
