@@ -1,0 +1,268 @@
+"""torch's DistributedDataParallel. Two processes run this file together."""
+
+import contextlib
+import os
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+import keras_opt as ko
+from tests.devices import training
+from tests.devices.training import (
+    BAG,
+    BATCH,
+    PATHS,
+    ROWS,
+    WIDTH,
+    each_case,
+    on_one_device,
+    stays_sparse,
+)
+from tests.support import assert_close, assert_same
+
+RANK, FOLDER = int(os.environ["TEST_RANK"]), Path(os.environ["TEST_FOLDER"])
+# Kept to the end: freeing a group holds the GIL and waits for its threads, which may need the GIL.
+_groups = []
+
+
+@contextlib.contextmanager
+def two_processes():
+    """Outside this context `fit` trains alone, which gives the numbers to expect."""
+    meeting = (FOLDER / f"meeting_{len(_groups)}").as_uri()
+    dist.init_process_group("gloo", init_method=meeting, rank=RANK, world_size=2)
+    _groups.append(dist.group.WORLD)
+    yield
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+@contextlib.contextmanager
+def collective_sizes():
+    """Fills a list with the element counts of what the processes send, DDP's buckets included."""
+    sizes = []
+    with torch.profiler.profile(record_shapes=True) as profile:
+        yield sizes
+    sent = [event for event in profile.events() if event.name.startswith("gloo:")]
+    sizes += (int(np.prod(shape)) for event in sent for shape in event.input_shapes)
+
+
+def own_half(array):
+    return array.reshape(-1, 2, BATCH // 2, *array.shape[1:])[:, RANK].reshape(-1, *array.shape[1:])
+
+
+class Processes(training.OneDevice):
+    def fit(self, model, ids, targets):
+        model.fit(own_half(ids), own_half(targets), BATCH // 2, shuffle=False, verbose=0)
+
+    def copies(self, variable):
+        copies = [torch.empty_like(variable.value) for _ in range(2)]
+        dist.all_gather(copies, variable.value.detach())
+        return [each.numpy() for each in copies]
+
+
+@stays_sparse
+@each_case
+def test_fit_equals_one_device(nesting, path, tmp_path):
+    expected = on_one_device(nesting)
+    with two_processes(), PATHS[path]():
+        model, _ = training.check_all(Processes(), nesting, expected, tmp_path)
+        with collective_sizes() as sizes:
+            Processes().fit(model, *training.batches(1))
+    assert BATCH < max(sizes) < ROWS
+
+
+def bare_stock():
+    return keras.optimizers.SGD(0.1, momentum=0.5, global_clipnorm=0.05)
+
+
+def test_an_optimizer_that_knows_nothing_of_rows_gets_the_mean():
+    alone = training.OneDevice().compiled(bare_stock)
+    training.OneDevice().fit(alone, *training.batches())
+    with two_processes():
+        model = Processes().compiled(bare_stock)
+        Processes().fit(model, *training.batches())
+    assert_close(training.everything(model), training.everything(alone))
+
+
+@stays_sparse
+def test_all_processes_start_from_the_tables_of_the_first():
+    expected = on_one_device(training.ours)
+    with two_processes():
+        training.check_training(
+            Processes(), training.ours, expected, lambda: training.new_model(seed=RANK)
+        )
+
+
+@stays_sparse
+def test_fit_under_keras_data_parallel_equals_one_device():
+    expected = on_one_device(training.ours)
+    with two_processes(), keras.distribution.DataParallel(auto_shard_dataset=False).scope():
+        training.check_training(Processes(), training.ours, expected)
+
+
+def regularized_model():
+    return training.new_model(embeddings_regularizer=keras.regularizers.L2(1e-3))
+
+
+@pytest.mark.filterwarnings("ignore:The gradient of the table")
+def test_a_regularized_table_is_reduced_densely():
+    expected = on_one_device(training.ours, regularized_model)
+    with two_processes():
+        training.check_training(Processes(), training.ours, expected, regularized_model)
+
+
+def model_of_tables():
+    ids = keras.Input((BAG,), dtype="int32")
+    vectors = ko.layers.SparseEmbedding(ROWS, WIDTH, combiner="sum", name="vectors")(ids)
+    biases = ko.layers.SparseEmbedding(ROWS, 1, combiner="sum", name="biases")(ids)
+    scores = keras.ops.sum(vectors, axis=1, keepdims=True) + biases
+    return training.seeded(keras.Model(ids, scores), 0)
+
+
+def only_rows():
+    return ko.FP16Optimizer(ko.ExponentialAverage(ko.RowwiseAdagrad(0.1), 0.5))
+
+
+def test_a_model_of_tables_alone_leaves_the_smallest_to_ddp():
+    expected = on_one_device(only_rows, model_of_tables)
+    with two_processes(), pytest.warns(UserWarning, match="is dense") as caught:
+        training.check_training(Processes(), only_rows, expected, model_of_tables)
+    assert not [warning for warning in caught if "vectors" in str(warning.message)]
+
+
+class Scorer(torch.nn.Module):
+    """A user's own module around one of our layers. Each call says how the table is used."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = ko.layers.SparseEmbedding(ROWS, WIDTH, combiner="sum")
+        self.table.build()
+        training.seeded(self.table, 0)
+        self.gain = torch.nn.Parameter(torch.linspace(1, 2, WIDTH))
+
+    def forward(self, lookups, is_tied=False):
+        loss = self.gain.square().sum()
+        for ids in lookups:
+            loss = loss + (self.table(torch.tensor(ids).int()) * self.gain).square().sum()
+        if is_tied:
+            loss = loss + (self.table.embeddings.value @ self.gain).square().mean()
+        return loss
+
+    def gradients(self):
+        return [self.table.embeddings.value.grad, self.gain.grad]
+
+
+def mean_gradients(calls):
+    """Of one process that makes the calls of both."""
+    scorer = Scorer()
+    for call in calls:
+        (scorer(*call) / 2).backward()
+    return [gradient.to_dense() for gradient in scorer.gradients()]
+
+
+SOME = [[[7, 1], [2, 7], [9, 9]]]
+USES = {
+    "uneven counts": ((SOME,), ([[[7, 3]]],)),
+    "uneven bags": ((SOME,), ([[[7, 3, 4]]],)),
+    "two lookups": ((SOME,), ([[[7, 3]], [[5, 7, 6]]],)),
+    "empty batch": ((SOME,), ([np.zeros((0, 2))],)),
+    "no lookup": ((SOME,), ([],)),
+    "tied": ((SOME, True), ([[[7, 3]]], True)),
+    "tied in one": ((SOME, True), ([[[7, 3]]],)),
+    "tied in one, unused in the other": ((SOME, True), ([],)),
+}
+
+
+@pytest.mark.parametrize("use", USES)
+def test_an_own_wrapper_leaves_the_mean_in_grad(use):
+    scorer = Scorer()
+    with two_processes():
+        wrapper = DistributedDataParallel(scorer)
+        wrapper(*USES[use][RANK]).backward()
+    assert scorer.gradients()[0].is_sparse == ("tied" not in use)
+    assert_close([g.to_dense() for g in scorer.gradients()], mean_gradients(USES[use]))
+
+
+def test_a_table_that_no_process_uses_has_no_gradient():
+    scorer = Scorer()
+    with two_processes():
+        wrapper = DistributedDataParallel(scorer, find_unused_parameters=True)
+        wrapper([]).backward()
+    assert scorer.gradients()[0] is None
+
+
+def test_a_lookup_under_reentrant_checkpointing_is_averaged():
+    class Checkpointed(Scorer):
+        def forward(self, lookups):
+            def look_up(gain):
+                return (self.table(torch.tensor(lookups[0])) * gain).square().sum()
+
+            return checkpoint(look_up, self.gain * 1, use_reentrant=True) + super().forward([])
+
+    scorer, calls = Checkpointed(), USES["uneven counts"]
+    with two_processes():
+        wrapper = DistributedDataParallel(scorer)
+        wrapper(*calls[RANK]).backward()
+    assert_close([g.to_dense() for g in scorer.gradients()], mean_gradients(calls))
+
+
+def test_no_sync_sends_nothing_until_the_next_pass():
+    scorer, first, second = Scorer(), USES["uneven counts"], USES["two lookups"]
+    with two_processes():
+        wrapper = DistributedDataParallel(scorer)
+        with collective_sizes() as sizes, wrapper.no_sync():
+            wrapper(*first[RANK]).backward()
+        wrapper(*second[RANK]).backward()
+    assert sizes == []
+    assert scorer.gradients()[0].is_sparse
+    assert_close([g.to_dense() for g in scorer.gradients()], mean_gradients([*first, *second]))
+
+
+def test_passes_that_add_up_send_each_row_once():
+    scorer, calls = Scorer(), USES["uneven counts"]
+    with two_processes():
+        wrapper = DistributedDataParallel(scorer)
+        for _ in range(4):
+            with collective_sizes() as sizes:
+                wrapper(*calls[RANK]).backward()
+    assert max(sizes) == len(SOME[0]) * WIDTH
+    assert_close([g.to_dense() for g in scorer.gradients()], mean_gradients(calls * 4))
+
+
+@stays_sparse
+def test_an_own_loop_around_a_keras_model_equals_one_device():
+    expected = on_one_device(training.ours)
+    model, optimizer = training.new_model(), training.ours()
+    ids, targets = (torch.tensor(own_half(x)).split(BATCH // 2) for x in training.batches())
+    with two_processes():
+        wrapper = DistributedDataParallel(model)
+        for x, y in zip(ids, targets, strict=True):
+            wrapper.zero_grad()
+            optimizer.scale_loss((wrapper(x) - y).square().mean()).backward()
+            optimizer.apply([v.value.grad for v in model.weights], model.weights)
+    assert_close([*model.weights, *optimizer.variables], expected[0])
+
+
+def test_a_table_that_the_user_excludes_stays_local():
+    scorer, alone, call = Scorer(), Scorer(), USES["uneven counts"][RANK]
+    scorer._ddp_params_and_buffers_to_ignore = [
+        name for name, _ in scorer.named_parameters(remove_duplicate=False) if name != "gain"
+    ]
+    with two_processes():
+        wrapper = DistributedDataParallel(scorer)
+        wrapper(*call).backward()
+    alone(*call).backward()
+    assert_same([scorer.gradients()[0].to_dense()], [alone.gradients()[0].to_dense()])
+
+
+def test_join_is_refused_where_it_would_hang():
+    with two_processes():
+        wrapper = DistributedDataParallel(Scorer())
+        with pytest.raises(RuntimeError, match="same number of batches"), wrapper.join():
+            wrapper(SOME)

@@ -1,0 +1,206 @@
+"""Keras's DataParallel and ModelParallel on four of JAX's CPU devices."""
+
+import contextlib
+import math
+import re
+
+import jax
+import keras
+import numpy as np
+import pytest
+
+import keras_opt as ko
+from keras_opt import _backend
+from tests.devices import training
+from tests.devices.training import (
+    BATCH,
+    PATHS,
+    ROWS,
+    each_case,
+    on_one_device,
+    stays_sparse,
+)
+from tests.support import assert_close, assert_same, snapshot
+
+pytestmark = stays_sparse
+
+COLLECTIVE = re.compile(
+    r"= (.*?) (?:all-gather|all-reduce|all-to-all|reduce-scatter|collective-permute)(?:-start)?\("
+)
+
+
+class Mesh(training.OneDevice):
+    def __init__(self, distribution):
+        self.distribution = distribution
+
+    @contextlib.contextmanager
+    def running(self, path="fused"):
+        with self.distribution.scope(), PATHS[path]():
+            yield self
+
+    def copies(self, variable):
+        """The whole variable, once from the first and once from the last holder of each part."""
+        shards = variable.value.addressable_shards
+        assert len(shards) == self.distribution.device_mesh.devices.size
+        wholes = [np.empty(variable.shape, variable.dtype) for _ in range(2)]
+        for whole, ordered in zip(wholes, (shards, shards[::-1]), strict=True):
+            for shard in ordered:
+                whole[shard.index] = shard.data
+        return wholes
+
+
+def data_parallel():
+    return Mesh(keras.distribution.DataParallel(devices=keras.distribution.list_devices()[:2]))
+
+
+def model_parallel():
+    mesh = keras.distribution.DeviceMesh(
+        (2, 2), ["batch", "model"], keras.distribution.list_devices()
+    )
+    layouts = keras.distribution.LayoutMap(mesh)
+    layouts[".*embeddings"] = ("model", None)
+    layouts[".*hidden/kernel"] = (None, "model")
+    return Mesh(keras.distribution.ModelParallel(layout_map=layouts, batch_dim_name="batch"))
+
+
+def compiled_step(model):
+    """The text of the program that `fit` runs."""
+    groups = (
+        model.trainable_variables,
+        model.non_trainable_variables,
+        model.optimizer.variables,
+        model.metrics_variables,
+    )
+    state = tuple([variable.value for variable in group] for group in groups)
+    distribution = keras.distribution.distribution()
+    batch = tuple(
+        jax.device_put(x, distribution.get_data_layout(x.shape).backend_layout)
+        for x in training.batches(1)
+    )
+    shardings = jax.tree.map(lambda value: value.sharding, state)
+    step = jax.jit(model.train_step, donate_argnums=0, out_shardings=(None, shardings))
+    return step.lower(state, batch).compile().as_text()
+
+
+def sizes_in(text):
+    shapes = re.findall(r"\b[a-z]+\d*\[([\d,]+)\]", text)
+    return {math.prod(map(int, shape.split(","))) for shape in shapes}
+
+
+def assert_only_rows_travel(program):
+    # Less than even one number for each row of a shard.
+    assert BATCH < max(sizes_in(" ".join(COLLECTIVE.findall(program)))) < ROWS // 2
+
+
+def assert_split_like_the_tables(model):
+    shapes = {v.value.addressable_shards[0].data.shape[0] for v in like_tables(model)}
+    assert shapes == {ROWS // 2}
+    kernel = model.get_layer("hidden").kernel
+    like_kernel = [v for v in model.optimizer.variables if v.shape == kernel.shape]
+    assert {v.value.addressable_shards[0].data.shape for v in like_kernel} == {(16, 2)}
+
+
+def like_tables(model):
+    return [v for v in training.everything(model) if tuple(v.shape[:1]) == (ROWS,)]
+
+
+@each_case
+def test_data_parallel_equals_one_device(nesting, path, tmp_path):
+    expected = on_one_device(nesting)
+    with data_parallel().running(path) as engine:
+        model, _ = training.check_all(engine, nesting, expected, tmp_path)
+        program = compiled_step(model)
+    assert_only_rows_travel(program)
+    assert ("keras_opt_update" in program) == (path == "fused")
+
+
+@pytest.mark.parametrize(
+    ("nesting", "path"), [*training.CASES, (training.accumulating, "reference")]
+)
+def test_tables_split_by_rows_equal_one_device_and_are_never_whole(nesting, path, tmp_path):
+    expected = on_one_device(nesting)
+    with model_parallel().running(path) as engine:
+        model, loaded = training.check_all(engine, nesting, expected, tmp_path)
+        program = compiled_step(model)
+    assert_split_like_the_tables(model)
+    assert_split_like_the_tables(loaded)
+    assert_only_rows_travel(program)
+    assert not re.search(rf"\[{ROWS}[,\]]", program)
+    assert ("keras_opt_update" in program) == (path == "fused")
+
+
+BY_ROWS, BY_COLUMNS = ("model", None), (None, "model")
+
+
+def stepped_table(rule, axes=None, dtype="float32", is_compiled=True):
+    """A table and its state after three steps with repeated ids, split along `axes` if given."""
+    random, layout = np.random.default_rng(0), None
+    if axes:
+        mesh = keras.distribution.distribution().device_mesh
+        layout = jax.sharding.NamedSharding(mesh.backend_mesh, jax.sharding.PartitionSpec(*axes))
+    values = random.normal(size=(24, 8)).astype("float32")
+    table = keras.Variable(values, dtype=dtype, name="table", layout=layout)
+    optimizer = rule()
+    optimizer.build([table])
+    variables = [table, *optimizer.variables]
+    step = jax.jit(optimizer.stateless_apply)
+    for _ in range(3):
+        ids = np.array([0, 5, 6, 11, 12, 12, 23, random.integers(24)], "int32")
+        rows = ko.SparseRows(ids, random.normal(size=(8, 8)).astype("float32"))
+        if not is_compiled:
+            optimizer.apply([rows], [table])
+            continue
+        weights, state = step([v.value for v in variables[1:]], [rows], [table.value])
+        for variable, value in zip(variables, [*weights, *state], strict=True):
+            variable.assign(value)
+    assert table.value.is_fully_replicated == (axes is None)
+    return snapshot(variables)
+
+
+ON_SHARDS = {
+    "row clocks": (lambda: ko.EnsembleRowwiseAdagrad(0.1, step_ema=1, step_swap=2), BY_ROWS),
+    "sweeps": (lambda: ko.EMAInPlaceRowwiseAdagrad(0.1, step_ema=2, tables="table"), BY_ROWS),
+    "two mesh axes": (lambda: ko.PartialRowwiseAdam(0.1), (("batch", "model"), None)),
+    "blocks": (lambda: ko.ModelAverage(ko.FusedAdam(0.1, clipnorm=1.0), 0.5), ("batch", "model")),
+}
+
+
+@pytest.mark.parametrize("case", ON_SHARDS)
+def test_the_kernels_run_on_shards(case):
+    rule, axes = ON_SHARDS[case]
+    expected = stepped_table(rule)
+    with model_parallel().running():
+        assert_close(stepped_table(rule, axes), expected)
+
+
+def test_an_eager_step_keeps_masters_on_shards():
+    expected = stepped_table(ko.FusedAdam, dtype="bfloat16")
+    with model_parallel().running():
+        assert_close(stepped_table(ko.FusedAdam, BY_ROWS, "bfloat16", is_compiled=False), expected)
+
+
+BEYOND_KERNELS = {
+    "columns": (ko.RowwiseAdagrad, BY_COLUMNS, "float32", "columns are split"),
+    "16-bit table": (ko.RowwiseAdagrad, BY_ROWS, "bfloat16", "rounded stochastically"),
+    "8-bit state": (lambda: ko.FusedAdam(state_dtype="int8"), BY_ROWS, "float32", "rounded"),
+}
+
+
+@pytest.mark.uses_keras_ops
+@pytest.mark.parametrize("case", BEYOND_KERNELS)
+def test_what_a_shard_cannot_do_alone_is_left_to_keras_ops_and_reported(case, monkeypatch):
+    monkeypatch.setattr(_backend.kernels, "obstacles_met", [])
+    rule, axes, dtype, reason = BEYOND_KERNELS[case]
+    expected = stepped_table(rule, dtype=dtype)
+    with model_parallel().running():
+        assert_close(stepped_table(rule, axes, dtype), expected)
+    assert re.search(f"{reason}.*met in this process", ko.kernel_report())
+
+
+def test_a_bad_id_on_one_device_warns_and_reads_zeros():
+    with model_parallel().running():
+        table = ko.layers.SparseEmbedding(8, 2, embeddings_initializer="ones")
+        model = keras.Sequential([keras.Input((), dtype="int32"), table])
+        with pytest.warns(RuntimeWarning, match="Id 8 is out of range"):
+            rows = model.predict(np.array([0, 7, 3, 8]), batch_size=4, verbose=0)
+    assert_same([rows[:, 0]], [np.array([1.0, 1.0, 1.0, 0.0])])

@@ -1,0 +1,108 @@
+"""tf.distribute.MirroredStrategy on two logical CPUs."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import keras_opt as ko
+from tests.devices import training
+from tests.devices.training import PATHS, each_case, on_one_device, stays_sparse
+from tests.support import assert_close, assert_same, snapshot
+
+tf.config.set_logical_device_configuration(
+    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
+)
+
+pytestmark = stays_sparse
+
+
+class Mirrored(training.OneDevice):
+    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+
+    def scope(self):
+        return self.strategy.scope()
+
+    def copies(self, variable):
+        first, second = self.strategy.experimental_local_results(variable.value)
+        return [first.numpy(), second.numpy()]
+
+
+@each_case
+def test_fit_equals_one_device(nesting, path, tmp_path):
+    expected = on_one_device(nesting)
+    with PATHS[path]():
+        training.check_all(Mirrored(), nesting, expected, tmp_path)
+
+
+def new_table(dtype="float32"):
+    table = ko.layers.SparseEmbedding(16, 4, combiner="sum", dtype=dtype)
+    table.build()
+    table.embeddings.assign(np.arange(64, dtype="float32").reshape(16, 4) / 64)
+    return table
+
+
+def step(table, optimizer, ids):
+    with tf.GradientTape() as tape:
+        loss = optimizer.scale_loss(tf.reduce_sum(tf.cast(table(ids), "float32") ** 2))
+    optimizer.apply(tape.gradient(loss, table.weights), table.weights)
+
+
+def mirrored_step(table, optimizer, shares):
+    strategy = Mirrored.strategy
+    ids = strategy.experimental_distribute_values_from_function(
+        lambda context: tf.constant(shares[context.replica_id_in_sync_group])
+    )
+    strategy.run(lambda own: step(table, optimizer, own), (ids,))
+
+
+IDS = np.array([[7, 1], [2, 7], [7, 9]], "int32")
+OWN_LOOPS = {
+    "uneven shares": (lambda: ko.RowwiseAdagrad(0.1, clipnorm=1.0), "float32", 2),
+    "an empty share": (lambda: ko.LazyAdam(0.1), "float32", 3),
+    "stochastic rounding": (lambda: ko.RowwiseAdagrad(0.1), "bfloat16", 2),
+    "stock, clipping by norm": (
+        lambda: ko.Lookahead(keras.optimizers.SGD(0.1, global_clipnorm=1.0), k=2),
+        "float32",
+        2,
+    ),
+    "stock, with masters": (
+        lambda: ko.FP16Optimizer(keras.optimizers.SGD(0.125), init_scale=2.0),
+        "float16",
+        2,
+    ),
+}
+
+
+@pytest.mark.parametrize("case", OWN_LOOPS)
+def test_an_own_loop_equals_one_device(case):
+    new_optimizer, dtype, cut = OWN_LOOPS[case]
+    alone, its_optimizer = new_table(dtype), new_optimizer()
+    with Mirrored().scope():
+        table, optimizer = new_table(dtype), new_optimizer()
+    traced = tf.function(lambda: mirrored_step(table, optimizer, np.split(IDS, [cut])))
+    for _ in range(2):
+        step(alone, its_optimizer, IDS)
+        traced()
+    first, second = Mirrored().replicas([*table.weights, *optimizer.variables])
+    assert_same(second, first)
+    assert_close(first, [*alone.weights, *its_optimizer.variables])
+
+
+@pytest.mark.parametrize("wrap", [lambda stock: stock, ko.Lookahead], ids=["bare", "wrapped"])
+def test_a_stock_optimizer_cannot_accumulate_with_or_without_us(wrap):
+    with Mirrored().scope():
+        table = new_table()
+        optimizer = wrap(keras.optimizers.SGD(gradient_accumulation_steps=2))
+        optimizer.build(table.weights)
+    with pytest.raises(RuntimeError, match="merge_call"):
+        tf.function(lambda: mirrored_step(table, optimizer, np.split(IDS, [2])))()
+
+
+def test_an_optimizer_from_outside_the_scope_is_refused():
+    with Mirrored().scope():
+        table = new_table()
+    optimizer, before = ko.RowwiseAdagrad(), snapshot(table.weights)
+    with pytest.raises(ValueError, match="no copy on each replica"):
+        mirrored_step(table, optimizer, np.split(IDS, [2]))
+    assert_same(table.weights, before)

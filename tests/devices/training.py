@@ -1,0 +1,155 @@
+"""One model, its nestings and the checks that every engine must pass."""
+
+import contextlib
+import functools
+import warnings
+
+import keras
+import numpy as np
+import pytest
+
+import keras_opt as ko
+from tests.support import assert_close, assert_same, reference_path, snapshot
+
+ROWS, WIDTH, BAG, BATCH, STEPS = 4096, 8, 3, 32, 4
+SHARED_ID = 7
+
+
+def ours():
+    halves = ko.SparseDense(ko.RowwiseAdagrad(0.1), ko.FusedAdam(0.01), global_clipnorm=0.05)
+    return ko.FP16Optimizer(ko.ExponentialAverage(halves, 0.5), scale_window=3)
+
+
+def accumulating():
+    shared = {"clipnorm": 0.02, "gradient_accumulation_steps": 2}
+    halves = ko.SparseDense(ko.LazyAdam(0.01, **shared), ko.FusedAdam(0.01, **shared))
+    return ko.FP16Optimizer(ko.StochasticWeightAverage(ko.Lookahead(halves, k=2)))
+
+
+def stock():
+    # SGD, unlike Adam, shows a gradient that is too large by the number of replicas.
+    inner = keras.optimizers.SGD(0.1, momentum=0.5, clipvalue=0.05)
+    return ko.FP16Optimizer(ko.ExponentialAverage(inner, 0.5))
+
+
+PATHS = {"fused": contextlib.nullcontext, "reference": reference_path}
+CASES = [(ours, "fused"), (accumulating, "fused"), (stock, "fused"), (ours, "reference")]
+each_case = pytest.mark.parametrize(("nesting", "path"), CASES)
+stays_sparse = pytest.mark.filterwarnings("error:The gradient of the table")
+
+
+def batches(steps=STEPS):
+    """Both halves of each batch look up SHARED_ID, and all four quarters of the table."""
+    random = np.random.default_rng(0)
+    ids = random.choice(np.arange(0, ROWS, 93), (steps * BATCH, BAG)).astype("int32")
+    ids[:: BATCH // 2, 0] = SHARED_ID
+    return ids, random.normal(size=(steps * BATCH, 1)).astype("float32")
+
+
+def overflowing_batch():
+    """Only the last replica's gradients overflow."""
+    ids, targets = batches(1)
+    targets[-1] = 3e38
+    return ids, targets
+
+
+def new_model(seed=0, **table_arguments):
+    """One table with a pooled lookup, and one with a plain, masked one."""
+    ids = keras.Input((BAG,), dtype="int32")
+    table = ko.layers.SparseEmbedding(ROWS, WIDTH, combiner="sum", name="table", **table_arguments)
+    plain = ko.layers.SparseEmbedding(ROWS, WIDTH, mask_zero=True, name="plain")
+    x = keras.layers.Concatenate()([table(ids), keras.ops.mean(plain(ids), axis=1)])
+    x = keras.layers.Dense(4, "tanh", name="hidden")(x)
+    model = keras.Model(ids, keras.layers.Dense(1, name="out")(x))
+    return seeded(model, seed)
+
+
+def seeded(model, seed):
+    random = np.random.default_rng(seed)
+    for variable in model.weights:
+        variable.assign(random.normal(0, 0.3, variable.shape).astype("float32"))
+    return model
+
+
+class OneDevice:
+    """An engine says how to build under it, how to feed it, and what each replica holds."""
+
+    def scope(self):
+        return contextlib.nullcontext()
+
+    def compiled(self, nesting, new_model=new_model):
+        with self.scope():
+            model = new_model()
+            model.compile(nesting(), "mse")
+        return model
+
+    def fit(self, model, ids, targets):
+        model.fit(ids, targets, batch_size=BATCH, shuffle=False, verbose=0)
+
+    def replicas(self, variables):
+        """Each replica's values. Subclasses may give the `copies` of one variable instead."""
+        return zip(*map(self.copies, variables), strict=True)
+
+
+def everything(model):
+    return [*model.weights, *model.optimizer.variables]
+
+
+def averages(model):
+    with model.optimizer.averaged():
+        return snapshot(model.weights)
+
+
+@functools.cache
+def on_one_device(nesting, new_model=new_model):
+    """All variables and the averages after `batches`. Call it before any engine is switched on."""
+    engine = OneDevice()
+    model = engine.compiled(nesting, new_model)
+    engine.fit(model, *batches())
+    return snapshot(everything(model)), averages(model)
+
+
+def assert_replicas_agree(engine, model):
+    first, second = engine.replicas(everything(model))
+    assert_same(second, first)
+
+
+def check_training(engine, nesting, expected, new_model=new_model):
+    model = engine.compiled(nesting, new_model)
+    engine.fit(model, *batches())
+    assert int(model.optimizer.skipped_steps) == 0
+    assert_close(everything(model), expected[0])
+    with model.optimizer.averaged():
+        assert_close(model.weights, expected[1])
+        assert_replicas_agree(engine, model)
+    assert_close(everything(model), expected[0])
+    assert_replicas_agree(engine, model)
+    return model
+
+
+def check_overflow(engine, model):
+    optimizer = model.optimizer
+    guarded = [*model.weights, *optimizer.inner_optimizer.variables]
+    before, scale = snapshot(guarded), float(optimizer.loss_scale)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(overflow|invalid value) encountered")
+        engine.fit(model, *overflowing_batch())
+    assert_same(guarded, before)
+    assert (int(optimizer.skipped_steps), float(optimizer.loss_scale)) == (1, scale / 2)
+    assert_replicas_agree(engine, model)
+
+
+def check_saving(engine, model, folder):
+    model.save(folder / "model.keras")
+    with engine.scope():
+        loaded = keras.saving.load_model(folder / "model.keras")
+    assert_same(everything(loaded), everything(model))
+    assert_replicas_agree(engine, loaded)
+    return loaded
+
+
+def check_all(engine, nesting, expected, folder):
+    """Returns the trained model, and the one loaded from its file."""
+    model = check_training(engine, nesting, expected)
+    check_overflow(engine, model)
+    return model, check_saving(engine, model, folder)
