@@ -16,9 +16,8 @@ FORMAT_VERSION = 1
 # Entries of a file that are not variables.
 _VERSION, _KIND, _IS_BUILT = "format_version", "kind", "is_built"
 _HEADER = (_VERSION, _KIND, _IS_BUILT)
-_INNER = (
-    "inner"  # of a built wrapper: a stock optimizer would only warn of state that is not its own
-)
+# What a built wrapper holds. A stock optimizer would only warn of state that is not its own.
+_INNER = "inner"
 PARKED = "parked_"
 
 # A schedule has no variable, and may have taken the place of a number or given way to one.

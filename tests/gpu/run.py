@@ -25,7 +25,7 @@ SANITIZED = "numbers and not float64 and (int8 or full_stack or ema_in_place or 
 TESTS_END, ALL_END = 330, 460
 
 
-class Session:
+class Checks:
     def __init__(self, is_dry_run: bool) -> None:
         self.is_dry_run = is_dry_run
         self.started = time.monotonic()
@@ -106,18 +106,18 @@ def main() -> int:
     parser.add_argument("--wheels", help="a folder that `make gpu-wheels` has filled")
     parser.add_argument("--dry-run", action="store_true", help="try this script out on the CPU")
     options = parser.parse_args()
-    session = Session(options.dry_run)
+    checks = Checks(options.dry_run)
     backends = backends_in_use(options.backends, options.dry_run)
-    session.prepare(backends, options.wheels)
-    if not session.has_failed():
-        session.test_all(backends)
+    checks.prepare(backends, options.wheels)
+    if not checks.has_failed():
+        checks.test_all(backends)
         benchmarks = [sys.executable, "-m", "benchmarks.gpu", *["--dry-run"] * options.dry_run]
-        session.run("benchmarks", [*benchmarks, *backends], ALL_END)
-    for name, outcome in session.outcomes.items():
+        checks.run("benchmarks", [*benchmarks, *backends], ALL_END)
+    for name, outcome in checks.outcomes.items():
         print(f"{name}: {outcome}")
     if options.dry_run:
         print("This was a dry run: nothing ran on a GPU.")
-    return int(session.has_failed())
+    return int(checks.has_failed())
 
 
 if __name__ == "__main__":
