@@ -27,7 +27,9 @@ KERNELS |= {"rowwise_adagrad", "ema_in_place"}
 KERNELS |= {f"ensemble_{mode}" for mode in ("counter", "iteration", "table")}
 
 # A binding that hands its arguments back, or keeps them.
-BINDING = types.SimpleNamespace(measure=lambda *arguments: arguments, update=mock.Mock())
+BINDING = types.SimpleNamespace(
+    VARIABLES_PER_CALL=None, measure=lambda *arguments: arguments, update=mock.Mock()
+)
 
 reference_measure, reference_update = reference.measure, reference.update
 
