@@ -75,7 +75,7 @@ def load_torch_state(
         for k, (slot, array) in enumerate(zip(rule._formula().slots, values, strict=False)):
             value = tensors.as_tensor(array.astype(member.wide))
             where = formats.positions(member.shape, value) if slot.dtype != "wide" else None
-            noise = None if where is None else formats.noise(member.index, t, k, where)
+            noise = None if where is None else formats.moment_noise(member.index, t, k, where)
             stored += formats.store_slot(slot.dtype, slot.is_signed, value, noise)
         for slot_variable, value in zip(member.slots, stored, strict=True):
             tensors.assign(slot_variable, value)

@@ -60,6 +60,7 @@ struct F16c {
 
 // `flatten` compiles the whole body anew for each target. Products are never contracted into
 // fused multiply-adds (see the build flags), so all targets give the same bits.
+// g++ does not flatten through a KO_INLINE function: what that calls may get the baseline target.
 template <class Body>
 KO_AVX512 __attribute__((flatten)) void run_avx512(const Body& body) {
   body(F16c{});

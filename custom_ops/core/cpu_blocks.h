@@ -78,42 +78,43 @@ float* checked_master(const Target& target, int64_t at, int64_t n, float* scratc
   return scratch;
 }
 
-template <class Conversions, bool kSigned, class T>
-T* load_moment(const Slot& slot, int64_t at, int64_t n, T* scratch) {
-  if (slot.dtype != DType::kInt8)
-    return widened<Conversions>(slot.data, slot.dtype, at, n, scratch);
-  for (int64_t begin = 0; begin < n; begin += int8::kBlock) {
-    const int8_t* codes = static_cast<const int8_t*>(slot.data) + at + begin;
-    const int32_t top = slot.tops[(at + begin) / int8::kBlock];
-    const int count = std::min<int64_t>(int8::kBlock, n - begin);
+// Calls visit(first, count) for each block of 8-bit moments. A count known to the compiler spares
+// the whole blocks a loop for the remainder.
+template <class Visit>
+void for_each_int8_block(int64_t n, const Visit& visit) {
+  int64_t first = 0;
+  for (; first + int8::kBlock <= n; first += int8::kBlock) visit(first, int8::kBlock);
+  if (first < n) visit(first, n - first);
+}
+
+// Small moments [at, at + n) in 16 bits: where they lie, or decoded into `scratch`.
+template <bool kSigned>
+uint16_t* load_small_moments(const Slot& slot, int64_t at, int64_t n, uint16_t* scratch) {
+  if (slot.dtype == DType::kBfloat16) return static_cast<uint16_t*>(slot.data) + at;
+  const int8_t* codes = static_cast<const int8_t*>(slot.data) + at;
+  const int16_t* tops = slot.tops + at / int8::kBlock;
+  for_each_int8_block(n, [&](int64_t first, int count) {
+    const int16_t top = *tops++;
     KO_SIMD
-    for (int i = 0; i < count; ++i) scratch[begin + i] = int8::decode<kSigned>(codes[i], top);
-  }
+    for (int i = 0; i < count; ++i)
+      scratch[first + i] = int8::decode<kSigned>(codes[first + i], top);
+  });
   return scratch;
 }
 
-// Small moments are rounded stochastically: their change in one step is below half a gap.
-template <bool kSigned, class T>
-void store_moment(const T* values, const Slot& slot, int64_t at, int n, const Noise noise) {
-  const uint32_t first = at;
-  if (slot.dtype == DType::kBfloat16) {
-    uint16_t* to = static_cast<uint16_t*>(slot.data) + at;
-    for (int i = 0; i < n; ++i) {
-      to[i] = bit_cast<uint32_t>(dither_to_bfloat16(values[i], noise(first + i))) >> 16;
-    }
-  } else if (slot.dtype == DType::kInt8) {
-    int32_t levels[kBlock];
-    for (int i = 0; i < n; ++i) levels[i] = int8::level_of(values[i], noise(first + i));
-    for (int begin = 0; begin < n; begin += int8::kBlock) {
-      const int end = std::min(begin + int8::kBlock, n);
-      int8_t* codes = static_cast<int8_t*>(slot.data) + at;
-      int32_t top = 0;
-      for (int i = begin; i < end; ++i) top = std::max(top, levels[i]);
-      KO_SIMD
-      for (int i = begin; i < end; ++i) codes[i] = int8::encode<kSigned>(values[i], levels[i], top);
-      slot.tops[(at + begin) / int8::kBlock] = top;
-    }
-  }
+template <bool kSigned>
+void store_small_moments(const uint16_t* moments, const Slot& slot, int64_t at, int64_t n) {
+  if (slot.dtype == DType::kBfloat16) return;
+  int8_t* codes = static_cast<int8_t*>(slot.data) + at;
+  int16_t* tops = slot.tops + at / int8::kBlock;
+  for_each_int8_block(n, [&](int64_t first, int count) {
+    int16_t top = 0;
+    for (int i = 0; i < count; ++i) top = std::max(top, int8::level_of(moments[first + i]));
+    *tops++ = top;
+    KO_SIMD
+    for (int i = 0; i < count; ++i)
+      codes[first + i] = int8::encode<kSigned>(moments[first + i], top);
+  });
 }
 
 // Asks for bytes [0, size) ahead of their use.

@@ -31,8 +31,7 @@ std::vector<BusyStage> busy_stages(const std::vector<Stage>& stages) {
 }
 
 template <class Visit, int... kIndices>
-KO_INLINE void for_each_index(std::integer_sequence<int, kIndices...>,
-                              [[maybe_unused]] const Visit& visit) {
+void for_each_index(std::integer_sequence<int, kIndices...>, [[maybe_unused]] const Visit& visit) {
   (visit(std::integral_constant<int, kIndices>{}), ...);
 }
 
@@ -72,6 +71,13 @@ class BlockUpdate {
  private:
   static constexpr int kSlots = Rule::kSignature.slot_count();
 
+  static constexpr bool is_signed(int k) { return Rule::kSignature.slots[k] == 's'; }
+
+  template <class Visit>
+  static void for_each_slot(const Visit& visit) {
+    for_each_index(std::make_integer_sequence<int, kSlots>{}, visit);
+  }
+
   T* copy(const BusyStage& stage, int k, int64_t at) const {
     return static_cast<T*>(target_.copies[stage.first_copy + k].data) + at;
   }
@@ -100,32 +106,49 @@ class BlockUpdate {
 
   template <class Conversions>
   void run_rule(T* w, int64_t at, int64_t n) const {
-    constexpr auto kEachSlot = std::make_integer_sequence<int, kSlots>{};
-    alignas(64) T scratch[kSlots + 1][kBlock];
+    alignas(64) T scratch[kBlock];
     const Buffer& values = target_.gradient.values;
-    const T* g = widened<Conversions>(values.data, values.dtype, at, n, scratch[kSlots]);
+    const T* g = widened<Conversions>(values.data, values.dtype, at, n, scratch);
+    if constexpr (kSlots > 0) {
+      if (target_.slots[0].dtype != kDType<T>) return run_on_small_moments(w, g, at, n);
+    }
     T* slots[kMaxSlots] = {};
-    for_each_index(kEachSlot, [&](auto k) {
-      constexpr bool kSigned = Rule::kSignature.slots[k.value] == 's';
-      slots[k] = load_moment<Conversions, kSigned>(target_.slots[k], at, n, scratch[k]);
-    });
+    for_each_slot([&](auto k) { slots[k] = static_cast<T*>(target_.slots[k].data) + at; });
+    run_on_elements(
+        w, g, n, [&](int k, int i) { return slots[k][i]; },
+        [&](int k, int i, T value) { slots[k][i] = value; });
+  }
 
+  void run_on_small_moments(T* w, const T* g, int64_t at, int64_t n) const {
+    alignas(64) uint16_t scratch[kSlots][kBlock];
+    uint16_t* slots[kSlots];
+    Noise noise[kSlots];
+    for_each_slot([&](auto k) {
+      slots[k] = load_small_moments<is_signed(k)>(target_.slots[k], at, n, scratch[k]);
+      noise[k] = Noise(target_.variable, hyper_.t, Noise::kFirstSlot + k);
+    });
+    const int dropped = dropped_bits(target_.slots[0].dtype);
+    const uint32_t first = at;
+    run_on_elements(
+        w, g, n, [&](int k, int i) { return from_bfloat16(slots[k][i]); },
+        [&](int k, int i, T value) {
+          slots[k][i] = to_small_moment(value, noise[k].strided(first + i, dropped));
+        });
+    for_each_slot(
+        [&](auto k) { store_small_moments<is_signed(k)>(slots[k], target_.slots[k], at, n); });
+  }
+
+  template <class Load, class Store>
+  void run_on_elements(T* w, const T* g, int n, const Load& load, const Store& store) const {
     const Rule rule = rule_;
     const Conditioner<T> condition = conditioner_;
     KO_SIMD
-    for (int64_t i = 0; i < n; ++i) {
+    for (int i = 0; i < n; ++i) {
       T state[kMaxSlots];
-      for_each_index(kEachSlot, [&](auto k) { state[k] = slots[k][i]; });
+      for_each_slot([&](auto k) { state[k] = load(k, i); });
       w[i] = rule(w[i], condition(g[i]), state);
-      for_each_index(kEachSlot, [&](auto k) { slots[k][i] = state[k]; });
+      for_each_slot([&](auto k) { store(k, i, state[k]); });
     }
-
-    for_each_index(kEachSlot, [&](auto k) {
-      constexpr bool kSigned = Rule::kSignature.slots[k.value] == 's';
-      if (target_.slots[k].dtype == kDType<T>) return;
-      const Noise noise(target_.variable, hyper_.t, Noise::kFirstSlot + k);
-      store_moment<kSigned>(slots[k], target_.slots[k], at, n, noise);
-    });
   }
 
   void run_stage(const BusyStage stage, T* w, int64_t at, int64_t n) const {

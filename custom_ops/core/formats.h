@@ -100,10 +100,17 @@ class Noise {
   // Values that are rounded in the same step draw from different streams.
   static constexpr int kWeights = 0, kSweep = 1, kFirstSlot = 2;
 
+  Noise() = default;
   KO_INLINE Noise(int64_t variable, int64_t t, int stream)
       : key_(mix(mix(static_cast<uint32_t>(t)) + static_cast<uint32_t>(variable * 8 + stream))) {}
 
   KO_INLINE uint32_t operator()(uint32_t position) const { return mix(key_ + position); }
+
+  // `bits` bits for the price of an addition: steps of the golden ratio from a hashed start. Each
+  // position's draws are independent over time, which is all that a moment needs.
+  KO_INLINE uint32_t strided(uint32_t position, int bits) const {
+    return (key_ + position * 0x9E3779B9u) >> (32 - bits);
+  }
 
  private:
   // The multipliers and shifts are those of Chris Wellons's "lowbias32".
@@ -131,32 +138,37 @@ KO_INLINE float dither_to_float16(float x, uint32_t noise) {
   return dither(x + lift, 13, noise) - lift;
 }
 
+// A small moment passes through its top 16 bits, rounded by `noise` as `dither` rounds. To nearest
+// it would stand still, since its change in one step is below half a gap.
+KO_INLINE uint16_t to_small_moment(float x, uint32_t noise) {
+  return static_cast<uint16_t>((x != x ? 0x7FC00000u : bit_cast<uint32_t>(x) + noise) >> 16);
+}
+
+KO_INLINE int dropped_bits(DType small) { return small == DType::kInt8 ? 20 : 16; }
+
 // 8-bit moments. A value's level is its float32 exponent and first three fraction bits, so eight
 // levels make an octave. A block stores its top level, and each value its distance from that.
+// The arithmetic stays in 16 bits, so that a vector holds twice as many values.
 namespace int8 {
 
 constexpr int kBlock = 64;
-constexpr int kDropped = 20;
 
-KO_INLINE int32_t level_of(float x, uint32_t noise) {
-  return bit_cast<uint32_t>(dither(x, kDropped, noise)) >> kDropped & 0x7FF;
-}
+KO_INLINE int16_t level_of(uint16_t moment) { return moment >> 4 & 0x7FF; }
 
 // Far below the top, a signed moment becomes 0 and an unsigned one is rounded up. Both shorten
 // Adam's step, so a large neighbour can never blow it up.
 template <bool kSigned>
-KO_INLINE int8_t encode(float x, int32_t level, int32_t top) {
-  const int32_t lowest = kSigned ? 0 : -128;
-  const int32_t code = level - top + 127 > lowest ? level - top + 127 : lowest;
-  return static_cast<int8_t>(kSigned && x < 0 ? -code : code);
+KO_INLINE int8_t encode(uint16_t moment, int16_t top) {
+  const int16_t lowest = kSigned ? 0 : -128, exact = level_of(moment) - top + 127;
+  const int16_t code = exact > lowest ? exact : lowest;
+  return static_cast<int8_t>(kSigned && static_cast<int16_t>(moment) < 0 ? -code : code);
 }
 
 template <bool kSigned>
-KO_INLINE float decode(int32_t code, int32_t top) {
-  const int32_t level = (kSigned && code < 0 ? -code : code) + top - 127;
-  const bool is_zero = level < 0 || (kSigned && code == 0);
-  const float magnitude = bit_cast<float>(is_zero ? 0u : static_cast<uint32_t>(level) << kDropped);
-  return kSigned && code < 0 ? -magnitude : magnitude;
+KO_INLINE uint16_t decode(int16_t code, int16_t top) {
+  const int16_t distance = kSigned && code < 0 ? -code : code, exact = distance + top - 127;
+  const uint16_t magnitude = (exact > 0 ? exact : 0) << 4;
+  return kSigned ? (code == 0 ? 0 : magnitude | (code & 0x8000)) : magnitude;
 }
 
 }  // namespace int8

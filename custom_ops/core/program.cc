@@ -185,6 +185,8 @@ Update read_update(std::string_view rule, Span<double> numbers, Span<Buffer> sta
     }
     for (int k = 0; signature.slots[k]; ++k) {
       target.slots[k] = take_slot(state, signature.slots[k], weights);
+      require(is_row_wise || target.slots[k].dtype == target.slots[0].dtype,
+              "a variable's moments differ in type");
     }
     target.copies = state.position();
     for (const Stage& stage : update.stages) {

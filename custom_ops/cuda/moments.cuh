@@ -36,7 +36,8 @@ struct FetchedMoment {
       const int32_t top = static_cast<int32_t>(small >> 32);
       KO_EACH_OF_QUAD(i) {
         const auto code = static_cast<int8_t>(Packed<uint8_t>{static_cast<uint32_t>(small)}[i]);
-        quad[i] = is_signed ? int8::decode<true>(code, top) : int8::decode<false>(code, top);
+        quad[i] = from_bfloat16(is_signed ? int8::decode<true>(code, top)
+                                          : int8::decode<false>(code, top));
       }
     }
     return quad;
@@ -44,13 +45,10 @@ struct FetchedMoment {
 };
 
 // All lanes must call this, also those past the end of the tensor.
-template <class T>
-KO_DEVICE void store_int8(const Slot& slot, bool is_signed, Run run, const Quad<T>& moments,
-                          Noise noise) {
-  int32_t levels[kQuad], top = 0;
+KO_DEVICE void store_int8(const Slot& slot, bool is_signed, Run run, Packed<uint16_t> moments) {
+  int32_t top = 0;
   KO_EACH_OF_QUAD(i) {
-    levels[i] = int8::level_of(moments[i], noise(run.at + i));
-    if (i < run.count && levels[i] > top) top = levels[i];
+    if (i < run.count && int8::level_of(moments[i]) > top) top = int8::level_of(moments[i]);
   }
   for (int distance = kLanesPerInt8Block / 2; distance; distance /= 2) {
     const int32_t other = __shfl_xor_sync(kAllLanes, top, distance);
@@ -58,8 +56,8 @@ KO_DEVICE void store_int8(const Slot& slot, bool is_signed, Run run, const Quad<
   }
   Packed<uint8_t> codes;
   KO_EACH_OF_QUAD(i) {
-    codes.put(i, is_signed ? int8::encode<true>(moments[i], levels[i], top)
-                           : int8::encode<false>(moments[i], levels[i], top));
+    codes.put(
+        i, is_signed ? int8::encode<true>(moments[i], top) : int8::encode<false>(moments[i], top));
   }
   codes.store(slot.data, run);
   __syncwarp();  // every lane has read the old top level
@@ -69,17 +67,15 @@ KO_DEVICE void store_int8(const Slot& slot, bool is_signed, Run run, const Quad<
 template <class T>
 KO_DEVICE void store_moment(const Slot& slot, bool is_signed, Run run, const Quad<T>& moments,
                             Noise noise) {
-  if (slot.dtype == DType::kBfloat16) {
-    Packed<uint16_t> halves;
-    KO_EACH_OF_QUAD(i) {
-      halves.put(i, bit_cast<uint32_t>(dither_to_bfloat16(moments[i], noise(run.at + i))) >> 16);
-    }
-    halves.store(slot.data, run);
-  } else if (slot.dtype == DType::kInt8) {
-    store_int8(slot, is_signed, run, moments, noise);
-  } else {
-    store(slot.data, run, moments);
+  if (slot.dtype != DType::kBfloat16 && slot.dtype != DType::kInt8) {
+    return store(slot.data, run, moments);
   }
+  Packed<uint16_t> halves;
+  KO_EACH_OF_QUAD(i) {
+    halves.put(i, to_small_moment(moments[i], noise.strided(run.at + i, dropped_bits(slot.dtype))));
+  }
+  if (slot.dtype == DType::kInt8) return store_int8(slot, is_signed, run, halves);
+  halves.store(slot.data, run);
 }
 
 }  // namespace ko::cuda

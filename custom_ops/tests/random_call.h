@@ -92,8 +92,9 @@ class Generator {
       const DType dtype = float_dtype(), wide = wide_dtype(dtype);
       call.state.push_back(tensor(rows, width, dtype, -1, 1));
       if (masters && is_narrow(dtype)) call.state.push_back(tensor(rows, width, wide, -1, 1));
+      const DType slots = is_row_wise ? wide : one_of({wide, DType::kBfloat16, DType::kInt8});
       for (const char* letter = signature.slots; *letter; ++letter) {
-        add_slot(call.state, *letter, rows, width, wide);
+        add_slot(call.state, *letter, rows, width, slots);
       }
       for (int k = 0; k < copies; ++k) call.state.push_back(tensor(rows, width, wide, -1, 1));
       add_gradient(call, i, integer(is_big, is_row_wise ? 2 : 1), rows, width);
@@ -123,10 +124,9 @@ class Generator {
     return all;
   }
 
-  void add_slot(std::vector<Tensor>& state, char letter, int64_t rows, int64_t width, DType wide) {
+  void add_slot(std::vector<Tensor>& state, char letter, int64_t rows, int64_t width, DType dtype) {
     if (letter == 'c') return state.push_back(tensor(rows, 1, index_dtype(), 0, 1));
-    if (letter == 'r') return state.push_back(tensor(rows, 1, wide, 0, 1));
-    const DType dtype = letter == 'e' ? wide : one_of({wide, DType::kBfloat16, DType::kInt8});
+    if (letter == 'r') return state.push_back(tensor(rows, 1, dtype, 0, 1));
     if (dtype != DType::kInt8) return state.push_back(tensor(rows, width, dtype, 0, 1));
     state.push_back(tensor(rows, width, dtype, -127, 127));
     const int64_t blocks = (rows * width + int8::kBlock - 1) / int8::kBlock;

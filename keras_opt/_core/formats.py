@@ -12,10 +12,12 @@ FLOATS = (*NARROW, "float32", "float64")
 INT8_BLOCK = 64
 
 # Values that are rounded in the same step draw from different streams of noise.
-WEIGHTS_STREAM, SWEEP_STREAM, FIRST_SLOT_STREAM = 0, 1, 2
+WEIGHTS_STREAM, SWEEP_STREAM, _FIRST_SLOT_STREAM = 0, 1, 2
 
 _SMALLEST_NORMAL_FLOAT16 = 2.0**-14
 _INT8_DROPPED_BITS = 20
+_QUIET_NAN = 0x7FC00000
+_GOLDEN_STRIDE = 0x9E3779B9 - 2**32
 
 
 def wide_dtype(dtype: str) -> str:
@@ -43,8 +45,17 @@ def row_positions(ids: Tensor, width: int) -> Tensor:
 
 def noise(variable: Scalar, t: Scalar, stream: int, where: Tensor) -> Tensor:
     """A hash of variable, step and position: there is no generator to save or to keep in step."""
-    t = tensors.constant(t, "int32", where) if is_known(t) else ops.cast(t, "int32")
-    return _mix(_mix(_mix(t) + (variable * 8 + stream)) + where)
+    return _mix(_key(variable, t, stream, where) + where)
+
+
+def moment_noise(variable: Scalar, t: Scalar, slot: int, where: Tensor) -> Tensor:
+    """Steps of the golden ratio from a hashed start. Its top bits are independent over time."""
+    return _key(variable, t, _FIRST_SLOT_STREAM + slot, where) + where * _GOLDEN_STRIDE
+
+
+def _key(variable: Scalar, t: Scalar, stream: int, like: Tensor) -> Tensor:
+    t = tensors.constant(t, "int32", like) if is_known(t) else ops.cast(t, "int32")
+    return _mix(_mix(t) + (variable * 8 + stream))
 
 
 def _mix(x: Tensor) -> Tensor:
@@ -79,16 +90,22 @@ def narrowed(x: Tensor, dtype: str, noise: Tensor | None) -> Tensor:
     return ops.cast(x, dtype)
 
 
+def _small_moment_bits(x: Tensor, dropped: int, noise: Tensor) -> Tensor:
+    """To nearest a small moment would stand still: its change in one step is below half a gap."""
+    x = ops.cast(x, "float32")
+    bits = ops.view(_dither(x, dropped, _top_bits(noise, dropped)), "int32")
+    return ops.where(x != x, _QUIET_NAN, bits)
+
+
 def _encode_int8(x: Tensor, is_signed: bool, noise: Tensor) -> tuple[Tensor, Tensor]:
     """Codes and each block's top level. A level is an exponent and three bits of fraction."""
     if math.prod(x.shape) == 0:  # TensorFlow takes no maximum of nothing
         return ops.cast(x, "int8"), ops.cast(ops.reshape(x, (0,)), "int16")
-    x = ops.cast(x, "float32")
-    bits = ops.view(_dither(x, _INT8_DROPPED_BITS, noise), "int32")
+    bits = _small_moment_bits(x, _INT8_DROPPED_BITS, noise)
     levels = _in_blocks(ops.right_shift(bits, _INT8_DROPPED_BITS) & 0x7FF)
     tops = ops.max(levels, axis=1, keepdims=True)
     codes = _from_blocks(ops.maximum(levels - tops + 127, 0 if is_signed else -128), x.shape)
-    codes = ops.where(x < 0, -codes, codes) if is_signed else codes
+    codes = ops.where(bits < 0, -codes, codes) if is_signed else codes
     return ops.cast(codes, "int8"), ops.cast(ops.reshape(tops, (-1,)), "int16")
 
 
@@ -121,7 +138,9 @@ def load_slot(dtype: str, is_signed: bool, stored: Iterator[Tensor]) -> Tensor:
 
 
 def store_slot(dtype: str, is_signed: bool, value: Tensor, noise: Tensor) -> tuple[Tensor, ...]:
-    """Small moments are rounded stochastically: their change in one step is below half a gap."""
+    """One slot's tensors, rounded by `moment_noise` if the slot is small."""
     if dtype == "int8":
         return _encode_int8(value, is_signed, noise)
-    return (narrowed(value, dtype, noise) if dtype == "bfloat16" else value,)
+    if dtype == "bfloat16":
+        return (ops.cast(ops.view(_small_moment_bits(value, 16, noise), "float32"), dtype),)
+    return (value,)

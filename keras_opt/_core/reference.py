@@ -153,7 +153,7 @@ def update_dense(
         memory.write(member.master, select(stores, w, master))
         rounded = select(stores, rounded, stored)
     elif work.formula.dithers and member.dtype in formats.NARROW and runs_rule is not False:
-        noise = _noise(memory, h, formats.WEIGHTS_STREAM, w)
+        noise = formats.noise(h.index, h.t, formats.WEIGHTS_STREAM, memory.positions(w))
         rounded = select(runs_rule, formats.narrowed(w, member.dtype, noise), rounded)
     memory.write(member.variable, rounded)
 
@@ -180,10 +180,6 @@ def _sum(w: Tensor, copies: State, controls: Controls) -> State:
     return tuple(ops.zeros_like(w) if is_known(x) else x for x in (recent, banked, closed))
 
 
-def _noise(memory: Memory, h: Hyper, stream: int, like: Tensor) -> Tensor:
-    return formats.noise(h.index, h.t, stream, memory.positions(like))
-
-
 def _load_slots(work: Pass, member: Member, memory: Memory) -> State:
     stored = iter([memory.read(variable) for variable in member.slots])
     return tuple(
@@ -200,7 +196,7 @@ def _store_slots(
         if slot.dtype == "wide":
             values.append(value)
         else:
-            noise = _noise(memory, h, formats.FIRST_SLOT_STREAM + k, value)
+            noise = formats.moment_noise(h.index, h.t, k, memory.positions(value))
             values += formats.store_slot(slot.dtype, slot.is_signed, value, noise)
     for variable, value in zip(member.slots, values, strict=True):
         kept = value if runs_rule is True else select(runs_rule, value, memory.read(variable))
