@@ -17,8 +17,10 @@ setup: .venv/ready
 	$(BIN)/pip install --quiet --no-deps --editable .
 	touch $@
 
-.venv/peers-ready: .venv/ready benchmarks/requirements.txt
+.venv/peers-ready: .venv/ready $(wildcard benchmarks/requirements*.txt)
 	$(BIN)/pip install --quiet -r benchmarks/requirements.txt
+	$(BIN)/pip install --quiet --no-deps --upgrade --target=.venv/keras-hub \
+		-r benchmarks/requirements-keras-hub.txt
 	touch $@
 
 # Built once, here, so that the processes that follow do not all start compiling.

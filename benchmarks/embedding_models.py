@@ -18,12 +18,17 @@ class Workload:
     rows: int
     width: int = 64
     bags: int = 1024
+    is_zipf: bool = False
 
     def data(self) -> tuple[np.ndarray, np.ndarray]:
         """Random ids and targets for `STEPS` batches."""
         rng = np.random.default_rng(0)
         samples = STEPS * self.bags
         ids = rng.integers(self.rows, size=(samples, BAG_SIZE), dtype="int32")
+        if self.is_zipf:
+            # The row of rank r comes up in proportion to 1 / r, and ranks are scattered.
+            shares = 1 / rng.permutation(np.arange(1, self.rows + 1))
+            ids = rng.choice(self.rows, ids.shape, p=shares / shares.sum()).astype("int32")
         return ids, rng.standard_normal((samples, 1), "float32")
 
 
@@ -47,3 +52,8 @@ def stock_model(workload: Workload) -> keras.Model:
     table = keras.layers.Embedding(workload.rows, workload.width)
     optimizer = keras.optimizers.Adagrad(LEARNING_RATE)
     return compiled_model(lambda ids: keras.ops.sum(table(ids), axis=1), optimizer)
+
+
+def head_model(workload: Workload) -> keras.Model:
+    """No table, and the cheapest of stock optimizers."""
+    return compiled_model(lambda ids: keras.ops.cast(ids, "float32"), keras.optimizers.SGD(0.0))

@@ -4,8 +4,8 @@
 
 A batch is 1024 bags of 8 ids, and the table is 64 wide.
 
-peers    at one size: ours and stock Keras under `fit`, FBGEMM's row-wise Adagrad, and stock
-         Keras on 100 rows, which shows what Keras costs whatever the table
+peers    at one size: ours and stock Keras under `fit`, FBGEMM's row-wise Adagrad, stock Keras
+         on 100 rows, and the head with no table at all, which is what `fit` costs by itself
 scaling  ours at 100k, 1M and 10M rows; and, with 256 ids a batch and width 32, at 1k and 1M
 """
 
@@ -13,22 +13,21 @@ import argparse
 import importlib.util
 import json
 import time
+from collections.abc import Callable
 
 import keras
-import numpy as np
 
 from benchmarks.embedding_models import (
     BAG_SIZE,
     LEARNING_RATE,
     STEPS,
     Workload,
+    head_model,
     our_model,
     stock_model,
 )
+from benchmarks.fit_steps import durations, fit_sampler
 from benchmarks.timing import Sampler, interleave
-
-# The first steps of each run pay for setting up, and for cold caches.
-UNTIMED_STEPS = 3
 
 SCALING = {
     "100k": Workload(100_000),
@@ -39,33 +38,8 @@ SCALING = {
 }
 
 
-def durations(step_ends: list[float]) -> list[float]:
-    return np.diff(step_ends)[UNTIMED_STEPS - 1 :].tolist()
-
-
-class StepEnds(keras.callbacks.Callback):
-    def __init__(self) -> None:
-        super().__init__()
-        self.times: list[float] = []
-
-    def on_train_batch_end(self, batch: int, logs: dict) -> None:
-        # Reading the loss waits for a backend that runs ahead of Python.
-        float(logs["loss"])
-        self.times.append(time.perf_counter())
-
-
-def fit_sampler(model: keras.Model, workload: Workload) -> Sampler:
-    ids, targets = workload.data()
-
-    def fit(steps: int) -> list[float]:
-        ends, end = StepEnds(), steps * workload.bags
-        model.fit(
-            ids[:end], targets[:end], workload.bags, shuffle=False, verbose=0, callbacks=[ends]
-        )
-        return ends.times
-
-    fit(1)  # Compiles, which must not use up the contender's allowance.
-    return lambda: durations(fit(STEPS))
+def model_sampler(make_model: Callable[[Workload], keras.Model], workload: Workload) -> Sampler:
+    return fit_sampler(make_model(workload), *workload.data(), workload.bags)
 
 
 def fbgemm_sampler(workload: Workload) -> Sampler:
@@ -96,21 +70,21 @@ def fbgemm_sampler(workload: Workload) -> Sampler:
     return sample
 
 
-def peer_samplers(rows: int, with_stock: bool) -> dict[str, Sampler]:
-    workload, tiny = Workload(rows), Workload(100)
+def peer_samplers(workload: Workload, with_stock: bool) -> dict[str, Sampler]:
     samplers = {
-        "ours": fit_sampler(our_model(workload), workload),
-        "keras_overhead": fit_sampler(stock_model(tiny), tiny),
+        "ours": model_sampler(our_model, workload),
+        "keras_overhead": model_sampler(stock_model, Workload(100)),
+        "no_table": model_sampler(head_model, workload),
     }
     if importlib.util.find_spec("fbgemm_gpu"):
         samplers["fbgemm"] = fbgemm_sampler(workload)
     if with_stock:
-        samplers["keras"] = fit_sampler(stock_model(workload), workload)
+        samplers["keras"] = model_sampler(stock_model, workload)
     return samplers
 
 
 def scaling_samplers() -> dict[str, Sampler]:
-    return {name: fit_sampler(our_model(load), load) for name, load in SCALING.items()}
+    return {name: model_sampler(our_model, load) for name, load in SCALING.items()}
 
 
 def main() -> None:
@@ -119,11 +93,14 @@ def main() -> None:
     )
     parser.add_argument("comparison", choices=("peers", "scaling"))
     parser.add_argument("--rows", type=int, default=1_000_000, help="the table's size, for peers")
+    parser.add_argument("--zipf", action="store_true", help="draw ids by Zipf's law, for peers")
     parser.add_argument("--no-stock", action="store_true", help="leave out stock Keras's big table")
     parser.add_argument("--rounds", type=int, default=15)
     arguments = parser.parse_args()
     if arguments.comparison == "peers":
-        samplers = peer_samplers(arguments.rows, with_stock=not arguments.no_stock)
+        samplers = peer_samplers(
+            Workload(arguments.rows, is_zipf=arguments.zipf), with_stock=not arguments.no_stock
+        )
     else:
         samplers = scaling_samplers()
     print(json.dumps(interleave(samplers, arguments.rounds, allowance=3.0)))

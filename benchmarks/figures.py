@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 BACKENDS = ("torch", "jax", "tensorflow")
 RELATIONS = {"at most": operator.le, "under": operator.lt, "exactly": operator.eq}
@@ -34,31 +35,66 @@ class Job:
 
     command: str
     title: str
-    unit: str
     figures: tuple[Figure, ...]
+    backends: tuple[str, ...] = BACKENDS
+    path: str = "fused"
+    needs_keras_hub: bool = False
 
 
 def everywhere(bar: float) -> dict[str, float]:
     return dict.fromkeys(BACKENDS, bar)
 
 
-def step_job(work: str, size: str, torch_bars: Mapping[str, float]) -> Job:
-    # Small steps on JAX and TensorFlow mostly time the call from Python, as stock Keras does.
-    stock_bars = {"jax": 1.0, "tensorflow": 1.0} if size == "many" else {}
-    tensors = {"big": "80 tensors, 25M values", "many": "300 tensors, 109k values"}[size]
-    figures = (
-        Figure("ours / torch fused", "ours", "torch_fused", torch_bars),
-        Figure("ours / stock Keras", "ours", "keras", stock_bars),
-        Figure("ours / optax", "ours", "optax"),
-        Figure("ours / memory floor", "ours", "floor"),
+def compiled(bar: float) -> dict[str, float]:
+    return {"jax": bar, "tensorflow": bar}
+
+
+def step_job(work: str, size: str, *figures: Figure, path: str = "fused") -> Job:
+    contenders = dict.fromkeys(name for figure in figures for name in (figure.ours, figure.peer))
+    title = f"{'AdamW' if work == 'adam' else work}, {'large' if size == 'big' else 'small'}"
+    title += ", reference path" if path == "reference" else ""
+    return Job(f"step_time {work} {size} {' '.join(contenders)}", title, figures, path=path)
+
+
+def against(peer: str, bars: Mapping[str, float] | None = None) -> Figure:
+    return Figure(f"ours / {PEERS[peer]}", "ours", peer, bars or {})
+
+
+def pretrained_job(subject: str, title: str, *figures: Figure, **options: Any) -> Job:
+    title = f"distilgpt2, {title}"
+    return Job(f"pretrained {subject}", title, figures, needs_keras_hub=True, **options)
+
+
+PEERS = {
+    "torch_fused": "torch fused",
+    "keras": "stock Keras",
+    "optax": "optax",
+    "floor": "memory floor",
+    "empty_call": "empty call",
+    "fbgemm": "FBGEMM",
+    "keras_overhead": "stock Keras on 100 rows",
+}
+NO_SLOWER_THAN_STOCK = against("keras", everywhere(1.0))
+SMALL_STATES = tuple(
+    Figure(f"{dtype} state / float32 state", f"{dtype}_state", "ours", everywhere(1.0))
+    for dtype in ("bfloat16", "int8")
+)
+LOOKAHEAD = Figure("with Lookahead / without", "lookahead", "ours", everywhere(1.15))
+QUALITY = tuple(
+    Figure(f"{label} / float32", name, "float32", everywhere(1.01))
+    for name, label in (
+        ("bfloat16_state", "bfloat16 state"),
+        ("int8_state", "int8 state"),
+        ("no_master", "bfloat16 weights, no master"),
+        ("smallest", "bfloat16 weights, no master, int8 state"),
     )
-    return Job(f"step_time {work} {size}", f"{work}, {tensors}", "ms", figures)
-
-
+)
+AGAINST_FBGEMM = against("fbgemm", {"torch": 1.0, **compiled(0.6)})
 EMBEDDING_PEERS = (
-    Figure("ours / FBGEMM", "ours", "fbgemm", {"torch": 1.25, "jax": 1.0, "tensorflow": 1.25}),
-    Figure("ours / stock Keras", "ours", "keras"),
-    Figure("ours / stock Keras on 100 rows", "ours", "keras_overhead"),
+    AGAINST_FBGEMM,
+    Figure("`fit` with no table / FBGEMM", "no_table", "fbgemm"),
+    against("keras"),
+    against("keras_overhead"),
 )
 EMBEDDING_SCALING = (
     Figure("1M rows / 100k rows", "1M", "100k"),
@@ -83,22 +119,67 @@ MANY_STEPS = (Figure("resident after 20,000 steps / before", "late", "early", ev
 
 PARTS = {
     "adam": (
-        step_job("adam", "big", {"torch": 1.1, "jax": 1.15, "tensorflow": 1.25}),
-        step_job("adam", "many", {"torch": 0.8}),
+        step_job(
+            "adam",
+            "big",
+            against("torch_fused", everywhere(1.0)),
+            against("floor"),
+            against("keras"),
+            against("optax"),
+            *SMALL_STATES,
+        ),
+        step_job(
+            "adam",
+            "many",
+            against("torch_fused", {"torch": 0.5}),
+            against("empty_call", compiled(1.2)),
+            against("keras", compiled(1.0)),
+        ),
     ),
     "stack": (
-        step_job("stack", "big", everywhere(0.7)),
-        step_job("stack", "many", {"torch": 0.5}),
+        step_job(
+            "stack",
+            "big",
+            against("torch_fused", everywhere(0.7)),
+            against("floor", everywhere(1.15)),
+            against("keras"),
+            against("optax"),
+        ),
+        step_job("stack", "big", LOOKAHEAD),
+        step_job(
+            "stack", "many", against("torch_fused", {"torch": 0.5}), against("keras", compiled(1.0))
+        ),
     ),
-    "embedding": (Job("embedding_step peers", "embedding step, 1M rows", "ms", EMBEDDING_PEERS),),
-    "scaling": (Job("embedding_step scaling", "embedding step", "ms", EMBEDDING_SCALING),),
+    "reference": tuple(
+        step_job(work, size, NO_SLOWER_THAN_STOCK, path="reference")
+        for work in ("adam", "stack")
+        for size in ("big", "many")
+    ),
+    "embedding": (
+        Job("embedding_step peers", "embedding, uniform ids", EMBEDDING_PEERS),
+        Job("embedding_step peers --zipf --no-stock", "embedding, Zipf ids", (AGAINST_FBGEMM,)),
+    ),
+    "scaling": (Job("embedding_step scaling", "embedding", EMBEDDING_SCALING),),
+    "pretrained": (
+        pretrained_job("step", "`fit` step", against("keras")),
+        pretrained_job("first_step", "first step", NO_SLOWER_THAN_STOCK),
+    ),
+    # All backends run the same kernel, so one of them answers for the others.
+    "quality": (pretrained_job("quality", "held-out loss", *QUALITY, backends=("torch",)),),
+    "import": (
+        Job(
+            "import_time",
+            "import",
+            (Figure("ours / Keras", "ours", "keras", everywhere(0.1), "under"),),
+        ),
+    ),
     "memory": (
-        Job("memory dense", "dense step", "MB", DENSE_MEMORY),
-        Job("memory table", "table of 10M rows", "MB", TABLE_MEMORY),
+        Job("memory dense", "dense step", DENSE_MEMORY),
+        Job("memory table", "table of 10M rows", TABLE_MEMORY),
     ),
     "growth": (
-        Job("growth variables", "stack, time for each variable", "µs", MANY_VARIABLES),
-        Job("growth steps", "stack, long run", "MB", MANY_STEPS),
+        Job("growth variables", "stack, time for each variable", MANY_VARIABLES),
+        Job("growth steps", "stack, long run", MANY_STEPS),
     ),
-    "huge": (Job("huge_table", "table of over 2^31 elements", "", HUGE_TABLE),),
+    "huge": (Job("huge_table", "table of over 2^31 elements", HUGE_TABLE),),
 }

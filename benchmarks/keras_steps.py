@@ -13,6 +13,7 @@ Step = Callable[[], object]
 
 WORKS = ("adam", "stack")
 WEIGHT_DECAY, CLIP_NORM, AVERAGE_DECAY = 0.004, 1.0, 0.99
+LOOKAHEAD_CYCLE = 5
 
 
 def weights_and_gradients(shapes: Shapes) -> tuple[list[np.ndarray], list[np.ndarray]]:
@@ -22,11 +23,13 @@ def weights_and_gradients(shapes: Shapes) -> tuple[list[np.ndarray], list[np.nda
     return arrays[: len(shapes)], arrays[len(shapes) :]
 
 
-def our_optimizer(work: str) -> Optimizer:
+def our_optimizer(work: str, state_dtype: str = "float32", lookahead: bool = False) -> Optimizer:
     if work == "adam":
-        return ko.FusedAdam(weight_decay=WEIGHT_DECAY)
-    rule = ko.FusedAdam(weight_decay=WEIGHT_DECAY, global_clipnorm=CLIP_NORM)
-    return ko.FP16Optimizer(ko.ExponentialAverage(rule, decay=AVERAGE_DECAY), init_scale=1.0)
+        return ko.FusedAdam(weight_decay=WEIGHT_DECAY, state_dtype=state_dtype)
+    inner = ko.FusedAdam(weight_decay=WEIGHT_DECAY, global_clipnorm=CLIP_NORM)
+    if lookahead:
+        inner = ko.Lookahead(inner, k=LOOKAHEAD_CYCLE)
+    return ko.FP16Optimizer(ko.ExponentialAverage(inner, decay=AVERAGE_DECAY), init_scale=1.0)
 
 
 def stock_optimizer(work: str) -> Optimizer:
@@ -90,3 +93,24 @@ def step_of(optimizer: Optimizer, gradients: list, variables: list[keras.Variabl
     make = {"torch": eager_step, "tensorflow": graph_step, "jax": donating_step}
     tensors = [keras.ops.convert_to_tensor(gradient) for gradient in gradients]
     return make[keras.backend.backend()](optimizer, tensors, variables)
+
+
+class Idle:
+    """Stands in for `optimizer` in a compiled step: takes the same arguments, and does nothing."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.optimizer = optimizer
+
+    def build(self, variables: list[keras.Variable]) -> None:
+        self.optimizer.build(variables)
+        self.variables = self.optimizer.variables
+
+    def apply(self, gradients: list, variables: list[keras.Variable]) -> None:
+        import tensorflow as tf
+
+        # A graph is handed only the variables that it mentions. This reads none of them.
+        for variable in (*variables, *self.variables):
+            tf.identity(variable.value.handle)
+
+    def stateless_apply(self, state: list, gradients: list, weights: list) -> tuple[list, list]:
+        return weights, state

@@ -1,6 +1,6 @@
 """Time one dense optimizer step beside its peers, and print median milliseconds as JSON.
 
-    KERAS_BACKEND=torch python -m benchmarks.step_time {adam,stack} {big,many}
+    KERAS_BACKEND=torch python -m benchmarks.step_time {adam,stack} {big,many} ours torch_fused ...
 
 adam   AdamW
 stack  unscale, check for overflow, clip by the global norm, AdamW, average the weights
@@ -11,6 +11,7 @@ many   300 tensors with 109k values, where dispatch sets the pace
 import argparse
 import json
 import math
+from collections.abc import Callable, Sequence
 
 import keras
 import torch
@@ -18,8 +19,10 @@ import torch
 from benchmarks.keras_steps import (
     AVERAGE_DECAY,
     CLIP_NORM,
+    LOOKAHEAD_CYCLE,
     WEIGHT_DECAY,
     WORKS,
+    Idle,
     Shapes,
     Step,
     keras_step,
@@ -27,7 +30,7 @@ from benchmarks.keras_steps import (
     stock_optimizer,
     weights_and_gradients,
 )
-from benchmarks.timing import interleave, warm_step
+from benchmarks.timing import interleave, warm_steps
 
 
 def dense_layer(inputs: int, outputs: int) -> list[tuple[int, ...]]:
@@ -109,19 +112,36 @@ def memory_floor(work: str, shapes: Shapes) -> Step:
     return lambda: total.add_(term)
 
 
-def measure(work: str, size: str, rounds: int) -> dict[str, float]:
-    shapes = SIZES[size]
+def our_step(**options: object) -> Callable[[str, Shapes], Step]:
+    return lambda work, shapes: keras_step(our_optimizer(work, **options), shapes)
+
+
+CONTENDERS = {
+    "ours": our_step(),
+    "bfloat16_state": our_step(state_dtype="bfloat16"),
+    "int8_state": our_step(state_dtype="int8"),
+    "lookahead": our_step(lookahead=True),
+    "keras": lambda work, shapes: keras_step(stock_optimizer(work), shapes),
+    "empty_call": lambda work, shapes: keras_step(Idle(our_optimizer(work)), shapes),
+    "torch_fused": torch_step,
+    "optax": optax_step,
+    "floor": memory_floor,
+}
+ONLY_ON = {"optax": ("jax",), "empty_call": ("jax", "tensorflow")}
+
+
+def measure(work: str, size: str, names: Sequence[str], rounds: int) -> dict[str, float]:
+    backend = keras.backend.backend()
     steps = {
-        "ours": keras_step(our_optimizer(work), shapes),
-        "torch_fused": torch_step(work, shapes),
-        "floor": memory_floor(work, shapes),
-        "keras": keras_step(stock_optimizer(work), shapes),
+        name: CONTENDERS[name](work, SIZES[size])
+        for name in names
+        if backend in ONLY_ON.get(name, (backend,))
     }
-    if keras.backend.backend() == "jax":
-        steps["optax"] = optax_step(work, shapes)
     for step in steps.values():
         step()  # Compiles, which must not use up a contender's allowance.
-    samplers = {name: warm_step(step) for name, step in steps.items()}
+    # Lookahead works in one step of each cycle, which a median of single steps would hide.
+    count = LOOKAHEAD_CYCLE if "lookahead" in steps else 1
+    samplers = {name: warm_steps(step, count) for name, step in steps.items()}
     return interleave(samplers, rounds, allowance=4.0)
 
 
@@ -131,9 +151,12 @@ def main() -> None:
     )
     parser.add_argument("work", choices=WORKS)
     parser.add_argument("size", choices=SIZES)
+    parser.add_argument("contenders", nargs="+", choices=CONTENDERS)
     parser.add_argument("--rounds", type=int, default=25)
     arguments = parser.parse_args()
-    print(json.dumps(measure(arguments.work, arguments.size, arguments.rounds)))
+    print(
+        json.dumps(measure(arguments.work, arguments.size, arguments.contenders, arguments.rounds))
+    )
 
 
 if __name__ == "__main__":

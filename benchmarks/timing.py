@@ -25,27 +25,28 @@ class OtherLoad:
 
     @staticmethod
     def cpu_seconds() -> float:
-        """CPU time spent outside this process. Only Linux tells; elsewhere it stays 0."""
+        """CPU time outside this process and its children. Only Linux tells; elsewhere it is 0."""
         counters = Path("/proc/stat")
         if not counters.exists():
             return 0.0
         user, nice, system, _, _, irq, softirq, steal = map(int, counters.read_text().split()[1:9])
         ticks = user + nice + system + irq + softirq + steal
-        return ticks / os.sysconf("SC_CLK_TCK") - time.process_time()
+        return ticks / os.sysconf("SC_CLK_TCK") - sum(os.times()[:4])
 
     def cores(self) -> float:
         used = self.cpu_seconds() - self.used_before
         return max(0.0, used / (time.perf_counter() - self.started))
 
 
-def warm_step(step: Callable[[], object]) -> Sampler:
-    """Time one step that follows another, as a step in a training loop does."""
+def warm_steps(step: Callable[[], object], count: int = 1) -> Sampler:
+    """The mean time of `count` steps that follow another, as steps in a training loop do."""
 
     def sample() -> list[float]:
         step()
         start = time.perf_counter()
-        step()
-        return [time.perf_counter() - start]
+        for _ in range(count):
+            step()
+        return [(time.perf_counter() - start) / count]
 
     return sample
 
