@@ -72,16 +72,17 @@ struct Accumulate {
 template <class T, bool kAmsgrad>
 struct AdamFamily {
   static constexpr Signature kSignature{kAmsgrad ? "amsgrad" : "adam", 5, kAmsgrad ? "suu" : "su"};
-  T beta_1, rest_1, beta_2, rest_2, epsilon, l2, rate_decay, rate_over_c1, over_root_c2;
+  T beta_1, rest_1, beta_2, rest_2, l2, rate_decay, corrected_rate, corrected_epsilon;
 
   KO_INLINE explicit AdamFamily(const Hyper& h) {
     const double b1 = h.arguments[0], b2 = h.arguments[1];
     const bool adam_w_mode = h.arguments[3], corrects_bias = h.arguments[4];
-    beta_1 = b1, rest_1 = 1 - b1, beta_2 = b2, rest_2 = 1 - b2, epsilon = h.arguments[2];
+    beta_1 = b1, rest_1 = 1 - b1, beta_2 = b2, rest_2 = 1 - b2;
     l2 = adam_w_mode ? 0 : h.decay;
     rate_decay = adam_w_mode ? h.rate * h.decay : 0;
-    rate_over_c1 = h.rate / (corrects_bias ? bias_correction(b1, h.t) : 1);
-    over_root_c2 = 1 / std::sqrt(corrects_bias ? bias_correction(b2, h.t) : 1);
+    const double c1 = corrects_bias ? bias_correction(b1, h.t) : 1;
+    const double root_c2 = std::sqrt(corrects_bias ? bias_correction(b2, h.t) : 1);
+    corrected_rate = h.rate / c1 * root_c2, corrected_epsilon = h.arguments[2] * root_c2;
   }
 
   KO_INLINE T operator()(T w, T g, T* state) const {
@@ -92,7 +93,7 @@ struct AdamFamily {
     v = beta_2 * v + rest_2 * g * g;
     if (kAmsgrad) s = s > v ? s : v;
     w -= rate_decay != 0 ? rate_decay * w : 0;
-    return w - rate_over_c1 * m / (std::sqrt(s) * over_root_c2 + epsilon);
+    return w - corrected_rate * m / (std::sqrt(s) + corrected_epsilon);
   }
 };
 

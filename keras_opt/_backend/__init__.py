@@ -5,21 +5,23 @@ Each backend has the same three modules with the same names; JAX's docstrings ex
   sparse   lookups and sparse gradients
   native   the binding to the kernels
 Only JAX splits variables over devices. There `shards` works on them one shard at a time.
+Only torch steps eagerly under `fit`. There `joining` lets small variables share their ops.
 """
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import keras
 
 from keras_opt._backend.selection import Kernels
 
 NAME: str = keras.backend.backend()
+joining: Any = None
 
 if TYPE_CHECKING or NAME == "jax":
     from keras_opt._backend.jax import native, shards, sparse, tensors
 elif NAME == "torch":
     from keras_opt._backend import unsharded as shards
-    from keras_opt._backend.torch import native, sparse, tensors
+    from keras_opt._backend.torch import joining, native, sparse, tensors
 elif NAME == "tensorflow":
     from keras_opt._backend import unsharded as shards
     from keras_opt._backend.tensorflow import native, sparse, tensors
@@ -32,4 +34,4 @@ else:
 ops = tensors.ops
 kernels = Kernels(native)
 
-__all__ = ["NAME", "kernels", "native", "ops", "shards", "sparse", "tensors"]
+__all__ = ["NAME", "joining", "kernels", "native", "ops", "shards", "sparse", "tensors"]

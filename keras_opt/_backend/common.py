@@ -66,7 +66,7 @@ class WrongNumbers(RuntimeError):
 
 
 def keras_ops_with(**replacements: Any) -> Any:
-    """keras.ops, but for the functions that would narrow 64-bit tensors to 32 bits."""
+    """keras.ops with `sum_of_squares`, and without the functions that narrow 64-bit tensors."""
     return types.SimpleNamespace(**{**vars(keras.ops), **replacements})
 
 

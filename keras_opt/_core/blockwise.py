@@ -14,6 +14,7 @@ from keras_opt._backend import ops, tensors
 from keras_opt._backend.common import Rows
 from keras_opt._core import formats, reference_rows
 from keras_opt._core.gradients import merged
+from keras_opt._core.memory import Memory
 from keras_opt._core.passes import (
     KEEP,
     Action,
@@ -26,7 +27,7 @@ from keras_opt._core.passes import (
     Sweep,
     bias_correction,
 )
-from keras_opt._core.reference import Memory, conditioned, measure, update_dense
+from keras_opt._core.reference import conditioned, measure, update_dense
 from keras_opt._core.scalars import Flag, both, dtype_of, either, is_known
 from keras_opt._keras import Tensor, Variable
 

@@ -173,6 +173,7 @@ class RuleLane(Lane):
             factors=self.factors,
             clip_value=self.rule.clipvalue,
             settings=self.rule._settings(),
+            goes=self.updates if self.takes_part is None else None,
         )
         constrained = [members[i] for i in _keras.constrained(self.route.variables)]
         # The wrappers get a pass of their own where something must come between, or the rule

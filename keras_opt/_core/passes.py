@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, Protocol
 
 from keras_opt._backend import ops
-from keras_opt._core.formats import wide_dtype
+from keras_opt._core.formats import NARROW, wide_dtype
 from keras_opt._core.scalars import Flag, Scalar, entries
 from keras_opt._keras import Tensor, Variable
 
@@ -123,6 +123,11 @@ class Formula:
     before: Sweep | None = None
     after: Sweep | None = None
 
+    def goes_by_position(self, member: Member) -> bool:
+        """Rounding noise and 8-bit blocks depend on an element's place in the whole variable."""
+        dithers = self.dithers and member.dtype in NARROW and member.master is None
+        return dithers or any(slot.dtype in ("bfloat16", "int8") for slot in self.slots)
+
 
 KEEP = Formula("keep", lambda w, g, state, h: (w, state))
 
@@ -177,5 +182,7 @@ class Pass:
     clip_value: float | None = None
     settings: Sequence[Setting] = (Setting(),)
     stages: Sequence[tuple[Stage, Controls]] = ()
+    # If given: every gradient has its turn where this is set, and else the pass changes nothing.
+    goes: Flag | None = None
     # For the kernels, if this is the usual pass: a whole chain, with dense gradients for all.
     dense_outline: Outline | None = None

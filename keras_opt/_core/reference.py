@@ -1,5 +1,6 @@
 """The two passes on keras.ops."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +9,7 @@ from keras_opt._backend import ops, tensors
 from keras_opt._backend.common import Rows
 from keras_opt._core import formats, reference_rows
 from keras_opt._core.gradients import merged
+from keras_opt._core.memory import Batch, Memory, in_batches
 from keras_opt._core.passes import (
     KEEP,
     SHRINK,
@@ -32,12 +34,27 @@ def measure(members: Sequence[Member], gradients: Sequence[Any], dtype: str) -> 
         if gradient is not None:
             g = merged(gradient, member).values if isinstance(gradient, Rows) else gradient
             g = ops.cast(g, dtype)
-            small = g * SHRINK
-            squares[member.index], shrunk[member.index] = ops.sum(g * g), ops.sum(small * small)
+            squares[member.index] = ops.sum_of_squares(g)
+            shrunk[member.index] = ops.sum_of_squares(g * SHRINK)
     return ops.stack([ops.stack(squares), ops.stack(shrunk)])
 
 
 def update(work: Pass) -> None:
+    if work.formula is KEEP and work.masters == MasterUse.NONE:
+        # These may be tables, and a `where` would sweep them in every step.
+        acts = [c if _is_flag(c) else c != 0 for _, controls in work.stages for c in controls]
+        is_busy = functools.reduce(either, acts, False)
+        tensors.when(is_busy, _written_by_stages(work), lambda: _update(work))
+    elif tensors.BRANCHES_ON_DEVICE and work.goes is not None and not work.formula.is_row_wise:
+        # With a `where` on each result instead, XLA copies the moments before it updates them.
+        own = [variable for member in work.members for variable in member.weights + member.slots]
+        certain = dataclasses.replace(work, is_certain=True)
+        tensors.when(work.goes, own + _copies(work), lambda: _update(certain))
+    else:
+        _update(work)
+
+
+def _update(work: Pass) -> None:
     turns, corrections = entries(work.turns), Corrections(work.turns)
     rate = tensors.known(work.rate)
     is_shared = is_known(work.factors) or len(work.factors.shape) == 0
@@ -46,8 +63,8 @@ def update(work: Pass) -> None:
         dtype: [real(rate, dtype) * setting.rate_scale for setting in work.settings]
         for dtype in {member.wide for member in work.members}
     }
-
-    def update_member(member: Member) -> None:
+    for members in in_batches(work, turns, factors):
+        member = members[0]
         i, setting = member.index, work.settings[member.setting]
         r = rates[member.wide][member.setting]
         correction = functools.partial(corrections.of, i, member.wide)
@@ -56,31 +73,26 @@ def update(work: Pass) -> None:
         )
         condition = functools.partial(conditioned, work, factors[i], member.wide)
         has_turn = True if work.is_certain else h.t > 0
-        if not work.formula.is_row_wise:
+        if len(members) > 1:
+            batch = Batch(work, members)
+            update_dense(work, member, batch, batch.gradient(), condition, has_turn, h)
+        elif not work.formula.is_row_wise:
             update_dense(work, member, Memory(member), work.gradients[i], condition, has_turn, h)
         elif work.gradients[i] is not None and has_turn is not False:
             reference_rows.update(work.formula, member, work.gradients[i], condition, has_turn, h)
-
-    def update_all() -> None:
-        for member in work.members:
-            update_member(member)
-
-    if work.formula is KEEP and work.masters == MasterUse.NONE:
-        # These may be tables, and a `where` would sweep them in every step.
-        acts = [c if _is_flag(c) else c != 0 for _, controls in work.stages for c in controls]
-        tensors.when(functools.reduce(either, acts, False), _written_by_stages(work), update_all)
-    else:
-        update_all()
 
 
 def _is_flag(control: Any) -> bool:
     return isinstance(control, bool) or (not is_known(control) and dtype_of(control) == "bool")
 
 
+def _copies(work: Pass) -> list[Variable]:
+    return [v for stage, _ in work.stages for m in work.members for v in stage.copies[m.index]]
+
+
 def _written_by_stages(work: Pass) -> list[Variable]:
     writes_back = any(s.action == Action.BLEND and c[2] is not False for s, c in work.stages)
-    copies = [v for stage, _ in work.stages for m in work.members for v in stage.copies[m.index]]
-    return copies + [member.variable for member in work.members if writes_back]
+    return _copies(work) + [member.variable for member in work.members if writes_back]
 
 
 def conditioned(work: Pass, factor: Any, dtype: str, g: Tensor) -> Tensor:
@@ -91,22 +103,6 @@ def conditioned(work: Pass, factor: Any, dtype: str, g: Tensor) -> Tensor:
         return g
     # Two constants, since Pallas cannot lower the negation of one.
     return ops.clip(g, *(tensors.constant(sign * work.clip_value, dtype, g) for sign in (-1, 1)))
-
-
-class Memory:
-    """What `update_dense` works on: here whole variables, in a Pallas kernel one block of each."""
-
-    def __init__(self, member: Member) -> None:
-        self._shape = member.shape
-
-    def read(self, variable: Variable) -> Tensor:
-        return tensors.read(variable)
-
-    def write(self, variable: Variable, value: Tensor) -> None:
-        tensors.write(variable, value)
-
-    def positions(self, like: Tensor) -> Tensor:
-        return formats.positions(self._shape, like)
 
 
 def update_dense(

@@ -8,7 +8,7 @@ from typing import Any
 
 from keras_opt._backend import kernels, shards
 from keras_opt._backend.common import SPLIT_AND_DITHERED, SPLIT_WITHIN_ROWS, Rows
-from keras_opt._core import formats, native, reference
+from keras_opt._core import native, reference
 from keras_opt._core.passes import Formula, Member, Pass
 from keras_opt._keras import Tensor
 
@@ -55,11 +55,7 @@ def _obstacle(formula: Formula, member: Member) -> str | None:
     """Why a kernel that took a shard for the whole variable would give other numbers."""
     if formula.is_row_wise and shards.split_axes(member.variable) != (0,):
         return SPLIT_WITHIN_ROWS
-    # Rounding noise and 8-bit blocks go by an element's position in the whole variable.
-    dithers = formula.dithers and member.dtype in formats.NARROW and member.master is None
-    if dithers or any(slot.dtype in ("bfloat16", "int8") for slot in formula.slots):
-        return SPLIT_AND_DITHERED
-    return None
+    return SPLIT_AND_DITHERED if formula.goes_by_position(member) else None
 
 
 def _update_shards(work: Pass, member: Member) -> None:

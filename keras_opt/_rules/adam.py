@@ -99,7 +99,8 @@ class FusedAdam(AdamRule):
         c2 = h.bias_correction(self.beta_2) if self.bias_correction else 1.0
         if h.decay and self.adam_w_mode:
             w = w - h.rate * h.decay * w
-        w = w - h.rate / c1 * m / (ops.sqrt(s) * c2**-0.5 + self.epsilon)
+        root_c2 = c2**0.5  # moved onto the scalars, which spares each element a product
+        w = w - h.rate / c1 * root_c2 * m / (ops.sqrt(s) + self.epsilon * root_c2)
         return w, (m, v, s)[: len(state)]
 
     def _formula(self) -> Formula:

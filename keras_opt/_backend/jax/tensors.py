@@ -16,9 +16,17 @@ from keras_opt._keras import Tensor, Variable
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
+# Whether `when` becomes part of the compiled step, rather than making Python wait for its flag.
+BRANCHES_ON_DEVICE = True
+
 # These narrow float64 unless Keras's own x64 mode is on as well as JAX's.
 ops: Any = keras_ops_with(
-    sqrt=jnp.sqrt, mean=jnp.mean, power=jnp.power, expm1=jnp.expm1, stack=jnp.stack
+    sqrt=jnp.sqrt,
+    mean=jnp.mean,
+    power=jnp.power,
+    expm1=jnp.expm1,
+    stack=jnp.stack,
+    sum_of_squares=lambda x: jnp.sum(x * x),
 )
 
 

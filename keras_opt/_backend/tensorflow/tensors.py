@@ -13,12 +13,15 @@ import numpy as np
 import tensorflow as tf
 
 from keras_opt import _keras
-from keras_opt._backend.common import Rows
+from keras_opt._backend.common import Rows, keras_ops_with
 from keras_opt._keras import Tensor, Variable
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-ops: Any = keras.ops
+BRANCHES_ON_DEVICE = True
+
+# One op and no temporary, since a graph does not fuse a product with a sum.
+ops: Any = keras_ops_with(sum_of_squares=lambda x: 2 * tf.nn.l2_loss(x))
 
 
 def is_under_xla() -> bool:

@@ -76,4 +76,4 @@ def update(rule: str, program: list[float], state: list[Variable], inputs: list[
     torch.ops.keras_opt.update.default([ord(c) for c in rule], program, values, inputs)
     if not torch.compiler.is_compiling():
         # So that autograd refuses a graph that saved the old weights.
-        torch.autograd.graph.increment_version([v for v in values if v.requires_grad])
+        torch.autograd.graph.increment_version(values)

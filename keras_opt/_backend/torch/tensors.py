@@ -15,6 +15,8 @@ from keras_opt._keras import Tensor, Variable
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
+BRANCHES_ON_DEVICE = False
+
 
 def _reduction(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def reduce(x: Tensor, axis: int | None = None, keepdims: bool = False) -> Tensor:
@@ -48,6 +50,7 @@ ops: Any = keras_ops_with(
     sqrt=torch.sqrt,
     stack=torch.stack,
     sum=_reduction(torch.sum),
+    sum_of_squares=lambda x: torch.sum(x * x),
     take=lambda x, indices, axis: torch.index_select(x, axis, indices),
     unstack=torch.unbind,
     view=lambda x, dtype: x.view(getattr(torch, dtype)),
