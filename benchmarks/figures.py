@@ -20,10 +20,11 @@ class Figure:
     relation: str = "at most"
 
     def value(self, output: Mapping[str, float]) -> float | None:
-        """The figure, or None if the peer did not run."""
+        """The figure, or None if one of the two did not run."""
         if self.peer is None:
             return output[self.ours]
-        return output[self.ours] / output[self.peer] if self.peer in output else None
+        both_ran = self.ours in output and self.peer in output
+        return output[self.ours] / output[self.peer] if both_ran else None
 
     def meets_bar(self, value: float, backend: str) -> bool:
         return RELATIONS[self.relation](value, self.bars[backend])
@@ -75,6 +76,7 @@ PEERS = {
     "keras_overhead": "stock Keras on 100 rows",
 }
 NO_SLOWER_THAN_STOCK = against("keras", everywhere(1.0))
+CALL_OVERHEAD = Figure("empty call / memory floor", "empty_call", "floor")
 SMALL_STATES = tuple(
     Figure(f"{dtype} state / float32 state", f"{dtype}_state", "ours", everywhere(1.0))
     for dtype in ("bfloat16", "int8")
@@ -124,6 +126,7 @@ PARTS = {
             "big",
             against("torch_fused", everywhere(1.0)),
             against("floor"),
+            CALL_OVERHEAD,
             against("keras"),
             against("optax"),
             *SMALL_STATES,
@@ -142,6 +145,7 @@ PARTS = {
             "big",
             against("torch_fused", everywhere(0.7)),
             against("floor", everywhere(1.15)),
+            CALL_OVERHEAD,
             against("keras"),
             against("optax"),
         ),

@@ -71,7 +71,7 @@ def donating_step(optimizer: Optimizer, gradients: list, variables: list[keras.V
         weights, state = carried
         return optimizer.stateless_apply(state, gradients, weights)
 
-    update = jax.jit(pure, donate_argnums=0)
+    update = jax.jit(pure, donate_argnums=0, keep_unused=True)
     carried = tuple([v.value.copy() for v in group] for group in (variables, optimizer.variables))
 
     def step() -> None:

@@ -120,6 +120,7 @@ class BlockUpdate {
   }
 
   void run_on_small_moments(T* w, const T* g, int64_t at, int64_t n) const {
+    if (at + 2 * kBlock <= target_.weights.size) prefetch_block(at + kBlock);
     alignas(64) uint16_t scratch[kSlots][kBlock];
     uint16_t* slots[kSlots];
     Noise noise[kSlots];
@@ -136,6 +137,16 @@ class BlockUpdate {
         });
     for_each_slot(
         [&](auto k) { store_small_moments<is_signed(k)>(slots[k], target_.slots[k], at, n); });
+  }
+
+  // Memory would stand idle while small moments are converted.
+  void prefetch_block(int64_t at) const {
+    const auto fetch = [at](const auto& tensor) {
+      const int64_t size = size_of(tensor.dtype);
+      prefetch(static_cast<const char*>(tensor.data) + at * size, kBlock * size);
+    };
+    fetch(target_.weights), fetch(target_.gradient.values);
+    for_each_slot([&](auto k) { fetch(target_.slots[k]); });
   }
 
   template <class Load, class Store>
