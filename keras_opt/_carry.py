@@ -24,7 +24,8 @@ def carry_state(
     count. A new one starts as if its gradient had been None so far. `iterations` and the loss scale
     go on; the learning rate and the other arguments are the new optimizer's.
 
-    The two must have the same kind of rule. Wrappers may differ: those in both keep their state.
+    The two must have the same kind of rule, and not a stock one, which has one count for all
+    variables. Wrappers may differ: those in both keep their state.
 
     >>> head, body = keras.Variable([1.0]), keras.Variable([1.0])
     >>> old, new = ko.FusedAdam(), ko.FusedAdam(1e-4)

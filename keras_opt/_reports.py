@@ -52,6 +52,9 @@ def memory_report(optimizer: _keras.Optimizer) -> dict[str, int]:
     >>> report = ko.memory_report(optimizer)
     >>> report["moments"], report["averages"]
     (800, 400)
+
+    Args:
+        optimizer: Any Keras optimizer, once it is built.
     """
     if not isinstance(optimizer, keras.optimizers.Optimizer) or not optimizer.built:
         raise ValueError(

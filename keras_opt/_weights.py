@@ -117,7 +117,10 @@ class TargetNetwork:
         online: The model that is trained.
         target: A model with weights of the same shapes.
         tau: How far an update moves the target, in [0, 1].
-        every: Only every this many calls of `update` move it.
+        every: The calls of `update()` between two moves. Call it after each training step.
+
+    State:
+        4 bytes for each 16-bit parameter of the target.
     """
 
     def __init__(

@@ -43,7 +43,8 @@ def load_torch_state(
         state_dict: What the torch optimizer's `state_dict()` returned.
         variables: One for each parameter, in the order of the checkpoint's groups.
         transpose: A pattern for the paths of matrices that torch stores the other way round, as it
-            does those of `Linear`. Without it, a square matrix gets a warning.
+            does those of `Linear`. Pass "" if there are none; with None, a square matrix gets a
+            warning.
     """
     variables = list(variables)
     rule = _the_adam(optimizer)

@@ -20,8 +20,16 @@ __all__ = ["FastSlowEmbedding", "SparseEmbedding"]
 class SparseEmbedding(keras.layers.Embedding):
     """An embedding whose step, with a row-wise rule, costs only the rows looked up.
 
-    With a stock optimizer it trains as `keras.layers.Embedding` does. An id out of range is an
-    error. Masked ids count in no combiner and touch no row, and an empty bag gives zeros.
+    The table is `embeddings`. With `weights` of 1 unless given, and sums over the ids' last axis:
+
+        None        weights * embeddings[ids]
+        "sum"       sum(weights * embeddings[ids])
+        "mean"      sum(weights * embeddings[ids]) / sum(weights)
+        "sqrtn"     sum(weights * embeddings[ids]) / sqrt(sum(weights * weights))
+
+    Masked ids count in no combiner and touch no row, and an empty bag gives zeros. With a stock
+    optimizer it trains as `keras.layers.Embedding` does. It cannot be quantized or take ragged ids;
+    pad with 0 and set `mask_zero`.
 
     >>> table = np.array([[9.0], [1.0], [2.0], [3.0]])
     >>> layer = ko.layers.SparseEmbedding(4, 1, weights=[table], mask_zero=True, combiner="mean")
@@ -31,13 +39,15 @@ class SparseEmbedding(keras.layers.Embedding):
     Args:
         input_dim: The number of rows.
         output_dim: The width of a row.
-        combiner: How to pool the last axis of the ids: None, "sum", "mean" or "sqrtn". With
-            per-id weights, "mean" divides by their sum and "sqrtn" by the root of their squares'.
+        combiner: How to pool the last axis of the ids: one of the four above.
         **kwargs: The other arguments of `keras.layers.Embedding`.
 
     Call arguments:
         ids: Integers in `[0, input_dim)`.
         weights: What each id's row is multiplied by, in the shape of `ids`.
+
+    State:
+        `input_dim * output_dim` values.
     """
 
     def __init__(
@@ -159,8 +169,11 @@ class SparseEmbedding(keras.layers.Embedding):
 class FastSlowEmbedding(SparseEmbedding):
     """An embedding that holds its own target network, for `EMAInPlaceRowwiseAdagrad`.
 
-    The table is `2 * output_dim` wide. The first half is trained. The second starts as a copy of
-    it, and the optimizer moves it toward the first.
+    The first half of each row is trained. The second starts as a copy of it, and the optimizer
+    moves it toward the first.
+
+        layer(ids)                  embeddings[ids, :output_dim]
+        layer(ids, slow=True)       embeddings[ids, output_dim:]
 
     >>> layer = ko.layers.FastSlowEmbedding(10, 4)
     >>> ids = np.array([1, 2])
@@ -175,6 +188,9 @@ class FastSlowEmbedding(SparseEmbedding):
         ids: Integers in `[0, input_dim)`.
         slow: Whether to read the slow half. Such a lookup has no gradient and touches no row.
         weights: What each id's row is multiplied by, in the shape of `ids`.
+
+    State:
+        `2 * input_dim * output_dim` values.
     """
 
     def __init__(self, input_dim: int, output_dim: int, *args: Any, **kwargs: Any) -> None:

@@ -1,6 +1,7 @@
-"""Runs the examples of the docstrings and of the manual."""
+"""The examples of the docstrings and of the manual run, and the reference is whole and fresh."""
 
 import doctest
+import inspect
 import re
 from pathlib import Path
 
@@ -9,27 +10,63 @@ import numpy as np
 import pytest
 
 import keras_opt as ko
+from docs import make_reference
+from docs.make_reference import PUBLIC, entries, paragraphs, parameters, public_bases
+from keras_opt import _rules
+from keras_opt._core.rule import Rule
 
 pytestmark = pytest.mark.only(path="fused")
 
 ROOT = Path(__file__).parent.parent
-PUBLIC = [
-    item
-    for module in (ko, ko.callbacks, ko.interop, ko.layers)
-    for item in (getattr(module, name) for name in module.__all__)
-    if callable(item)
-]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PYTHON_BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+COMPUTE_NOTHING = (ko.SparseRows, ko.callbacks.UseAverage)
+
+each_public_name = pytest.mark.parametrize("item", PUBLIC.values(), ids=lambda item: item.__name__)
 
 
-@pytest.mark.parametrize("item", PUBLIC, ids=lambda item: item.__name__)
+def documented(item, title="Args"):
+    sections = [part.text for part in paragraphs(item.__doc__) if part.kind == title]
+    return {name for section in sections for name in entries(section)} - {"**kwargs"}
+
+
+def named(function):
+    return {p.name for p in parameters(function) if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@each_public_name
 def test_each_public_name_has_an_example_that_holds(item):
     names = {"keras": keras, "ko": ko, "np": np}
     example = doctest.DocTestParser().get_doctest(item.__doc__, names, item.__name__, None, 0)
     failed, attempted = doctest.DocTestRunner().run(example)
     assert attempted > 0
     assert failed == 0
+
+
+@pytest.mark.once
+@each_public_name
+def test_each_public_name_documents_its_arguments_formula_and_state(item):
+    inherited = {name for base in public_bases(item) for name in documented(base)}
+    assert documented(item) - inherited == named(item) - inherited
+    if hasattr(item, "call"):
+        assert documented(item, "Call arguments") == named(item.call)
+    if inspect.isclass(item) and item not in COMPUTE_NOTHING:
+        assert {"formula", "State"} <= {part.kind for part in paragraphs(item.__doc__)}
+
+
+@pytest.mark.once
+def test_the_arguments_that_all_rules_share_are_documented():
+    assert documented(_rules) == named(Rule) - {"learning_rate", "weight_decay"}
+
+
+@pytest.mark.once
+def test_the_reference_is_fresh():
+    assert make_reference.PAGE.read_text() == make_reference.page(), "Run `make docs`."
 
 
 @pytest.mark.parametrize(
@@ -46,5 +83,7 @@ def test_the_code_of_each_page_runs(page, tmp_path, monkeypatch):
 @pytest.mark.once
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        assert not anchor or anchor in anchors(target), f"{file}#{anchor}"

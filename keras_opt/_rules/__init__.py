@@ -1,0 +1,34 @@
+"""A rule turns gradients into new weights.
+
+In the formulas, `w` is a variable, or one row of it, and `g` is its gradient. `t` is the variable's
+own count of updates, 1 at the first. `rate` is the learning rate times the group's scale. State
+starts at zero. A `None` gradient leaves a variable, its state and its count alone; a gradient of
+zeros is an ordinary step.
+
+Arithmetic and state are float32, or float64 for such variables, which doubles the sizes below. The
+learning rate is a float32 variable unless `floatx` is float64.
+
+One call of `apply` unscales, accumulates, clips, updates, applies each variable's `constraint` (to
+its master, if it has one), and averages. A call that only accumulates stops before clipping, and is
+no update. Every rule takes these arguments:
+
+Args:
+    groups: A list such as `[{"match": "bias", "learning_rate_scale": 2.0, "weight_decay": 0.0}]`.
+        The first group whose regular expression is found in `variable.path` applies, and one that
+        matches nothing is an error. The outcome is saved, as is `exclude_from_weight_decay`.
+    clipnorm: The limit on each gradient's norm. Set at most one of the three limits. Decay is never
+        part of what is clipped.
+    clipvalue: The limit on each element's magnitude.
+    global_clipnorm: The limit on the norm of all gradients, across all groups. A norm may be up to
+        about 10^38 times its limit; beyond that the direction is kept, but the result is too long.
+    use_ema: Whether to keep Keras's moving average, at 4 bytes a parameter. It is float32, so on
+        TensorFlow `SwapEMAWeights` cannot swap it with 16-bit variables. Prefer
+        `ExponentialAverage`.
+    ema_momentum: The weight of the old average.
+    ema_overwrite_frequency: If set, the weights take the average once in this many updates.
+    loss_scale_factor: A fixed loss scale. `FP16Optimizer` has a dynamic one.
+    gradient_accumulation_steps: If set, an update takes the mean over this many calls, at 4 bytes a
+        parameter. A variable takes part if any of them gave it a gradient. A schedule counts the
+        calls, not the updates.
+    name: The optimizer's name.
+"""

@@ -27,15 +27,14 @@ class AdamRule(Rule):
 class FusedAdam(AdamRule):
     """Adam or AdamW with torch's and DeepSpeed's numbers, in one pass over all variables.
 
-    Each variable has its own count `t`, so one that starts late gets its own bias correction:
+    Each variable has its own count `t`, so one that starts late gets its own bias correction.
+    `epsilon` comes after that correction, where Keras's own Adam adds it before.
 
+        g += weight_decay * w                   unless adam_w_mode
         m = beta_1 * m + (1 - beta_1) * g
         v = beta_2 * v + (1 - beta_2) * g * g
-        w -= rate * weight_decay * w
+        w -= rate * weight_decay * w            if adam_w_mode
         w -= rate * (m / (1 - beta_1^t)) / (sqrt(v / (1 - beta_2^t)) + epsilon)
-
-    Keras's own Adam adds `epsilon` before the bias correction. The state is 8 bytes a parameter,
-    and 4 more for the float32 master of a 16-bit variable.
 
     >>> w = keras.Variable([1.0, 2.0])
     >>> ko.FusedAdam(0.25).apply([np.array([3.0, -3.0])], [w])
@@ -51,11 +50,15 @@ class FusedAdam(AdamRule):
         adam_w_mode: Whether decay is apart from the gradient (AdamW) or added to it (L2).
         bias_correction: Whether the moments are divided by `1 - beta^t`.
         amsgrad: Whether the largest `v` so far takes the place of `v`.
-        state_dtype: How the moments are stored: "float32", "bfloat16" (4 bytes a parameter) or
-            "int8" (2.06). The smaller two are rounded stochastically.
+        state_dtype: How the moments are stored: "float32", "bfloat16" or "int8". The smaller two
+            are rounded stochastically.
         master_weights: Whether a 16-bit variable has a float32 master. If not, it is rounded
             stochastically, so that small updates still count on average.
         **kwargs: `groups`, and Keras's own optimizer arguments.
+
+    State:
+        8 bytes a parameter; 4 with "bfloat16" and 2.06 with "int8"; half as much again with
+        `amsgrad`. A master is 4 more.
 
     References:
         Kingma and Ba, "Adam" (2015); Loshchilov and Hutter, "Decoupled Weight Decay

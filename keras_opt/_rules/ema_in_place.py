@@ -26,7 +26,9 @@ class EMAInPlaceRowwiseAdagrad(RowwiseAdagrad):
         S += coef_ema * (F - S)
 
     That sweeps the table. The tables are those of `FastSlowEmbedding` layers and the variables that
-    `tables` matches; the others get plain row-wise Adagrad. The state is 4 bytes a row.
+    `tables` matches; the others get plain row-wise Adagrad. Finding no table, or one of odd width,
+    is an error. The Adagrad step is on the whole row, so its mean, decay and `max_norm` cover both
+    halves. `averaged()` does not show `S`: read it through the layer.
 
     >>> table = keras.Variable([[1.0, 0.0]], name="table")
     >>> optimizer = ko.EMAInPlaceRowwiseAdagrad(step_ema=1, coef_ema=0.5, tables="table")
@@ -40,6 +42,9 @@ class EMAInPlaceRowwiseAdagrad(RowwiseAdagrad):
         coef_ema: The weight of the fast half in a blend.
         tables: A pattern for the paths of more variables to split.
         **kwargs: As for `RowwiseAdagrad`, whose arguments come first.
+
+    State:
+        4 bytes a row. The slow half is part of the table.
     """
 
     _kind = "EMAInPlaceRowwiseAdagrad"

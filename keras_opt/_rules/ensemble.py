@@ -22,7 +22,20 @@ class EnsembleRowwiseAdagrad(RowwiseAdagrad):
     take `s`. Until `step_start` a blend forgets the old `s`, so that early swaps cause no bump in
     the loss. `averaged()` shows `s`. Unlike FBGEMM's, it starts at the weights and not at zero.
 
-    The state is 4 bytes a parameter and 4 a row, and up to two clocks a row.
+    After the Adagrad step, which took `delta` off the row:
+
+        s = c * s + (1 - c) * w + (momentum - c) * delta        on a blend
+        w = s                                                   on a swap
+
+    `step_mode` sets the clock. `e` and `p` are the `t` of the row's last blend and last swap, and
+    `n` counts the earlier updates that touched it. Where its condition fails, `c` is 0.
+
+                    "iteration"                     "counter"               "table"
+        rows        touched                         touched                 all, with delta = 0
+        blend if    t - e >= step_ema               step_ema divides n + 1  step_ema divides t + 1
+        swap if     t - p >= step_swap              likewise, step_swap     likewise, step_swap
+        c           momentum^((t - e) / step_ema)   momentum                momentum
+        ... if      e > step_start                  n > step_start          t + 1 > step_start
 
     >>> table = keras.Variable(np.ones((2, 1), "float32"))
     >>> optimizer = ko.EnsembleRowwiseAdagrad(0.5)
@@ -40,6 +53,10 @@ class EnsembleRowwiseAdagrad(RowwiseAdagrad):
             is next touched. "counter": an update that touches the row. "table": an update of the
             variable, and all rows are blended or swapped at once, which sweeps the table.
         **kwargs: As for `RowwiseAdagrad`, whose arguments come first.
+
+    State:
+        4 bytes a parameter and 4 a row. "counter" adds one clock a row and "iteration" two; a clock
+        is 4 bytes, or 8 on TensorFlow.
     """
 
     _kind = "EnsembleRowwiseAdagrad"

@@ -14,13 +14,13 @@ from keras_opt._rules.adam import AdamRule
 class LazyAdam(AdamRule):
     """Adam that leaves untouched rows and their moments alone, as `torch.optim.SparseAdam` does.
 
-    On each touched row, with `t` the variable's count of updates:
+    On each touched row, with `t` the variable's count of updates and not the row's:
 
         m = beta_1 * m + (1 - beta_1) * g
         v = beta_2 * v + (1 - beta_2) * g * g
         w -= rate * sqrt(1 - beta_2^t) / (1 - beta_1^t) * m / (sqrt(v) + epsilon)
 
-    The state is 8 bytes a parameter. A 16-bit table has no master and is rounded to nearest.
+    A 16-bit table has no master and is rounded to nearest.
 
     >>> table = keras.Variable(np.zeros((3, 1), "float32"))
     >>> ko.LazyAdam(0.5).apply([ko.SparseRows([1], [[2.0]])], [table])
@@ -33,6 +33,9 @@ class LazyAdam(AdamRule):
         beta_2: The decay of the second moment.
         epsilon: Added to the root of the second moment, before the bias correction.
         **kwargs: `groups`, and Keras's own optimizer arguments but for `weight_decay`.
+
+    State:
+        8 bytes a parameter.
     """
 
     _kind = "LazyAdam"

@@ -21,8 +21,6 @@ class PartialRowwiseAdam(AdamRule):
         v = beta_2 * v + (1 - beta_2) * mean(g * g)
         w -= rate * (m / (1 - beta_1^t) / (sqrt(v / (1 - beta_2^t)) + epsilon) + weight_decay * w)
 
-    The state is 4 bytes a parameter and 4 a row.
-
     >>> table = keras.Variable(np.zeros((2, 2), "float32"))
     >>> ko.PartialRowwiseAdam(0.5).apply([ko.SparseRows([1], [[2.0, -2.0]])], [table])
     >>> table.numpy().round(4).tolist()
@@ -36,6 +34,9 @@ class PartialRowwiseAdam(AdamRule):
         weight_decay: The decay of the touched rows.
         stochastic_rounding: Whether a 16-bit table is rounded stochastically, or to nearest.
         **kwargs: `groups`, and Keras's own optimizer arguments.
+
+    State:
+        4 bytes a parameter and 4 a row.
     """
 
     _kind = "PartialRowwiseAdam"

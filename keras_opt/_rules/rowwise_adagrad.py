@@ -13,12 +13,13 @@ from keras_opt._keras import Tensor
 
 @keras.saving.register_keras_serializable("keras_opt")
 class RowwiseAdagrad(Rule):
-    """FBGEMM's Adagrad for tables. A step costs the rows looked up; the state is 4 bytes a row.
+    """FBGEMM's Adagrad for tables, with one accumulator `a` per row.
 
     On each touched row:
 
         a += mean(g * g)
         w -= rate * g / (sqrt(a) + epsilon) + rate * weight_decay * w
+        w *= min(1, max_norm / norm(w))         if max_norm is set
 
     >>> table = keras.Variable(np.zeros((2, 2), "float32"))
     >>> ko.RowwiseAdagrad(0.5).apply([ko.SparseRows([1], [[2.0, -2.0]])], [table])
@@ -34,6 +35,9 @@ class RowwiseAdagrad(Rule):
         initial_accumulator_value: Where `a` starts.
         stochastic_rounding: Whether a 16-bit table is rounded stochastically, or to nearest.
         **kwargs: `groups`, and Keras's own optimizer arguments.
+
+    State:
+        4 bytes a row.
     """
 
     _kind = "RowwiseAdagrad"

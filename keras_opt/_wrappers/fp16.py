@@ -34,9 +34,14 @@ class FP16Optimizer(Wrapper, StockScaler):
     """Trains 16-bit and `mixed_float16` models with a dynamic loss scale, as fairseq does.
 
     The inner optimizer gets unscaled float32 gradients, and 16-bit variables get float32 masters.
-    A call whose gradients overflow is skipped by every level of the nesting, so the place of this
-    wrapper makes no difference. A scale that falls to `min_loss_scale` raises FloatingPointError,
-    and the model keeps its last good weights.
+    A call overflows if any gradient holds an inf or a NaN. Every level of the nesting skips it, so
+    the place of this wrapper makes no difference.
+
+        scale *= scale_factor       after every scale_window calls in a row without overflow
+        scale /= scale_factor       on an overflow, if overflows / calls >= tolerance
+
+    A scale that falls to `min_loss_scale` raises FloatingPointError, and the model keeps its last
+    good weights.
 
     >>> w = keras.Variable([1.0], dtype="float16")
     >>> optimizer = ko.FP16Optimizer(ko.FusedAdam())
@@ -48,12 +53,18 @@ class FP16Optimizer(Wrapper, StockScaler):
         inner_optimizer: Any Keras optimizer with no loss scale of its own.
         init_scale: The first scale.
         scale_factor: What the scale is multiplied or divided by.
-        scale_window: The scale grows after this many calls in a row without overflow.
-        tolerance: The share of overflowing calls, since the scale last moved, that lowers it.
+        scale_window: The calls between two growths, accumulating ones included.
+        tolerance: The share of overflows that lowers the scale. Calls are counted since it last
+            moved, and overflows since it last fell.
         threshold: If set, overflows do not lower the scale below this.
         min_loss_scale: Training stops when the scale falls to this.
-        memory_efficient: Whether to do without masters. Tiny updates are then lost to rounding.
+        memory_efficient: Whether the whole nesting does without masters. Tiny updates are then lost
+            to rounding, and a stock optimizer cannot train 16-bit variables.
         name: The optimizer's name.
+
+    State:
+        4 bytes a parameter for the masters of a stock optimizer's 16-bit variables. `FusedAdam`
+        keeps its own, and the row-wise rules have none.
 
     Reference:
         Micikevicius et al., "Mixed Precision Training" (2018).

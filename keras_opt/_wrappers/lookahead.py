@@ -16,9 +16,9 @@ from keras_opt._keras import Tensor
 class Lookahead(StageWrapper):
     """Every `k` updates, moves slow weights toward the fast ones and restarts from there.
 
-        slow += alpha * (w - slow);  w = slow
+        slow += alpha * (w - slow);  w = slow       if k divides u
 
-    The inner optimizer keeps its state. The slow weights are 4 bytes a parameter.
+    The inner optimizer keeps its state. `averaged()` does not show the slow weights.
 
     >>> w = keras.Variable(0.0)
     >>> optimizer = ko.Lookahead(keras.optimizers.SGD(1.0), k=2)
@@ -34,6 +34,9 @@ class Lookahead(StageWrapper):
         slow_start: Where the slow weights start: "before_first_step" as in the paper, or
             "after_first_step" as in Paddle.
         name: The optimizer's name.
+
+    State:
+        4 bytes a parameter.
 
     Reference:
         Zhang et al., "Lookahead Optimizer: k steps forward, 1 step back" (2019).

@@ -20,11 +20,10 @@ _BANK_EVERY = 16384
 class ModelAverage(StageWrapper):
     """Keeps the mean of the weights over the open window and the last closed one, as Paddle does.
 
-    After `u` updates, a window of `n` closes once
-
-        n >= min_average_window and n >= min(max_average_window, floor(u * average_window_rate))
-
-    Paddle's `apply` and `restore` are `averaged()` here. The sums are 12 bytes a parameter.
+        open += w;  n += 1
+        if n >= min_average_window and n >= min(max_average_window, floor(u * average_window_rate)):
+            closed = open;  n_closed = n;  open = n = 0
+        average = (open + closed) / (n + n_closed)
 
     >>> w = keras.Variable(0.0)
     >>> optimizer = ko.ModelAverage(keras.optimizers.SGD(1.0), 0.15, 2, 2)
@@ -40,6 +39,9 @@ class ModelAverage(StageWrapper):
         min_average_window: The shortest window.
         max_average_window: The longest window.
         name: The optimizer's name.
+
+    State:
+        12 bytes a parameter, since the open sum is kept in two parts to stay accurate.
     """
 
     _kind = "ModelAverage"

@@ -54,9 +54,9 @@ class RunningAverage(StageWrapper):
 class ExponentialAverage(RunningAverage):
     """Keeps an exponential moving average of the weights, for `averaged()`.
 
-        a += (1 - decay) * (w - a)
+        a += (1 - decay) * (w - a)      if u > start_step and every divides u
 
-    The first sample replaces `a`, so the initial weights leave no trace. It is 4 bytes a parameter.
+    The first sample replaces `a`, so the initial weights leave no trace.
 
     >>> w = keras.Variable(0.0)
     >>> optimizer = ko.ExponentialAverage(keras.optimizers.SGD(1.0), decay=0.5)
@@ -73,6 +73,9 @@ class ExponentialAverage(RunningAverage):
         every: The updates between two samples.
         start_step: Samples are taken only after this many updates.
         name: The optimizer's name.
+
+    State:
+        4 bytes a parameter.
     """
 
     _kind = "ExponentialAverage"
@@ -103,7 +106,11 @@ class ExponentialAverage(RunningAverage):
 
 @keras.saving.register_keras_serializable("keras_opt")
 class StochasticWeightAverage(RunningAverage):
-    """Keeps the plain mean of sampled weights, for `averaged()`. It is 4 bytes a parameter.
+    """Keeps the plain mean of sampled weights, for `averaged()`.
+
+    With `n` samples before this one:
+
+        a += (w - a) / (n + 1)          if u > start_step and every divides u
 
     >>> w = keras.Variable(0.0)
     >>> optimizer = ko.StochasticWeightAverage(keras.optimizers.SGD(1.0), start_step=1)
@@ -118,6 +125,9 @@ class StochasticWeightAverage(RunningAverage):
         every: The updates between two samples.
         start_step: Samples are taken only after this many updates.
         name: The optimizer's name.
+
+    State:
+        4 bytes a parameter.
 
     Reference:
         Izmailov et al., "Averaging Weights Leads to Wider Optima and Better Generalization" (2018).

@@ -18,7 +18,11 @@ from keras_opt._keras import Variable
 class SparseDense(Holder):
     """Gives the tables of keras_opt's embedding layers to `sparse`, and all else to `dense`.
 
-    `learning_rate` reads that of `dense`. Setting it keeps the ratio that the two were made with.
+        g *= min(1, global_clipnorm / norm(the gradients of both))
+
+    The two are `.sparse` and `.dense`, and must agree in `gradient_accumulation_steps` and
+    `loss_scale_factor`. `learning_rate` reads that of `dense`. Setting it keeps the ratio that the
+    two were made with.
 
     >>> optimizer = ko.SparseDense(ko.RowwiseAdagrad(0.5), ko.FusedAdam(0.25))
     >>> optimizer.learning_rate = 0.125
@@ -30,6 +34,9 @@ class SparseDense(Holder):
         dense: The optimizer of the other variables.
         global_clipnorm: If set, clips one norm across both, before their own clipping.
         name: The optimizer's name.
+
+    State:
+        None beyond that of the two.
     """
 
     _kind = "SparseDense"
