@@ -1,12 +1,14 @@
 """Small helpers that several test files share."""
 
 import os
+from pathlib import Path
 
 import keras
 import numpy as np
 
 from keras_opt import _backend
 
+ROOT = Path(__file__).parent.parent
 BACKEND = keras.backend.backend()
 PATH = os.environ["KERAS_OPT_KERNELS"]
 

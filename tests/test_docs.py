@@ -3,7 +3,6 @@
 import doctest
 import inspect
 import re
-from pathlib import Path
 
 import keras
 import numpy as np
@@ -14,10 +13,10 @@ from docs import make_reference
 from docs.make_reference import PUBLIC, entries, paragraphs, parameters, public_bases
 from keras_opt import _rules
 from keras_opt._core.rule import Rule
+from tests.support import ROOT
 
 pytestmark = pytest.mark.only(path="fused")
 
-ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PYTHON_BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 COMPUTE_NOTHING = (ko.SparseRows, ko.callbacks.UseAverage)

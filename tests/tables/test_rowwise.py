@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 import keras_opt as ko
 from tests import support
-from tests.rowwise_support import (
+from tests.support import assert_close, assert_same, snapshot, to_numpy, variable
+from tests.tables.recipes import (
     ADAGRAD,
     ENSEMBLE,
     RECIPES,
@@ -23,7 +24,6 @@ from tests.rowwise_support import (
     random_rows,
     rows,
 )
-from tests.support import assert_close, assert_same, snapshot, to_numpy, variable
 
 NAMES = ("table", "vector", "scalar")
 VALUES = (TABLE, TABLE[:, 0], TABLE[0, 0])

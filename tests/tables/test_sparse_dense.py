@@ -5,10 +5,8 @@ import numpy as np
 import pytest
 
 import keras_opt as ko
-from tests.rowwise_numpy import Rows
-from tests.rowwise_support import ADAGRAD, ENSEMBLE, ROWS, TABLE, WIDTH, apply, rows
 from tests.support import assert_close, assert_same, snapshot
-from tests.table_models import (
+from tests.tables.bags import (
     BIAS,
     KERNEL,
     START,
@@ -18,6 +16,8 @@ from tests.table_models import (
     regression,
     sparse_embedding,
 )
+from tests.tables.numpy_rules import Rows
+from tests.tables.recipes import ADAGRAD, ENSEMBLE, ROWS, TABLE, WIDTH, apply, rows
 
 # These settings make the size of a step depend on the size of the gradient.
 TABLE_RULE = ADAGRAD.but(initial_accumulator_value=1.0)

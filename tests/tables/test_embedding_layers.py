@@ -6,10 +6,10 @@ import pytest
 from keras import ops
 
 import keras_opt as ko
-from tests.rowwise_numpy import Rows
-from tests.rowwise_support import ADAGRAD, ROWS, TABLE, WIDTH, apply, integers
 from tests.support import assert_close, assert_same, tensor, to_numpy
-from tests.table_models import dense_warnings, eager_gradients
+from tests.tables.bags import dense_warnings, eager_gradients
+from tests.tables.numpy_rules import Rows
+from tests.tables.recipes import ADAGRAD, ROWS, TABLE, WIDTH, apply, integers
 
 # The layers do not depend on the path, and other files cover the rules on both.
 pytestmark = pytest.mark.only(path="fused")

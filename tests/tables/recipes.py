@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import keras_opt as ko
-from tests.rowwise_numpy import NumpyRule, Rows
 from tests.support import tensor
+from tests.tables.numpy_rules import NumpyRule, Rows
 
 ROWS, WIDTH = 10, 4
 TABLE = np.random.default_rng(0).uniform(-1, 1, (ROWS, WIDTH)).astype("float32")

@@ -7,9 +7,9 @@ import pytest
 
 import keras_opt as ko
 from tests import support
-from tests.rowwise_numpy import Rows
-from tests.rowwise_support import RECIPES, Recipe, apply
 from tests.support import assert_same, to_numpy, variable
+from tests.tables.numpy_rules import Rows
+from tests.tables.recipes import RECIPES, Recipe, apply
 
 SIZE = 64
 # Columns of 1 and of -1. A gradient equal to the table moves every element toward zero.

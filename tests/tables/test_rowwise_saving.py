@@ -5,7 +5,16 @@ import numpy as np
 import pytest
 
 import keras_opt as ko
-from tests.rowwise_support import (
+from tests.support import assert_same
+from tests.tables.bags import (
+    IDS,
+    dense_warnings,
+    fit,
+    regression,
+    regression_for,
+    sparse_embedding,
+)
+from tests.tables.recipes import (
     ADAGRAD,
     RECIPES,
     ROWS,
@@ -14,15 +23,6 @@ from tests.rowwise_support import (
     eighths,
     every_recipe,
     random_rows,
-)
-from tests.support import assert_same
-from tests.table_models import (
-    IDS,
-    dense_warnings,
-    fit,
-    regression,
-    regression_for,
-    sparse_embedding,
 )
 
 

@@ -6,12 +6,11 @@ import pickle
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from tests.runs import RUNS
-from tests.support import assert_close, assert_same
+from tests.support import ROOT, assert_close, assert_same
 
 pytestmark = pytest.mark.once
 
@@ -20,8 +19,8 @@ BACKENDS = ("torch", "jax", "tensorflow")
 
 def child(job, backend, folder, status):
     process = subprocess.run(
-        [sys.executable, "-m", "tests.resume_child", job, folder],
-        cwd=Path(__file__).parent.parent,
+        [sys.executable, "-m", "tests.saving.resume_child", job, folder],
+        cwd=ROOT,
         env={**os.environ, "KERAS_BACKEND": backend},
         capture_output=True,
         text=True,

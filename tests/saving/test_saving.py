@@ -3,7 +3,6 @@
 import json
 import re
 import warnings
-from pathlib import Path
 
 import keras
 import numpy as np
@@ -29,7 +28,15 @@ from tests.models import (
     overflowing,
     train,
 )
-from tests.support import BACKEND, assert_close, assert_same, reference_path, snapshot, variable
+from tests.support import (
+    BACKEND,
+    ROOT,
+    assert_close,
+    assert_same,
+    reference_path,
+    snapshot,
+    variable,
+)
 
 once = pytest.mark.once
 fused_only = pytest.mark.only(path="fused")
@@ -351,7 +358,7 @@ SAVED = {
 
 
 def saved_file(name):
-    return Path(__file__).with_name("saved") / f"{name}.keras"
+    return ROOT / "tests" / "saved" / f"{name}.keras"
 
 
 @fused_only
@@ -366,7 +373,7 @@ def test_a_file_from_the_first_format_resumes_on_any_backend(name):
 
 
 if __name__ == "__main__":
-    # KERAS_BACKEND=jax KERAS_OPT_KERNELS=fused python -m tests.test_saving
+    # KERAS_BACKEND=jax KERAS_OPT_KERNELS=fused python -m tests.saving.test_saving
     for name, (backend, nest, dtype) in SAVED.items():
         if backend == BACKEND and not saved_file(name).exists():
             saved_file(name).parent.mkdir(exist_ok=True)

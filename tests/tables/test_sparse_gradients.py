@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import keras_opt as ko
-from tests.rowwise_support import (
+from tests.support import BACKEND, assert_close, assert_same, snapshot, tensor, variable
+from tests.tables.recipes import (
     ADAGRAD,
     RECIPES,
     ROWS,
@@ -18,7 +19,6 @@ from tests.rowwise_support import (
     rows,
     to_backend,
 )
-from tests.support import BACKEND, assert_close, assert_same, snapshot, tensor, variable
 
 GRADIENT = random_rows(np.random.default_rng(0))._replace(indices=np.array([7, 2, 7, 0], "int32"))
 

@@ -6,7 +6,6 @@ import pickle
 import re
 import shutil
 import zipfile
-from pathlib import Path
 
 import h5py
 import keras
@@ -16,13 +15,13 @@ import pytest
 import keras_opt as ko
 from tests import runs
 from tests.models import Loop, full_stack, gradients, make_data, make_model, ours, predict, train
-from tests.support import assert_close, assert_same, snapshot
+from tests.support import ROOT, assert_close, assert_same, snapshot
 
 pytestmark = pytest.mark.only(path="fused")
 once = pytest.mark.once
 
-V1 = Path(__file__).with_name("saved") / "v1"
-MANUAL = Path(__file__).parent.parent / "docs" / "saving.md"
+V1 = ROOT / "tests" / "saved" / "v1"
+MANUAL = ROOT / "docs" / "saving.md"
 
 
 def record(name):

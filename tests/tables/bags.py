@@ -11,9 +11,9 @@ import keras
 import numpy as np
 
 import keras_opt as ko
-from tests.rowwise_numpy import Rows
-from tests.rowwise_support import ROWS, TABLE, WIDTH
 from tests.support import BACKEND
+from tests.tables.numpy_rules import Rows
+from tests.tables.recipes import ROWS, TABLE, WIDTH
 
 BATCH, BAG = 4, 3
 _rng = np.random.default_rng(1)

@@ -1,4 +1,4 @@
-"""Runs the files of tests/devices, which must set up their devices before the framework starts.
+"""Runs the `on_*.py` files beside it, which must set up their devices before the framework starts.
 
 Each of them covers both paths, so they belong to the fused suites alone.
 """
@@ -9,11 +9,11 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parent.parent
+from tests.support import ROOT
+
 HANG_SECONDS = 900
 
 

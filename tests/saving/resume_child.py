@@ -1,6 +1,6 @@
 """One backend's share of `test_resume.py`.
 
-    python -m tests.resume_child {stop,resume} FOLDER
+    python -m tests.saving.resume_child {stop,resume} FOLDER
 
 `stop` saves every run in mid-course, notes how it ends unbroken, and is killed inside a `fit`.
 `resume` goes on from the files of all backends, and notes how each run ends then.

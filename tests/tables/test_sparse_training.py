@@ -7,9 +7,8 @@ from keras import ops
 
 import keras_opt as ko
 from examples import recommender
-from tests.rowwise_support import ADAGRAD, RECIPES, ROWS, TABLE, WIDTH, every_recipe
 from tests.support import BACKEND, assert_close, assert_same, to_numpy
-from tests.table_models import (
+from tests.tables.bags import (
     BIAS,
     IDS,
     KERNEL,
@@ -25,6 +24,7 @@ from tests.table_models import (
     sparse_embedding,
     summed,
 )
+from tests.tables.recipes import ADAGRAD, RECIPES, ROWS, TABLE, WIDTH, every_recipe
 
 # Plain Adagrad ignores the size of a gradient, and would hide one that is scaled wrongly.
 SENSITIVE = ADAGRAD.but(initial_accumulator_value=1.0)
