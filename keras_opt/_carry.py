@@ -1,5 +1,6 @@
 """Moves state from one optimizer to another that trains partly the same variables."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -22,7 +23,8 @@ def carry_state(
 
     Use it after unfreezing layers. A shared variable keeps its moments, master, averages and step
     count. A new one starts as if its gradient had been None so far. `iterations` and the loss scale
-    go on; the learning rate and the other arguments are the new optimizer's.
+    go on; the learning rate and the other arguments are the new optimizer's. If `UseAverage` has
+    left the average in the model, the next `fit` under it still goes on from the training weights.
 
     The two must have the same kind of rule, and not a stock one, which has one count for all
     variables. Wrappers may differ: those in both keep their state.
@@ -39,6 +41,9 @@ def carry_state(
         new_optimizer: One that has taken no step.
         variables: All the variables that the new one is to train.
     """
+    for name, optimizer in (("old_optimizer", old_optimizer), ("new_optimizer", new_optimizer)):
+        if not isinstance(optimizer, keras.optimizers.Optimizer):
+            raise ValueError(f"`{name}` must be an optimizer. Received: {name}={optimizer!r}.")
     variables = list(variables)
     old, new = _without_stock_scaler(old_optimizer), _without_stock_scaler(new_optimizer)
     if not isinstance(old, Level) or not old.built:
@@ -56,9 +61,10 @@ def carry_state(
     pairs = list(_paired(old, new))
     if not new_optimizer.built:
         new_optimizer.build(variables)
-    for source, level in pairs:
-        _carry(source, level)
-    _carry_masters(old, new)
+    with _training_weights(pairs):
+        for source, level in pairs:
+            _carry(source, level)
+        _carry_masters(old, new)
     if old is not old_optimizer and new is not new_optimizer and old_optimizer.built:
         for name in ("dynamic_scale", "step_counter"):
             _copy(getattr(old_optimizer, name), getattr(new_optimizer, name))
@@ -98,6 +104,22 @@ def _paired(old: Level, new: Any) -> Iterator[tuple[Any, Any]]:
         if source is not None:
             unpaired.remove(source)
             yield source, level
+
+
+@contextlib.contextmanager
+def _training_weights(pairs: Sequence[tuple[Level, Level]]) -> Iterator[None]:
+    """Hides the averages that are shown. Afterwards the old and the new level both show them."""
+    averages = [(old._parts.average, new._parts.average) for old, new in pairs]
+    shown = [(a, b, a.parked_entries()) for a, b in averages if a and b and a.is_shown()]
+    for old, _, _ in shown:
+        old.hide()
+    try:
+        yield
+    finally:
+        for old, new, parked in shown:
+            new.show()
+            old.show()  # for the variables that only it has
+            old.load_parked(parked)
 
 
 def _describe(end: Any) -> str:

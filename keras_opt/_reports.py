@@ -70,8 +70,17 @@ def memory_report(optimizer: _keras.Optimizer) -> dict[str, int]:
     report: dict[str, int] = collections.Counter()
     for variable in optimizer.variables:
         kind = kinds.get(id(variable), "stock optimizer" if variable.ndim else "counters")
-        report[kind] += math.prod(variable.shape) * np.dtype(variable.dtype).itemsize
+        report[kind] += _size(variable)
+    for average in (level._parts.average for level in levels if level._parts.average):
+        for weights in average.parked_entries().values():
+            report["parked weights"] += _size(weights)
     return dict(report)
+
+
+def _size(values: Any) -> int:
+    return (
+        math.prod(values.shape) * np.dtype(keras.backend.standardize_dtype(values.dtype)).itemsize
+    )
 
 
 _KINDS = {

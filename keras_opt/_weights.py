@@ -52,7 +52,7 @@ def refresh_batch_norm(model: keras.Model, x: Any, batch_size: int = 32) -> None
             tuple is `(inputs, targets, ...)`, as for `fit`.
         batch_size: The size of the batches into which arrays are cut.
     """
-    _checks.integer("batch_size", batch_size)
+    batch_size = _checks.integer("batch_size", batch_size)
     _keras.sync_state(model)
     if not model.built:
         raise ValueError("The model is not built, so it has no statistics. Train or call it first.")
@@ -69,7 +69,7 @@ def refresh_batch_norm(model: keras.Model, x: Any, batch_size: int = 32) -> None
             observers.enter_context(_keras.observing_moments(layer, moments.add))
         # In this scope the layers' own updates go nowhere, so an error leaves the model as it was.
         observers.enter_context(keras.StatelessScope())
-        for batch in _batches(x, batch_size):
+        for batch in _batches(x, batch_size, model):
             tensors.step_function(functools.partial(model, training=True))(batch)
             batches += 1
     if not batches:
@@ -80,15 +80,32 @@ def refresh_batch_norm(model: keras.Model, x: Any, batch_size: int = 32) -> None
             layer.moving_variance.assign(moments.squares / moments.count)
 
 
-def _batches(x: Any, batch_size: int) -> Iterator[Any]:
+def _is_batched(x: Any, model: keras.Model) -> bool:
     leaves = keras.tree.flatten(x)
     if not all(hasattr(leaf, "shape") for leaf in leaves):
+        return True
+    if not isinstance(x, list):
+        return False
+    # A list holds either batches, or one array for each of the model's inputs.
+    if inputs := getattr(model, "inputs", None):
+        return len(leaves) > len(inputs)
+    return all(isinstance(item, tuple) for item in x)
+
+
+def _batches(x: Any, batch_size: int, model: keras.Model) -> Iterator[Any]:
+    if _is_batched(x, model):
         indexed = isinstance(x, keras.utils.PyDataset)
         for batch in (x[i] for i in range(len(x))) if indexed else x:
             inputs = batch[0] if isinstance(batch, tuple | list) else batch
             yield keras.tree.map_structure(_as_input, inputs)
         return
-    for start in range(0, len(leaves[0]) if leaves else 0, batch_size):
+    leaves = keras.tree.flatten(x)
+    if len(lengths := {len(leaf) for leaf in leaves}) > 1:
+        raise ValueError(
+            f"The arrays of `x` must have one length. Received: lengths {sorted(lengths)}. "
+            "If they are batches, pass `iter(x)`."
+        )
+    for start in range(0, max(lengths, default=0), batch_size):
         rows = slice(start, start + batch_size)
         yield keras.tree.pack_sequence_as(x, [_as_input(leaf[rows]) for leaf in leaves])
 
@@ -159,7 +176,7 @@ class TargetNetwork:
 
 
 def _paired_weights(online: keras.Layer, target: keras.Layer) -> list[tuple[Variable, Variable]]:
-    if online is target or not (online.weights and target.weights):
+    if online is target or not all(getattr(model, "weights", None) for model in (online, target)):
         raise ValueError(
             "`online` and `target` must be two built models. Build or clone them first."
         )

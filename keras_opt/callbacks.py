@@ -1,6 +1,7 @@
 """Callbacks for optimizers that keep an average."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -44,7 +45,8 @@ class UseAverage(keras.callbacks.Callback):
                 isinstance(callback, keras.callbacks.ModelCheckpoint)
                 and callback.save_freq != "epoch"
             ):
-                _keras.around_saving(callback, self._showing)
+                showing = functools.partial(self._showing_to, callback, callbacks)
+                _keras.around_saving(callback, showing)
 
     def _averages(self) -> list[Average]:
         optimizer = getattr(self.model, "optimizer", None)
@@ -68,7 +70,10 @@ class UseAverage(keras.callbacks.Callback):
         return [average for average in self._averages() if average.show()]
 
     @contextlib.contextmanager
-    def _showing(self) -> Iterator[None]:
+    def _showing_to(self, checkpoint: Any, callbacks: Any) -> Iterator[None]:
+        if checkpoint.params is not callbacks.params:  # it serves a later `fit`, without us
+            yield
+            return
         self.on_test_begin()
         try:
             yield

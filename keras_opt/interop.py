@@ -44,7 +44,7 @@ def load_torch_state(
         variables: One for each parameter, in the order of the checkpoint's groups.
         transpose: A pattern for the paths of matrices that torch stores the other way round, as it
             does those of `Linear`. Pass "" if there are none; with None, a square matrix gets a
-            warning.
+            warning. Permute the moments of other shapes, such as a convolution's, yourself.
     """
     variables = list(variables)
     rule = _the_adam(optimizer)
@@ -137,7 +137,10 @@ def _flipped(variables: Sequence[Variable], transpose: str | None) -> list[bool]
     pattern = _checks.pattern("transpose", transpose)
     matches = [len(v.shape) == 2 and bool(re.search(pattern, v.path)) for v in variables]
     if not any(matches):
-        raise groups.no_match("transpose", pattern, [v for v in variables if len(v.shape) == 2])
+        matrices = [v for v in variables if len(v.shape) == 2]
+        if not matrices:
+            raise ValueError(f"`transpose` is for matrices only. Received: {pattern!r}. Pass ''.")
+        raise groups.no_match("transpose", pattern, matrices)
     return matches
 
 
@@ -154,13 +157,19 @@ def _moments(entry: Any, variable: Variable, flips: bool) -> list[np.ndarray]:
     arrays = [_as_array(entry[name]).T if flips else _as_array(entry[name]) for name in names]
     for name, array in zip(names, arrays, strict=True):
         if array.shape != shape:
-            is_flipped = len(shape) == 2 and array.shape == shape[::-1]
             raise ValueError(
                 f"'{variable.path}' has shape {shape}, but the checkpoint's '{name}' has shape "
-                f"{array.shape}{' once transposed' if flips else ''}. "
-                + ("Change `transpose`." if is_flipped else "Pass `variables` in torch's order.")
+                f"{array.shape}{' once transposed' if flips else ''}. {_advice(shape, array.shape)}"
             )
     return arrays
+
+
+def _advice(shape: tuple[int, ...], found: tuple[int, ...]) -> str:
+    if sorted(shape) != sorted(found):
+        return "Pass `variables` in torch's order."
+    if len(shape) == 2:
+        return "Change `transpose`."
+    return "Permute its moments' axes in the checkpoint first, as you did those of the weights."
 
 
 def _as_array(value: Any) -> np.ndarray:

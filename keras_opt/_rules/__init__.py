@@ -5,6 +5,11 @@ own count of updates, 1 at the first. `rate` is the learning rate times the grou
 starts at zero. A `None` gradient leaves a variable, its state and its count alone; a gradient of
 zeros is an ordinary step.
 
+All rules but `FusedAdam` are row-wise. A variable's rows are its first axis, so each element of a
+vector is a row. A row is touched if a sparse gradient names it, even with zeros, or if its dense
+gradient is not all zero. Repeated ids are summed first. Other rows keep their values and state bit
+for bit, and are not decayed. A 16-bit table has no master, which would triple its size.
+
 Arithmetic and state are float32, or float64 for such variables, which doubles the sizes below. The
 learning rate is a float32 variable unless `floatx` is float64.
 

@@ -20,7 +20,7 @@ class LazyAdam(AdamRule):
         v = beta_2 * v + (1 - beta_2) * g * g
         w -= rate * sqrt(1 - beta_2^t) / (1 - beta_1^t) * m / (sqrt(v) + epsilon)
 
-    A 16-bit table has no master and is rounded to nearest.
+    A 16-bit table is rounded to nearest.
 
     >>> table = keras.Variable(np.zeros((3, 1), "float32"))
     >>> ko.LazyAdam(0.5).apply([ko.SparseRows([1], [[2.0]])], [table])

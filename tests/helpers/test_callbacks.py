@@ -17,7 +17,7 @@ from tests.models import (
     ours,
     predict,
 )
-from tests.support import assert_close, snapshot
+from tests.support import assert_close, assert_same, snapshot
 
 # The callback only moves weights in and out, which is the same work on both paths.
 pytestmark = pytest.mark.only(path="fused")
@@ -84,6 +84,39 @@ def test_a_checkpoint_predicts_with_the_average_and_resumes_from_the_training_we
     assert_close([model.predict_on_batch(x)], [predict(expected[0], x)])
     fit(model, x, y, epochs=2, callbacks=[ko.callbacks.UseAverage()])
     assert_close(model.weights, expected[2])
+
+
+def test_a_checkpoint_by_batches_sees_the_average_only_beside_the_callback(tmp_path):
+    path, (x, y) = tmp_path / "model.keras", make_data()
+    model, checkpoint = make_model(nest(ours)), keras.callbacks.ModelCheckpoint(path, save_freq=4)
+    for others in ([ko.callbacks.UseAverage()], []):
+        fit(model, x, y, callbacks=[checkpoint, *others])
+        assert_close(keras.saving.load_model(path, compile=False).weights, model.weights)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_carry_state_goes_on_from_the_training_weights(dtype):
+    models, (x, y) = [make_model(nest(ours), dtype) for _ in range(2)], make_data()
+    for model in models:
+        fit(model, x, y, callbacks=[ko.callbacks.UseAverage()])
+    unbroken, carried = models
+    new = nest(ours)
+    ko.carry_state(carried.optimizer, new, carried.trainable_variables)
+    assert_same(carried.weights, unbroken.weights)
+    carried.compile(optimizer=new, loss="mse")
+    for model in models:
+        fit(model, x, y, callbacks=[ko.callbacks.UseAverage()])
+    assert_same(carried.weights, unbroken.weights)
+
+
+def test_the_memory_report_counts_the_parked_training_weights(tmp_path):
+    model = make_model(nest(ours), "bfloat16")
+    fit(model, *make_data(), callbacks=[ko.callbacks.UseAverage()])
+    model.save(tmp_path / "model.keras")
+    for each in (model, keras.saving.load_model(tmp_path / "model.keras")):
+        assert ko.memory_report(each.optimizer)["parked weights"] == 2 * model.count_params()
+        each.optimizer.assign_average()
+        assert "parked weights" not in ko.memory_report(each.optimizer)
 
 
 @pytest.mark.parametrize("position", [0, 1])

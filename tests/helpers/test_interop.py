@@ -223,6 +223,20 @@ def test_a_checkpoint_needs_a_fused_adam_and_a_transpose_that_matches():
         ko.interop.load_torch_state(adamw(), state, variables, transpose="kernel")
 
 
+def test_a_convolution_in_torchs_layout_is_refused_with_the_way_out():
+    entry = dict.fromkeys(("exp_avg", "exp_avg_sq"), np.ones((4, 2, 3)))
+    state = {"state": {0: entry}, "param_groups": [{"params": [0]}]}
+    kernel = variable(np.ones((3, 2, 4)), name="kernel")
+    for transpose, message in ((None, "Permute"), ("kernel", "matrices only")):
+        with pytest.raises(ValueError, match=message):
+            ko.interop.load_torch_state(adamw(), state, [kernel], transpose)
+
+
+def test_carry_state_names_an_argument_that_is_no_optimizer():
+    with pytest.raises(ValueError, match="`old_optimizer` must be an optimizer"):
+        ko.carry_state(None, adamw(), make_variables())
+
+
 def unfreeze_after(count, nest, dtype="float32"):
     """Train the second variable alone, then both; also give the steps as one run sees them."""
     steps = [[None, head] for _, head in gradients(count)] + gradients(6, start=count + 1)

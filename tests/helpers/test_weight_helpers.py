@@ -65,6 +65,24 @@ def test_refreshed_statistics_do_not_depend_on_the_batches_or_the_old_values():
     assert_close(statistics(model), statistics_of_data(model, x))
 
 
+@pytest.mark.parametrize("with_targets", [False, True])
+def test_refreshing_takes_a_list_of_batches(with_targets):
+    model, (x, y) = normalized_model(0), make_data(2)
+    batches = list(zip(np.split(x, 2), np.split(y, 2), strict=True))
+    ko.refresh_batch_norm(model, batches if with_targets else np.split(x, 2))
+    assert_close(statistics(model), statistics_of_data(model, x))
+
+
+def test_refreshing_takes_a_list_with_an_array_for_each_input():
+    inner, (x, y) = normalized_model(0), make_data(2)
+    inputs = [keras.Input((3,)), keras.Input((3,))]
+    model = keras.Model(inputs, inner(inputs[0] + inputs[1]))
+    ko.refresh_batch_norm(model, [x, y[:, :3]], batch_size=float(BATCH))
+    assert_close(statistics(inner), statistics_of_data(inner, x + y[:, :3]))
+    with pytest.raises(ValueError, match=r"one length.*\[8, 16\]"):
+        ko.refresh_batch_norm(model, [x[:BATCH], x])
+
+
 def test_refreshing_reaches_layers_of_nested_models():
     inner, x = normalized_model(0), make_data()[0]
     ko.refresh_batch_norm(keras.Sequential([keras.Input((3,)), inner]), x)
@@ -89,6 +107,11 @@ def test_the_target_follows_weights_and_statistics():
         expected = blend(expected, goal, 0.1)
         assert_close(target.weights, expected)
     assert_same(online.weights, goal)
+
+
+def test_lists_of_weights_are_refused_in_place_of_models():
+    with pytest.raises(ValueError, match="two built models"):
+        ko.TargetNetwork(make_model().weights, make_model().weights)
 
 
 def test_the_target_moves_once_in_every_few_calls():
