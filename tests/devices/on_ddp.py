@@ -77,6 +77,16 @@ def test_fit_equals_one_device(nesting, path, tmp_path):
     assert BATCH < max(sizes) < ROWS
 
 
+def test_the_manuals_loop_equals_one_device():
+    (x, y), alone = training.batches(1), training.OneDevice().compiled(training.ours)
+    training.OneDevice().fit(alone, x, y)
+    names = {"model": training.new_model(), "optimizer": training.ours(), "torch": torch}
+    names |= {"batches": [(own_half(x), own_half(y))], "loss": keras.losses.MeanSquaredError()}
+    with two_processes():
+        training.run_from_the_manual("DistributedDataParallel", **names)
+    assert_close(names["model"].weights, alone.weights)
+
+
 def bare_stock():
     return keras.optimizers.SGD(0.1, momentum=0.5, global_clipnorm=0.05)
 

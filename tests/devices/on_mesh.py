@@ -204,3 +204,11 @@ def test_a_bad_id_on_one_device_warns_and_reads_zeros():
         with pytest.warns(RuntimeWarning, match="Id 8 is out of range"):
             rows = model.predict(np.array([0, 7, 3, 8]), batch_size=4, verbose=0)
     assert_same([rows[:, 0]], [np.array([1.0, 1.0, 1.0, 0.0])])
+
+
+def test_the_manuals_example_splits_the_tables():
+    try:
+        model = training.run_from_the_manual("ModelParallel")["model"]
+    finally:
+        keras.distribution.set_distribution(None)
+    assert model.get_layer("table").embeddings.value.addressable_shards[0].data.shape[0] == ROWS / 2

@@ -35,6 +35,11 @@ def test_fit_equals_one_device(nesting, path, tmp_path):
         training.check_all(Mirrored(), nesting, expected, tmp_path)
 
 
+def test_the_manuals_example_trains():
+    model = training.run_from_the_manual("strategy.scope()", tf=tf)["model"]
+    assert int(model.optimizer.iterations) == 1
+
+
 def new_table(dtype="float32"):
     table = ko.layers.SparseEmbedding(16, 4, combiner="sum", dtype=dtype)
     table.build()

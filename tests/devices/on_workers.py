@@ -27,16 +27,8 @@ os.environ["TF_CONFIG"] = json.dumps(
 pytestmark = stays_sparse
 
 
-class Strategy(tf.distribute.MultiWorkerMirroredStrategy):
-    """As in docs/devices.md: `fit` reduces whole batches, and scalars along an axis."""
-
-    def reduce(self, reduce_op, value, axis):
-        reduce = super().reduce
-        return tf.nest.map_structure(lambda part: reduce(reduce_op, part, None), value)
-
-
 class Workers(training.OneDevice):
-    strategy = Strategy()
+    strategy = training.run_from_the_manual("class Strategy", tf=tf)["Strategy"]()
 
     def scope(self):
         return self.strategy.scope()

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 import warnings
 
 import keras
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 
 import keras_opt as ko
-from tests.support import assert_close, assert_same, reference_path, snapshot
+from tests.support import ROOT, assert_close, assert_same, reference_path, snapshot
 
 ROWS, WIDTH, BAG, BATCH, STEPS = 4096, 8, 3, 32, 4
 SHARED_ID = 7
@@ -69,6 +70,16 @@ def seeded(model, seed):
     for variable in model.weights:
         variable.assign(random.normal(0, 0.3, variable.shape).astype("float32"))
     return model
+
+
+def run_from_the_manual(telltale, **names):
+    """Runs the block of docs/devices.md that holds `telltale`, and returns what it defines."""
+    blocks = re.findall(r"```py\n(.*?)```", (ROOT / "docs/devices.md").read_text(), re.DOTALL)
+    (block,) = (block for block in blocks if telltale in block)
+    x, y = batches(1)
+    names = {"keras": keras, "ko": ko, "make_model": new_model, "x": x, "y": y, **names}
+    exec(block, names)
+    return names
 
 
 class OneDevice:
