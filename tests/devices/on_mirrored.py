@@ -37,7 +37,7 @@ def test_fit_equals_one_device(nesting, path, tmp_path):
 
 def test_the_manuals_example_trains():
     model = training.run_from_the_manual("strategy.scope()", tf=tf)["model"]
-    assert int(model.optimizer.iterations) == 1
+    assert model.optimizer.iterations.numpy() == 1
 
 
 def new_table(dtype="float32"):

@@ -27,8 +27,11 @@ os.environ["TF_CONFIG"] = json.dumps(
 pytestmark = stays_sparse
 
 
+Strategy = training.run_from_the_manual("class Strategy", tf=tf)["Strategy"]
+
+
 class Workers(training.OneDevice):
-    strategy = training.run_from_the_manual("class Strategy", tf=tf)["Strategy"]()
+    strategy = Strategy()
 
     def scope(self):
         return self.strategy.scope()
