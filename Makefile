@@ -7,7 +7,7 @@ NATIVE_SOURCES = $(wildcard custom_ops/*/*.cc custom_ops/*/*.h custom_ops/*/*.cu
 
 export TF_CPP_MIN_LOG_LEVEL ?= 3
 
-.PHONY: setup kernels demo test lint format native-test bench $(SUITES)
+.PHONY: setup kernels demo test lint format native-test docs bench $(SUITES)
 
 setup: .venv/ready
 
@@ -51,6 +51,9 @@ format: setup
 
 native-test:
 	$(MAKE) -C custom_ops/tests
+
+docs: setup
+	KERAS_BACKEND=torch $(BIN)/python docs/make_reference.py
 
 bench: kernels .venv/peers-ready
 	$(BIN)/python -m benchmarks.run $(ARGS)

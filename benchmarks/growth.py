@@ -7,15 +7,14 @@ variables  microseconds for each variable to build the whole stack, to take its 
 steps      resident bytes after 2,000 steps of the whole stack and after 20,000 more. Needs Linux.
 """
 
-import argparse
 import gc
-import json
 import statistics
 import time
 from collections.abc import Callable
 
 import keras
 
+from benchmarks import command
 from benchmarks.keras_steps import keras_step, our_optimizer, step_of, weights_and_gradients
 from benchmarks.memory import resident_bytes
 from benchmarks.timing import OtherLoad
@@ -58,14 +57,5 @@ def measure_steps() -> dict[str, float]:
     return {"early": resident_after(2000), "late": resident_after(20_000)}
 
 
-def main() -> None:
-    subjects = {"variables": measure_variables, "steps": measure_steps}
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("subject", choices=subjects)
-    print(json.dumps(subjects[parser.parse_args().subject]()))
-
-
 if __name__ == "__main__":
-    main()
+    command.run(__doc__, variables=measure_variables, steps=measure_steps)

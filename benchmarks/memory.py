@@ -7,9 +7,7 @@ table  the peak that the first `fit` adds once a table of 10M x 64 is made, comp
        optimizer state included; and the state that RowwiseAdagrad keeps for each row
 """
 
-import argparse
 import gc
-import json
 import math
 import re
 from collections.abc import Callable, Iterable
@@ -19,6 +17,7 @@ import keras
 import numpy as np
 
 import keras_opt as ko
+from benchmarks import command
 from benchmarks.embedding_models import Workload, our_model
 from benchmarks.keras_steps import WORKS, keras_step, our_optimizer
 
@@ -77,14 +76,5 @@ def measure_table() -> dict[str, float]:
     }
 
 
-def main() -> None:
-    subjects = {"dense": measure_dense, "table": measure_table}
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("subject", choices=subjects)
-    print(json.dumps(subjects[parser.parse_args().subject]()))
-
-
 if __name__ == "__main__":
-    main()
+    command.run(__doc__, dense=measure_dense, table=measure_table)

@@ -9,8 +9,6 @@ first_step  seconds from `compile` to the end of the first step, each in a new p
 The model comes from the Hugging Face hub through keras-hub, and the text ships with Python.
 """
 
-import argparse
-import json
 import multiprocessing
 import statistics
 import time
@@ -24,6 +22,7 @@ from keras.optimizers import Optimizer
 from tokenizers import Tokenizer
 
 import keras_opt as ko
+from benchmarks import command
 from benchmarks.fit_steps import fit_sampler
 from benchmarks.timing import OtherLoad, interleave
 
@@ -112,14 +111,5 @@ def measure_first_step() -> dict[str, float]:
     return {**medians, "other_load": load.cores()}
 
 
-def main() -> None:
-    subjects = {"quality": measure_quality, "step": measure_step, "first_step": measure_first_step}
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("subject", choices=subjects)
-    print(json.dumps(subjects[parser.parse_args().subject]()))
-
-
 if __name__ == "__main__":
-    main()
+    command.run(__doc__, quality=measure_quality, step=measure_step, first_step=measure_first_step)

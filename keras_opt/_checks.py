@@ -1,12 +1,49 @@
 """Argument checks. Each returns the value as a plain Python one, or raises ValueError."""
 
+import inspect
 import math
 import numbers
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+
+# What other libraries call each of our arguments.
+_OTHER_NAMES = {
+    "learning_rate": ("lr",),
+    "beta_1": ("betas", "beta1", "b1"),
+    "beta_2": ("betas", "beta2", "b2"),
+    "epsilon": ("eps",),
+    "weight_decay": ("decay",),
+    "global_clipnorm": ("max_grad_norm",),
+    "state_dtype": ("mu_dtype", "exp_avg_dtype"),
+    "k": ("sync_period",),
+    "alpha": ("slow_step_size",),
+    "decay": ("average_decay", "ema_momentum", "momentum"),
+    "warmup": ("dynamic_decay",),
+    "every": ("average_period",),
+    "start_step": ("start_averaging",),
+    "init_scale": ("initial_scale",),
+    "scale_window": ("dynamic_growth_steps", "growth_interval"),
+    "momentum": ("step_ema_coef",),
+    "coef_ema": ("step_ema_coef",),
+}
+
+
+def no_others(optimizer: Any, unknown: Mapping[str, Any], advice: str) -> None:
+    """Refuses `unknown` arguments. `advice` is for one that is no other name for one of ours."""
+    for key, value in unknown.items():
+        classes = (c for c in type(optimizer).__mro__ if c.__module__.startswith("keras_opt."))
+        constructors = filter(None, (vars(c).get("__init__") for c in classes))
+        own = {name for init in constructors for name in inspect.signature(init).parameters}
+        meant = [name for name, others in _OTHER_NAMES.items() if key in others and name in own]
+        hint = f"Use {' and '.join(meant)}." if meant else advice
+        if key == "decay" and meant:  # in old Keras it lowered the learning rate
+            hint = "Use weight_decay, or a schedule as learning_rate."
+        raise ValueError(
+            f"{optimizer._kind} has no argument `{key}`. Received: {key}={value!r}. {hint}"
+        )
 
 
 def _refuse(name: str, expected: str, value: Any) -> ValueError:

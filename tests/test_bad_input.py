@@ -129,21 +129,24 @@ def test_only_one_kind_of_clipping_is_taken():
 
 @once
 @pytest.mark.parametrize(
-    ("name", "argument"),
+    ("name", "argument", "hint"),
     [
-        ("FusedAdam", "lr"),
-        ("FusedAdam", "betas"),
-        ("FusedAdam", "eps"),
-        ("FusedAdam", "decay"),  # Keras only warns about this one.
-        ("Lookahead", "sync_period"),
-        ("ExponentialAverage", "momentum"),
-        ("StochasticWeightAverage", "swa_lr"),
-        ("ModelAverage", "parameters"),
-        ("FP16Optimizer", "initial_scale"),
+        ("FusedAdam", "lr", "Use learning_rate"),
+        ("FusedAdam", "betas", "Use beta_1 and beta_2"),
+        ("FusedAdam", "eps", "Use epsilon"),
+        ("FusedAdam", "decay", "or a schedule"),  # Keras only warns about this one.
+        ("RowwiseAdagrad", "betas", "Leave it out"),
+        ("EnsembleRowwiseAdagrad", "step_ema_coef", "Use momentum"),
+        ("Lookahead", "sync_period", "Use k"),
+        ("Lookahead", "lr", "the optimizer inside it"),
+        ("ExponentialAverage", "momentum", "Use decay"),
+        ("StochasticWeightAverage", "swa_lr", "the optimizer inside it"),
+        ("ModelAverage", "parameters", "the optimizer inside it"),
+        ("FP16Optimizer", "initial_scale", "Use init_scale"),
     ],
 )
-def test_the_argument_names_of_other_libraries_are_refused(name, argument):
-    with pytest.raises(ValueError, match=rf"\b{argument}\b"):
+def test_the_argument_names_of_other_libraries_are_refused(name, argument, hint):
+    with pytest.raises(ValueError, match=rf"\b{argument}\b.*{hint}"):
         construct(name, **{argument: 0.5})
 
 

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import keras
-
 from keras_opt import _keras
 from keras_opt._backend import ops, tensors
 from keras_opt._core import formats
@@ -40,9 +38,10 @@ class Average:
 
     def is_shown(self) -> bool:
         if self._parked is not None and not self.latch.is_armed:
+            # Before the first sample, the training weights themselves are shown.
             is_untouched = self._clock() == self._parked_at and all(
-                value is None or _shows(tensors.read(member.variable), value)
-                for member, value in self._values()
+                _shows(member, tensors.as_tensor(self._parked[i]) if value is None else value)
+                for i, (member, value) in enumerate(self._values())
             )
             if not is_untouched:
                 self._parked = None
@@ -93,6 +92,6 @@ def current(member: Member) -> Tensor:
     return formats.checked_master(tensors.read(member.master), weights)
 
 
-def _shows(weights: Tensor, average: Tensor) -> bool:
-    rounded = ops.cast(average, keras.backend.standardize_dtype(weights.dtype))
+def _shows(member: Member, value: Tensor) -> bool:
+    weights, rounded = tensors.read(member.variable), ops.cast(value, member.dtype)
     return not bool(ops.any((weights != rounded) & (rounded == rounded)))

@@ -20,19 +20,6 @@ from keras_opt._core.plan import Chain
 from keras_opt._core.scalars import Flag, Scalar, both, dtype_of, is_known, select, value_of
 from keras_opt._keras import Variable
 
-# Other libraries' names for our arguments.
-_OUR_NAME_FOR = {
-    "lr": "learning_rate",
-    "betas": "beta_1 and beta_2",
-    "beta1": "beta_1",
-    "beta2": "beta_2",
-    "b1": "beta_1",
-    "b2": "beta_2",
-    "eps": "epsilon",
-    "decay": "weight_decay, or a schedule as learning_rate",
-    "max_grad_norm": "global_clipnorm",
-}
-
 
 @dataclasses.dataclass
 class RuleState:
@@ -65,11 +52,7 @@ class Rule(Level):
         name: str | None = None,
         **unknown: Any,
     ) -> None:
-        for key, value in unknown.items():
-            hint = f"Use {_OUR_NAME_FOR[key]}." if key in _OUR_NAME_FOR else "Leave it out."
-            raise ValueError(
-                f"{self._kind} has no argument `{key}`. Received: {key}={value!r}. {hint}"
-            )
+        _checks.no_others(self, unknown, "Leave it out.")
         frequency, accumulated = ema_overwrite_frequency, gradient_accumulation_steps
         if frequency is not None:
             frequency = _checks.integer("ema_overwrite_frequency", frequency)

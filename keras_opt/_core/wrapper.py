@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import keras
 
-from keras_opt import _keras
+from keras_opt import _checks, _keras
 from keras_opt._backend import ops, tensors
 from keras_opt._core.optimizer import KerasOptimizer, Level
 from keras_opt._core.passes import Action, Controls, Member, Stage
@@ -32,11 +32,12 @@ class Holder(Level):
     """Shares its variables out among the optimizers inside it."""
 
     def __init__(self, inner: dict[str, Any], name: str | None, refused: dict[str, Any]) -> None:
-        for key, value in refused.items():
-            raise ValueError(
-                f"{self._kind} has no argument `{key}`. Received: {key}={value!r}. The learning "
-                "rate, clipping, decay and accumulation are arguments of the optimizer inside it."
-            )
+        _checks.no_others(
+            self,
+            refused,
+            "The learning rate, clipping, decay and accumulation are arguments of the optimizer "
+            "inside it.",
+        )
         for key, optimizer in inner.items():
             if not isinstance(optimizer, KerasOptimizer):
                 raise ValueError(

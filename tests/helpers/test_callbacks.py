@@ -158,3 +158,13 @@ def test_an_optimizer_with_no_average_is_refused_before_training(make_optimizer)
     with pytest.raises(ValueError, match="ExponentialAverage"):
         fit(model, *make_data(), callbacks=[ko.callbacks.UseAverage()])
     assert number(model.optimizer.iterations) == 0
+
+
+def test_weights_that_are_set_before_the_first_sample_are_trained_on():
+    x, y = make_data()
+    model = make_model(ko.StochasticWeightAverage(ko.FusedAdam(0.0), start_step=100))
+    fit(model, x, y, callbacks=[ko.callbacks.UseAverage()])
+    ones = [np.ones_like(weight) for weight in model.get_weights()]
+    model.set_weights(ones)
+    fit(model, x, y, callbacks=[ko.callbacks.UseAverage()])
+    assert_same(model.weights, ones)
