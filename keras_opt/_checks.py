@@ -34,7 +34,7 @@ _OTHER_NAMES = {
 def no_others(optimizer: Any, unknown: Mapping[str, Any], advice: str) -> None:
     """Refuses `unknown` arguments. `advice` is for one that is no other name for one of ours."""
     for key, value in unknown.items():
-        classes = (c for c in type(optimizer).__mro__ if c.__module__.startswith("keras_opt."))
+        classes = (c for c in type(optimizer).__mro__ if c.__module__.startswith("keras_opt"))
         constructors = filter(None, (vars(c).get("__init__") for c in classes))
         own = {name for init in constructors for name in inspect.signature(init).parameters}
         meant = [name for name, others in _OTHER_NAMES.items() if key in others and name in own]
