@@ -1,7 +1,12 @@
-"""Compiles the native libraries into the wheel. What cannot be built now is built on first use."""
+"""Compiles the native libraries into the wheel.
+
+What cannot be built now is built on first use. With KERAS_OPT_RELEASE=1 it is an error instead.
+"""
 
 import importlib.util
 import os
+import platform
+import re
 import sys
 import sysconfig
 import tempfile
@@ -23,32 +28,53 @@ def _load_compiler(root: Path) -> Any:
     return module
 
 
+def _platform_tag(libraries: list[Path], is_release: bool) -> str:
+    """A release names the glibc that it needs, so that pip on an older system passes it over."""
+    if is_release and platform.libc_ver()[0] == "glibc":
+        content = b"".join(path.read_bytes() for path in libraries)
+        newest = max(17, *map(int, re.findall(rb"\0GLIBC_2\.(\d+)", content)))
+        return f"manylinux_2_{newest}_{platform.machine()}"
+    return re.sub(r"[-.]", "_", sysconfig.get_platform())
+
+
 class NativeLibraries(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         self._folder = tempfile.TemporaryDirectory()
         if version == "editable":
             return  # a checkout builds on first use, and so follows its sources
         compiler = _load_compiler(Path(self.root))
+        is_release = os.environ.get("KERAS_OPT_RELEASE") == "1"
         included = build_data["force_include"]
         for source in compiler.SOURCES.glob("*/*"):
             if source.parent.name != "tests" and source.suffix in (".h", ".cc", ".cu", ".cuh"):
                 included[str(source)] = f"keras_opt/{source.relative_to(compiler.SOURCES.parent)}"
+        libraries = self._build(compiler, is_release)
+        for path in libraries:
+            included[str(path)] = f"keras_opt/{compiler.PREBUILT.name}/{path.name}"
+        if libraries:
+            # They use no Python API, so one wheel serves every version.
+            tag = f"py3-none-{_platform_tag(libraries, is_release)}"
+            build_data.update(pure_python=False, tag=tag)
+
+    def _build(self, compiler: Any, is_release: bool) -> list[Path]:
         # TensorFlow's binding is left out: it fits only the version that it was built against.
-        wanted = [lambda: compiler.CORE, compiler.torch_binding, compiler.jax_binding]
-        if os.environ.get("KERAS_OPT_BUILD_CUDA") != "0":
-            wanted.append(compiler.cuda_library)
-        for describe in wanted:
+        cpu = (compiler.torch_binding, compiler.jax_binding, lambda: compiler.CORE)
+        is_required = dict.fromkeys(cpu, is_release)
+        if compiler.cuda_choice():
+            is_required[compiler.cuda_library] = True
+        elif compiler.cuda_choice() is None and compiler.has_nvcc():
+            is_required[compiler.cuda_library] = is_release
+        paths = []
+        for describe in is_required:
             try:
                 library = describe()
                 command = compiler.compiler_for(library)
-                path = compiler.build(library, Path(self._folder.name), command)
+                paths.append(compiler.build(library, Path(self._folder.name), command))
             except compiler.BuildError as error:
-                self.app.display_info(f"keras_opt: a library is left for first use: {error}")
-                continue
-            included[str(path)] = f"keras_opt/{compiler.PREBUILT.name}/{path.name}"
-            # The libraries use no Python API, so one wheel serves every version.
-            platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
-            build_data.update(pure_python=False, tag=f"py3-none-{platform}")
+                if is_required[describe]:
+                    self.app.abort(f"keras_opt: the wheel would lack a library: {error}.")
+                self.app.display_info(f"keras_opt: a library is left for first use: {error}.")
+        return paths
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
         self._folder.cleanup()

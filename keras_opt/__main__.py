@@ -1,24 +1,55 @@
-"""`python -m keras_opt` prints which path each rule takes."""
+"""`python -m keras_opt` prints which path each rule takes. `--build` prepares the kernels."""
 
 import argparse
 import sys
 
 from keras_opt import kernel_report
-from keras_opt._backend import kernels
+from keras_opt._backend import compiler, kernels, native, selection
 
 
-def main() -> int:
+def build() -> None:
+    """Leaves nothing for a later process to compile, or raises."""
+    cuda = compiler.cuda_choice()
+    if kernels.mode == "reference":
+        raise compiler.BuildError("KERAS_OPT_KERNELS=reference switches the kernels off. Unset it")
+    if kernels.problem:  # importing the package has tried the core and the binding
+        raise compiler.BuildError(kernels.problem)
+    _check_kept()
+    native.build_ahead()
+    if cuda is not False:
+        try:
+            selection.load_cuda_core()
+        except compiler.BuildError as error:
+            if cuda or compiler.has_nvcc():
+                raise compiler.BuildError(f"{error}, or set KERAS_OPT_BUILD_CUDA=0") from error
+            print(f"Left out: the CUDA library, which only a GPU needs: {error}.")
+    _check_kept()
+    for path in selection.opened:
+        print(f"Ready: {path}")
+
+
+def _check_kept() -> None:
+    """Without a cache to write to, a library is built for one process and then deleted."""
+    if not all(path.exists() for path in selection.opened):
+        raise compiler.BuildError(
+            f"{compiler.cache_folder()} is not writable. Point KERAS_OPT_CACHE at a folder that is"
+        )
+
+
+def main() -> None:
     parser = argparse.ArgumentParser("python -m keras_opt", description="Prints the kernel report.")
     parser.add_argument(
         "--build",
         action="store_true",
-        help="fail unless the kernels of KERAS_BACKEND are built and load",
+        help="first build all that KERAS_BACKEND would compile on first use, or fail",
     )
-    must_load = parser.parse_args().build
-    # Importing the package has built whatever was missing.
+    if parser.parse_args().build:
+        try:
+            build()
+        except compiler.BuildError as error:
+            sys.exit(f"keras_opt cannot build its kernels: {error}.")
     print(kernel_report())
-    return int(must_load and kernels.problem is not None)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

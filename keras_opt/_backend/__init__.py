@@ -9,7 +9,17 @@ Only JAX splits variables over devices. There `shards` works on them one shard a
 
 from typing import TYPE_CHECKING
 
-import keras
+try:
+    import keras
+except ModuleNotFoundError as error:
+    if error.name not in ("tensorflow", "torch", "jax"):
+        raise
+    # Keras takes TensorFlow unless told otherwise, whichever framework is installed.
+    raise ModuleNotFoundError(
+        f"Keras is set to the {error.name!r} backend, which is not installed. Install it, or set "
+        "KERAS_BACKEND to the one that you have: 'tensorflow', 'torch' or 'jax'.",
+        name=error.name,
+    ) from error
 
 from keras_opt._backend.selection import Kernels
 

@@ -8,6 +8,7 @@ import hashlib
 import importlib.util
 import os
 import platform
+import re
 import shlex
 import shutil
 import struct
@@ -45,6 +46,7 @@ class Library:
     include_flags: Sequence[str] = ()
     link_flags: Sequence[str] = ()
     built_for: str = ""  # the framework's version, where its ABI is not stable
+    also_fitting: Sequence[str] = ()  # other values of `built_for` whose builds will do
 
     @property
     def sources(self) -> list[Path]:
@@ -80,7 +82,7 @@ CORE = Library("core", CORE_FLAGS)
 def _package_folder(name: str) -> Path:
     spec = importlib.util.find_spec(name)
     if spec is None or spec.origin is None:
-        raise BuildError(f"{name} is not installed.")
+        raise BuildError(f"{name} is not installed. Install it, and build with no isolation")
     return Path(spec.origin).parent
 
 
@@ -96,7 +98,13 @@ def torch_binding() -> Library:
 
 
 def jax_binding() -> Library:
-    return Library("jax", ("-O2",), (f"-isystem{_package_folder('jaxlib') / 'include'}",))
+    # A handler of the wrong FFI version registers, and then JAX cannot start at all. XLA refuses
+    # any that is newer than itself, and has so far accepted the two versions before its own.
+    headers = _package_folder("jaxlib") / "include"
+    api = (headers / "xla/ffi/api/c_api.h").read_text()
+    major, minor = map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", api))
+    own, *older = (f"XLA FFI {major}.{minor - back}" for back in range(3))
+    return Library("jax", ("-O2",), (f"-isystem{headers}",), built_for=own, also_fitting=older)
 
 
 def tensorflow_binding(
@@ -147,8 +155,9 @@ def cache_folder() -> Path:
 
 def candidates(library: Library) -> Iterator[Path]:
     """Files to try in turn: the wheel's, the cache's, and last a fresh build."""
-    name = library.file_name
-    yield from (path for path in (PREBUILT / name, cache_folder() / name) if _is_whole(path))
+    for version in (library.built_for, *library.also_fitting):
+        name = dataclasses.replace(library, built_for=version).file_name
+        yield from filter(_is_whole, (PREBUILT / name, cache_folder() / name))
     command = compiler_for(library)
     print(f"keras_opt: compiling its {library.name} library, once.", file=sys.stderr, flush=True)
     if _is_writable(cache_folder()):
@@ -203,14 +212,32 @@ def nvcc() -> list[str]:
     return [str(found)]
 
 
+def cuda_choice() -> bool | None:
+    """Whether a wheel or `--build` must hold the CUDA library. None leaves it to finding nvcc."""
+    setting = os.environ.get("KERAS_OPT_BUILD_CUDA", "")
+    if setting not in ("", "0", "1"):
+        raise BuildError(f"KERAS_OPT_BUILD_CUDA must be 0, 1 or unset. Received: {setting!r}")
+    return setting == "1" if setting else None
+
+
+def has_nvcc() -> bool:
+    try:
+        return bool(os.environ.get("NVCC") or nvcc())  # a mistyped NVCC is worth an error
+    except BuildError:
+        return False
+
+
 def compiler_for(library: Library) -> list[str]:
     return nvcc() if library.is_cuda else compiler()
 
 
 def compile_flags(library: Library) -> list[str]:
+    # Assertions quote their file's path, which would put this machine's folders into a wheel.
+    headers = [flag.removeprefix("-isystem") for flag in library.include_flags]
+    folders = [] if library.is_cuda else [SOURCES.parent, *headers]
     common = [
         f"-Xcompiler={flag}" if library.is_cuda and flag.startswith("-f") else flag
-        for flag in _COMMON_FLAGS
+        for flag in (*_COMMON_FLAGS, *(f"-ffile-prefix-map={folder}=." for folder in folders))
     ]
     return [*common, *library.flags, *library.include_flags]
 

@@ -22,6 +22,8 @@ Place = Any  # a device, in a backend's own hashable terms
 _Loaded = TypeVar("_Loaded")
 _SILENCE = "KERAS_OPT_KERNELS=reference selects keras.ops without this message."
 
+opened: list[Path] = []  # the libraries of this process
+
 
 @dataclasses.dataclass(frozen=True)
 class Choice:
@@ -202,11 +204,21 @@ def load_cuda_core() -> ctypes.CDLL:
 def load(library: compiler.Library, open_library: Callable[[Path], _Loaded]) -> _Loaded:
     """Opens the first candidate that works, so a damaged or foreign file is built anew."""
     failure = None
-    for path in compiler.candidates(library):
-        try:
-            return open_library(path)
-        except Exception as error:  # each framework has its own kind
-            failure = error
+    try:
+        for path in compiler.candidates(library):
+            try:
+                result = open_library(path)
+            except Exception as error:  # each framework has its own kind
+                failure = error
+            else:
+                opened.append(path)
+                return result
+    except compiler.BuildError as error:
+        if failure is None:
+            raise
+        raise compiler.BuildError(
+            f"its {library.name} library does not load ({failure}), and to build it anew, {error}"
+        ) from error
     raise compiler.BuildError(
         f"its {library.name} library does not load ({failure}). "
         "Upgrade the framework, or point CXX at the kind of compiler that it was built with"

@@ -34,6 +34,10 @@ def open_library(path: Path) -> None:
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(_handlers[name]), platform="cpu")
 
 
+def build_ahead() -> None:
+    """Builds and opens this backend's libraries that would otherwise wait for their first use."""
+
+
 @functools.cache
 def _open_cuda() -> None:
     selection.load_cuda_core()

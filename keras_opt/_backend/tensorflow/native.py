@@ -53,6 +53,10 @@ def _xla_libraries() -> tuple[ctypes.CDLL, ctypes.CDLL]:
     )
 
 
+def build_ahead() -> None:
+    _open_xla("CPU")
+
+
 @functools.cache
 def _open_xla(kind: str) -> None:
     platform, suffix = (b"Host", "") if kind == "CPU" else (b"CUDA", "_cuda")

@@ -32,6 +32,10 @@ def open_library(path: Path) -> None:
         return None
 
 
+def build_ahead() -> None:
+    pass
+
+
 def device() -> str:
     return keras.ops.zeros(()).device.type
 

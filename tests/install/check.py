@@ -1,0 +1,156 @@
+"""`make install-check`: installs from each source beside each backend alone, and trains there."""
+
+import argparse
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+import zipfile
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+BACKENDS = ("jax", "torch", "tensorflow")
+TRAIN = Path(__file__).with_name("train.py")
+# An empty PATH hides every compiler.
+NO_COMPILER = {"PATH": os.devnull, "CXX": "", "NVCC": "", "CUDA_HOME": ""}
+
+
+def require(condition, complaint):
+    if not condition:
+        sys.exit(f"install-check failed: {complaint}")
+
+
+def run(*command, error=None, **options):
+    """The command's output. It must succeed, or else fail with `error` in that output."""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    done = subprocess.run(command, **pipes, **options)
+    as_expected = done.returncode and error in done.stdout if error else not done.returncode
+    expected = f"fail with {error!r}" if error else "succeed"
+    require(as_expected, f"{' '.join(map(str, command))} should {expected}:\n{done.stdout}")
+    return done.stdout
+
+
+class User:
+    """Someone with one framework, a home of their own, and none of our settings."""
+
+    def __init__(self, backend, venv, home):
+        self.backend, self.venv, self.home = backend, venv, home
+        self.cache = home / ".cache" / "keras_opt"
+        home.mkdir()
+        if not venv.exists():
+            run(sys.executable, "-m", "venv", venv)
+
+    def python(self, *arguments, error=None, **settings):
+        ours = ("KERAS_", "PYTHON", "XDG_CACHE_HOME")
+        inherited = {
+            name: value
+            for name, value in os.environ.items()
+            if name == "KERAS_OPT_BUILD_CUDA" or not name.startswith(ours)
+        }
+        environment = {**inherited, "HOME": self.home, "KERAS_BACKEND": self.backend, **settings}
+        return run(
+            self.venv / "bin/python", *arguments, error=error, env=environment, cwd=self.home
+        )
+
+    def install(self, url, pip_cache):
+        wanted = [f"keras_opt[{self.backend}] @ {url}"]
+        if (self.backend, sys.platform, platform.machine()) == ("tensorflow", "linux", "x86_64"):
+            wanted = [f"keras_opt @ {url}", "tensorflow-cpu"]  # the extra's is far larger
+        # pip keeps its own home, for its settings. The release has already built CUDA.
+        settings = {"HOME": Path.home(), "KERAS_OPT_BUILD_CUDA": "0"}
+        self.python("-m", "pip", "uninstall", "--yes", "keras_opt", **settings)
+        # With the cache, pip compiles each source once for all three backends.
+        options = ("--constraint", ROOT / "requirements-dev.txt", "--cache-dir", pip_cache)
+        self.python("-m", "pip", "install", *options, *wanted, **settings)
+        shutil.rmtree(self.cache, ignore_errors=True)
+
+
+def from_the_wheel(user):
+    """The release needs a compiler only for TensorFlow."""
+    if user.backend == "tensorflow":
+        user.python(TRAIN)
+        return
+    user.python(TRAIN, **NO_COMPILER)
+    require(not user.cache.exists(), "the release wheel compiled something")
+    user.python("-m", "keras_opt", KERAS_BACKEND="", error="set KERAS_BACKEND")
+
+
+def from_the_sdist(user):
+    """The first import builds the binding. Where it cannot, the script must notice."""
+    output = user.python(TRAIN, error="fell back to keras.ops", **NO_COMPILER)
+    require("Install g++" in output, f"the fallback came without its warning:\n{output}")
+    user.python(TRAIN)
+
+
+def from_git(user):
+    """A container image: `--build`, and from then on no compiler and no writing."""
+    # The CUDA library is slow to build, and the same for all backends.
+    cuda = {} if user.backend == BACKENDS[0] else {"KERAS_OPT_BUILD_CUDA": "0"}
+    built = ready(user.python("-m", "keras_opt", "--build", **cuda))
+    written = user.cache.stat().st_mtime_ns  # as root writes despite the mode
+    user.cache.chmod(0o555)
+    found = ready(user.python("-m", "keras_opt", "--build", **cuda, **NO_COMPILER))
+    require(found == built, f"--build left {built}, but a later process finds {found}")
+    # torch.compile needs a compiler for its own code.
+    user.python(TRAIN, *["--jit-compile"] * (user.backend != "torch"), **NO_COMPILER)
+    require(user.cache.stat().st_mtime_ns == written, "a run after --build wrote to the cache")
+    user.cache.chmod(0o755)
+    return f"--build left {', '.join(sorted(Path(line).name.split('-')[0] for line in built))}"
+
+
+def ready(output):
+    return [line for line in output.splitlines() if line.startswith("Ready: ")]
+
+
+def check_release(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        for name in archive.namelist():
+            content = archive.read(name)
+            for folder in (ROOT, Path(sys.prefix), Path(tempfile.gettempdir())):
+                if name.endswith(".so") and os.fsencode(f"{folder}/") in content:
+                    require(False, f"{name} holds a path under {folder}")
+
+
+def repository_url(folder):
+    """A repository of the working tree, so that what is not yet committed is checked too."""
+    names = run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=ROOT)
+    for name in names.split("\0"):
+        if (ROOT / name).is_file():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, folder / name)
+    git = ("git", "-c", "user.name=check", "-c", "user.email=", "-c", "commit.gpgsign=false")
+    for command in (["init"], ["add", "."], ["commit", "--message=Snapshot"]):
+        run(*git, *command, cwd=folder)
+    return f"git+{folder.as_uri()}@{run('git', 'rev-parse', 'HEAD', cwd=folder).strip()}"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=BACKENDS)
+    parser.add_argument("--venvs", type=Path, help="keep the environments here, for the next run")
+    options = parser.parse_args()
+    (wheel,), (sdist,) = ROOT.glob("dist/*.whl"), ROOT.glob("dist/*.tar.gz")
+    check_release(wheel)
+    with tempfile.TemporaryDirectory(prefix="keras_opt-") as folder:
+        scratch = Path(folder)
+        stories = {
+            from_the_wheel: wheel.as_uri(),
+            from_the_sdist: sdist.as_uri(),
+            from_git: repository_url(scratch / "repository"),
+        }
+        for backend in options.backends:
+            venv = (options.venvs or scratch).resolve() / f"venv-{backend}"
+            user = User(backend, venv, scratch / f"home of {backend}")
+            for story, url in stories.items():
+                start = time.monotonic()
+                user.install(url, scratch / "pip")
+                note = story(user)
+                line = f"{backend} {story.__name__.replace('_', ' ')}: fused"
+                print(f"{line}, {time.monotonic() - start:.0f} s. {note or ''}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,45 @@
+"""A new user's first script, which fails unless the kernels did the work.
+
+It runs in an environment of its own, so it imports nothing from the tests.
+"""
+
+import importlib.util
+import sys
+from pathlib import Path
+
+import keras
+import numpy as np
+
+import keras_opt as ko
+from keras_opt._core import reference
+
+
+def check_environment():
+    home = Path(ko.__file__).parent
+    assert home.is_relative_to(sys.prefix), f"keras_opt comes from {home}"
+    assert (home / "py.typed").is_file(), "py.typed is not shipped"
+    present = [name for name in ("tensorflow", "torch", "jax") if importlib.util.find_spec(name)]
+    assert present == [keras.backend.backend()], f"these frameworks are installed: {present}"
+
+
+def refuse(*args, **kwargs):
+    raise AssertionError("the step fell back to keras.ops")
+
+
+def train(jit_compile):
+    keras.utils.set_random_seed(0)
+    ids = np.random.randint(0, 20, (128,))
+    targets = (ids % 2).astype("float32")
+    layers = [ko.layers.SparseEmbedding(20, 4), keras.layers.Dense(1)]
+    model = keras.Sequential([keras.Input((), dtype="int32"), *layers])
+    rules = ko.SparseDense(ko.RowwiseAdagrad(0.2), ko.FusedAdam(0.02, global_clipnorm=1.0))
+    model.compile(ko.ExponentialAverage(rules, decay=0.9), "mse", jit_compile=jit_compile)
+    losses = model.fit(ids, targets, epochs=8, verbose=0).history["loss"]
+    assert losses[-1] < losses[0] / 10, f"it does not learn: {losses}"
+    assert jit_compile == "auto" or model.jit_compile, "Keras turned compilation off"
+
+
+if __name__ == "__main__":
+    reference.measure = reference.update = refuse
+    train(jit_compile=True if "--jit-compile" in sys.argv else "auto")
+    check_environment()
