@@ -85,7 +85,7 @@ def test_importing_loads_no_other_framework_and_warns_of_nothing():
 
 @pytest.mark.once
 def test_the_module_prints_the_report():
-    output = start("-m", "keras_opt", "--build").communicate()[0]
+    output = start("-m", "keras_opt").communicate()[0]
     assert "FusedAdam: fused (JAX FFI call" in output
 
 

@@ -31,6 +31,9 @@ SOURCES = next(
 # multiply-adds, every instruction set gives the same bits.
 CORE_FLAGS = ("-O3", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off")
 _COMMON_FLAGS = ("-std=c++17", "-fPIC", "-fvisibility=hidden", "-DNDEBUG")
+# Whatever the compiler's default: a wheel, an image or a cache may be used on another processor.
+# The core chooses its wider instructions when it runs.
+_BASELINE = ("-march=x86-64",) if platform.machine() == "x86_64" else ()
 _SYMBOLS_FOUND_AT_LOAD = ("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ()
 
 
@@ -170,10 +173,11 @@ def candidates(library: Library) -> Iterator[Path]:
 
 def _is_whole(path: Path) -> bool:
     """Loading an ELF file that was cut short would crash the process rather than fail."""
-    if not path.is_file():
+    try:
+        with path.open("rb") as file:
+            header = file.read(64)
+    except OSError:  # missing, or in another user's home
         return False
-    with path.open("rb") as file:
-        header = file.read(64)
     if not header.startswith(b"\x7fELF\x02") or len(header) < 64:
         return True  # the loader judges it
     table, entry_size, entries = struct.unpack("=40xQ10xHH2x", header)
@@ -232,14 +236,14 @@ def compiler_for(library: Library) -> list[str]:
 
 
 def compile_flags(library: Library) -> list[str]:
-    # Assertions quote their file's path, which would put this machine's folders into a wheel.
-    headers = [flag.removeprefix("-isystem") for flag in library.include_flags]
-    folders = [] if library.is_cuda else [SOURCES.parent, *headers]
-    common = [
-        f"-Xcompiler={flag}" if library.is_cuda and flag.startswith("-f") else flag
-        for flag in (*_COMMON_FLAGS, *(f"-ffile-prefix-map={folder}=." for folder in folders))
-    ]
-    return [*common, *library.flags, *library.include_flags]
+    # Assertions quote their file's path, which would put the builder's folders into a wheel.
+    folders = [SOURCES.parent, *(f[8:] for f in library.include_flags if f.startswith("-isystem"))]
+    host = [*_COMMON_FLAGS, *_BASELINE]
+    if library.is_cuda:
+        host = [f"-Xcompiler={flag}" if flag.startswith(("-f", "-m")) else flag for flag in host]
+    else:
+        host += [f"-ffile-prefix-map={folder}=." for folder in folders]
+    return [*host, *library.flags, *library.include_flags]
 
 
 def build(library: Library, folder: Path, command: Sequence[str]) -> Path:

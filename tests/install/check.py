@@ -3,6 +3,7 @@
 import argparse
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -16,6 +17,8 @@ BACKENDS = ("jax", "torch", "tensorflow")
 TRAIN = Path(__file__).with_name("train.py")
 # An empty PATH hides every compiler.
 NO_COMPILER = {"PATH": os.devnull, "CXX": "", "NVCC": "", "CUDA_HOME": ""}
+# The functions of custom_ops/core/cpu.h that run only on a processor that has their instructions.
+DISPATCHED = re.compile("run_avx2|run_avx512|F16c")
 
 
 def require(condition, complaint):
@@ -98,20 +101,36 @@ def from_git(user):
     user.python(TRAIN, *["--jit-compile"] * (user.backend != "torch"), **NO_COMPILER)
     require(user.cache.stat().st_mtime_ns == written, "a run after --build wrote to the cache")
     user.cache.chmod(0o755)
-    return f"--build left {', '.join(sorted(Path(line).name.split('-')[0] for line in built))}"
+    names = sorted(path.name.split("-")[0] for path in built)
+    if cuda == {} and shutil.which("nvcc") and os.environ.get("KERAS_OPT_BUILD_CUDA") != "0":
+        require("cuda" in names, "--build left out the CUDA library, although nvcc is there")
+    return f"--build left {', '.join(names)}"
 
 
 def ready(output):
-    return [line for line in output.splitlines() if line.startswith("Ready: ")]
+    return [Path(path) for path in re.findall(r"^Ready: (.*)$", output, re.MULTILINE)]
 
 
-def check_release(wheel):
+def check_release(wheel, scratch):
+    """Its libraries owe nothing to the machine that built them."""
     with zipfile.ZipFile(wheel) as archive:
-        for name in archive.namelist():
-            content = archive.read(name)
-            for folder in (ROOT, Path(sys.prefix), Path(tempfile.gettempdir())):
-                if name.endswith(".so") and os.fsencode(f"{folder}/") in content:
-                    require(False, f"{name} holds a path under {folder}")
+        names = [name for name in archive.namelist() if name.endswith(".so")]
+        libraries = [Path(archive.extract(name, scratch)) for name in names]
+    for library in libraries:
+        for folder in (ROOT, Path(sys.prefix), Path(tempfile.gettempdir())):
+            is_named = os.fsencode(f"{folder}/") in library.read_bytes()
+            require(not is_named, f"{library.name} holds a path under {folder}")
+        if platform.machine() == "x86_64":
+            stray = [name for name in users_of_avx(library) if not DISPATCHED.search(name)]
+            require(not stray, f"{library.name} uses AVX without asking the processor: {stray}")
+    print(f"{wheel.name}: {', '.join(library.name.split('-')[0] for library in libraries)}")
+
+
+def users_of_avx(library):
+    listing = run("objdump", "--disassemble", "--no-show-raw-insn", library)
+    functions = re.findall(r"^\w+ <(.*)>:\n((?:.+\n)*)", listing, re.MULTILINE)
+    require(functions, f"objdump shows no function in {library.name}")
+    return [name for name, body in functions if ":\tv" in body]  # all AVX mnemonics start so
 
 
 def repository_url(folder):
@@ -133,9 +152,9 @@ def main():
     parser.add_argument("--venvs", type=Path, help="keep the environments here, for the next run")
     options = parser.parse_args()
     (wheel,), (sdist,) = ROOT.glob("dist/*.whl"), ROOT.glob("dist/*.tar.gz")
-    check_release(wheel)
     with tempfile.TemporaryDirectory(prefix="keras_opt-") as folder:
         scratch = Path(folder)
+        check_release(wheel, scratch / "release")
         stories = {
             from_the_wheel: wheel.as_uri(),
             from_the_sdist: sdist.as_uri(),

@@ -27,6 +27,7 @@ def refuse(*args, **kwargs):
 
 
 def train(jit_compile):
+    reference.measure = reference.update = refuse
     keras.utils.set_random_seed(0)
     ids = np.random.randint(0, 20, (128,))
     targets = (ids % 2).astype("float32")
@@ -40,6 +41,5 @@ def train(jit_compile):
 
 
 if __name__ == "__main__":
-    reference.measure = reference.update = refuse
     train(jit_compile=True if "--jit-compile" in sys.argv else "auto")
     check_environment()
