@@ -15,6 +15,9 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
+# manylinux_2_<key> also promises libstdc++'s symbols up to GLIBCXX_3.4.<value>.
+_LIBSTDCXX_BY_TAG = {28: 24, 31: 28, 34: 29, 35: 30}
+
 
 def _load_compiler(root: Path) -> Any:
     """By path, since importing the package would need Keras and a backend."""
@@ -30,11 +33,17 @@ def _load_compiler(root: Path) -> Any:
 
 def _platform_tag(libraries: list[Path], is_release: bool) -> str:
     """A release names the glibc that it needs, so that pip on an older system passes it over."""
-    if is_release and platform.libc_ver()[0] == "glibc":
-        content = b"".join(path.read_bytes() for path in libraries)
-        newest = max(17, *map(int, re.findall(rb"\0GLIBC_2\.(\d+)", content)))
-        return f"manylinux_2_{newest}_{platform.machine()}"
-    return re.sub(r"[-.]", "_", sysconfig.get_platform())
+    libc, version = platform.libc_ver()
+    if not is_release or libc != "glibc":
+        return re.sub(r"[-.]", "_", sysconfig.get_platform())
+    content = b"".join(path.read_bytes() for path in libraries)
+    glibc, libstdcxx = (
+        max(map(int, re.findall(symbol_version, content)), default=0)
+        for symbol_version in (rb"\0GLIBC_2\.(\d+)", rb"\0GLIBCXX_3\.4\.(\d+)")
+    )
+    fitting = [tag for tag, newest in _LIBSTDCXX_BY_TAG.items() if newest >= libstdcxx]
+    oldest = min(fitting, default=int(version.split(".")[1]))
+    return f"manylinux_2_{max(glibc, oldest)}_{platform.machine()}"
 
 
 class NativeLibraries(BuildHookInterface):

@@ -143,7 +143,9 @@ def repository_url(folder):
     git = ("git", "-c", "user.name=check", "-c", "user.email=", "-c", "commit.gpgsign=false")
     for command in (["init"], ["add", "."], ["commit", "--message=Snapshot"]):
         run(*git, *command, cwd=folder)
-    return f"git+{folder.as_uri()}@{run('git', 'rev-parse', 'HEAD', cwd=folder).strip()}"
+    # pip 23 takes a URL without a host for a mistyped path.
+    url = folder.as_uri().replace("file://", "git+file://localhost", 1)
+    return f"{url}@{run('git', 'rev-parse', 'HEAD', cwd=folder).strip()}"
 
 
 def main():
