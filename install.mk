@@ -14,9 +14,13 @@ dist: setup
 install-check: dist
 	$(BIN)/python -m tests.install.check $(ARGS)
 
-$(OLDEST_HOME)/keras: | setup
-	$(BIN)/pip install --quiet --no-deps --target=$(OLDEST_HOME) keras==$(OLDEST_KERAS)
+# Only Keras is installed again, ahead of .venv's on the path.
+$(OLDEST_HOME)/ready: | setup
+	$(BIN)/pip install --quiet --no-deps --upgrade --target=$(OLDEST_HOME) keras==$(OLDEST_KERAS)
+	$(ON_OLDEST_KERAS) KERAS_BACKEND=jax $(BIN)/python -c \
+		'import keras; assert (keras.__version__ + ".").startswith("$(OLDEST_KERAS).")'
+	touch $@
 
 # For example: make oldest-keras SUITES=test-jax-fused ARGS="-k lookahead"
-oldest-keras: kernels $(OLDEST_HOME)/keras
+oldest-keras: kernels $(OLDEST_HOME)/ready
 	$(ON_OLDEST_KERAS) $(MAKE) --jobs=$(JOBS) --output-sync --keep-going $(SUITES)
