@@ -24,3 +24,18 @@ $(OLDEST_HOME)/ready: | setup
 # For example: make oldest-keras SUITES=test-jax-fused ARGS="-k lookahead"
 oldest-keras: kernels $(OLDEST_HOME)/ready
 	$(ON_OLDEST_KERAS) $(MAKE) --jobs=$(JOBS) --output-sync --keep-going $(SUITES)
+
+# Files, callbacks, `fit` and stateless steps: where the package leans on Keras's internals.
+QUICK_TESTS := $(addprefix tests/test_, \
+	callbacks.py::test_a_checkpoint_predicts_with_the_average_and_resumes_from_the_training_weights \
+	execution_modes.py::test_stateless_apply_equals_apply \
+	keras_arguments.py::test_swap_ema_weights_validates_with_the_average \
+	keras_arguments.py::test_groups_match_the_path_of_the_variable_and_not_of_its_master \
+	saved_format.py::test_a_weights_file_and_a_config_go_on_to_the_recorded_numbers \
+	saving.py::test_a_mixed_float16_model_loads_without_a_second_scaler \
+	sparse_training.py::test_padding_touches_no_row_under_fit \
+	weight_helpers.py::test_refreshed_statistics_are_those_of_the_data_under_the_average \
+	weight_helpers.py::test_a_copy_made_during_fit_is_current_and_outlives_further_training)
+
+oldest-keras-quick: $(OLDEST_HOME)/ready
+	$(ON_OLDEST_KERAS) $(MAKE) --keep-going $(BACKENDS:%=test-%-fused) ARGS="$(QUICK_TESTS)"
