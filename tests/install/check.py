@@ -14,6 +14,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 BACKENDS = ("jax", "torch", "tensorflow")
+SOURCES = ("wheel", "sdist", "git")
 TRAIN = Path(__file__).with_name("train.py")
 # An empty PATH hides every compiler.
 NO_COMPILER = {"PATH": os.devnull, "CXX": "", "NVCC": "", "CUDA_HOME": ""}
@@ -151,6 +152,7 @@ def repository_url(folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=BACKENDS)
+    parser.add_argument("--sources", nargs="+", choices=SOURCES, default=SOURCES)
     parser.add_argument("--venvs", type=Path, help="keep the environments here, for the next run")
     options = parser.parse_args()
     (wheel,), (sdist,) = ROOT.glob("dist/*.whl"), ROOT.glob("dist/*.tar.gz")
@@ -158,19 +160,19 @@ def main():
         scratch = Path(folder)
         check_release(wheel, scratch / "release")
         stories = {
-            from_the_wheel: wheel.as_uri(),
-            from_the_sdist: sdist.as_uri(),
-            from_git: repository_url(scratch / "repository"),
+            "wheel": (from_the_wheel, wheel.as_uri()),
+            "sdist": (from_the_sdist, sdist.as_uri()),
+            "git": (from_git, repository_url(scratch / "repository")),
         }
         for backend in options.backends:
             venv = (options.venvs or scratch).resolve() / f"venv-{backend}"
             user = User(backend, venv, scratch / f"home of {backend}")
-            for story, url in stories.items():
+            for source in options.sources:
+                story, url = stories[source]
                 start = time.monotonic()
                 user.install(url, scratch / "pip")
-                note = story(user)
-                line = f"{backend} {story.__name__.replace('_', ' ')}: fused"
-                print(f"{line}, {time.monotonic() - start:.0f} s. {note or ''}", flush=True)
+                note, seconds = story(user) or "", time.monotonic() - start
+                print(f"{backend} from {source}: fused, {seconds:.0f} s. {note}", flush=True)
 
 
 if __name__ == "__main__":
