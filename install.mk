@@ -27,9 +27,9 @@ oldest-keras: kernels $(OLDEST_HOME)/ready
 
 # Files, callbacks, `fit` and stateless steps: where the package leans on Keras's internals.
 QUICK_TESTS := $(addprefix tests/test_, \
-	callbacks.py::test_a_checkpoint_predicts_with_the_average_and_resumes_from_the_training_weights \
+	callbacks.py::test_fit_ends_with_the_average_and_the_model_can_train_again \
 	execution_modes.py::test_stateless_apply_equals_apply \
-	keras_arguments.py::test_swap_ema_weights_validates_with_the_average \
+	keras_arguments.py::test_swap_ema_weights_validates_with_the_average[2] \
 	keras_arguments.py::test_groups_match_the_path_of_the_variable_and_not_of_its_master \
 	saved_format.py::test_a_weights_file_and_a_config_go_on_to_the_recorded_numbers \
 	saving.py::test_a_mixed_float16_model_loads_without_a_second_scaler \

@@ -29,7 +29,7 @@ def refuse(*args, **kwargs):
 def train(jit_compile):
     reference.measure = reference.update = refuse
     keras.utils.set_random_seed(0)
-    ids = np.random.randint(0, 20, (128,))
+    ids = np.random.randint(0, 20, (128,), "int32")
     targets = (ids % 2).astype("float32")
     layers = [ko.layers.SparseEmbedding(20, 4), keras.layers.Dense(1)]
     model = keras.Sequential([keras.Input((), dtype="int32"), *layers])
