@@ -7,7 +7,7 @@ NATIVE_SOURCES = $(wildcard custom_ops/*/*.cc custom_ops/*/*.h custom_ops/*/*.cu
 
 export TF_CPP_MIN_LOG_LEVEL ?= 3
 
-.PHONY: setup kernels demo test lint format native-test bench $(SUITES)
+.PHONY: setup kernels demo test lint format native-test docs bench $(SUITES)
 
 setup: .venv/ready
 
@@ -17,8 +17,10 @@ setup: .venv/ready
 	$(BIN)/pip install --quiet --no-deps --editable .
 	touch $@
 
-.venv/peers-ready: .venv/ready benchmarks/requirements.txt
+.venv/peers-ready: .venv/ready $(wildcard benchmarks/requirements*.txt)
 	$(BIN)/pip install --quiet -r benchmarks/requirements.txt
+	$(BIN)/pip install --quiet --no-deps --upgrade --target=.venv/keras-hub \
+		-r benchmarks/requirements-keras-hub.txt
 	touch $@
 
 # Built once, here, so that the processes that follow do not all start compiling.
@@ -49,6 +51,9 @@ format: setup
 
 native-test:
 	$(MAKE) -C custom_ops/tests
+
+docs: setup
+	KERAS_BACKEND=torch $(BIN)/python docs/make_reference.py
 
 bench: kernels .venv/peers-ready
 	$(BIN)/python -m benchmarks.run $(ARGS)

@@ -27,12 +27,7 @@ os.environ["TF_CONFIG"] = json.dumps(
 pytestmark = stays_sparse
 
 
-class Strategy(tf.distribute.MultiWorkerMirroredStrategy):
-    """As in docs/devices.md: `fit` reduces whole batches, and scalars along an axis."""
-
-    def reduce(self, reduce_op, value, axis):
-        reduce = super().reduce
-        return tf.nest.map_structure(lambda part: reduce(reduce_op, part, None), value)
+Strategy = training.run_from_the_manual("class Strategy", tf=tf)["Strategy"]
 
 
 class Workers(training.OneDevice):
