@@ -26,16 +26,16 @@ oldest-keras: kernels $(OLDEST_HOME)/ready
 	$(ON_OLDEST_KERAS) $(MAKE) --jobs=$(JOBS) --output-sync --keep-going $(SUITES)
 
 # Files, callbacks, `fit` and stateless steps: where the package leans on Keras's internals.
-QUICK_TESTS := $(addprefix tests/test_, \
-	callbacks.py::test_fit_ends_with_the_average_and_the_model_can_train_again \
-	execution_modes.py::test_stateless_apply_equals_apply \
-	keras_arguments.py::test_swap_ema_weights_validates_with_the_average[2] \
-	keras_arguments.py::test_groups_match_the_path_of_the_variable_and_not_of_its_master \
-	saved_format.py::test_a_weights_file_and_a_config_go_on_to_the_recorded_numbers \
-	saving.py::test_a_mixed_float16_model_loads_without_a_second_scaler \
-	sparse_training.py::test_padding_touches_no_row_under_fit \
-	weight_helpers.py::test_refreshed_statistics_are_those_of_the_data_under_the_average \
-	weight_helpers.py::test_a_copy_made_during_fit_is_current_and_outlives_further_training)
+QUICK_TESTS := $(addprefix tests/, \
+	helpers/test_callbacks.py::test_fit_ends_with_the_average_and_the_model_can_train_again \
+	backends/test_execution_modes.py::test_stateless_apply_equals_apply \
+	rules/test_keras_arguments.py::test_swap_ema_weights_validates_with_the_average[2] \
+	rules/test_keras_arguments.py::test_groups_match_the_path_of_the_variable_and_not_of_its_master \
+	saving/test_saved_format.py::test_a_weights_file_and_a_config_go_on_to_the_recorded_numbers \
+	saving/test_saving.py::test_a_mixed_float16_model_loads_without_a_second_scaler \
+	tables/test_sparse_training.py::test_padding_touches_no_row_under_fit \
+	helpers/test_weight_helpers.py::test_refreshed_statistics_are_those_of_the_data_under_the_average \
+	helpers/test_weight_helpers.py::test_a_copy_made_during_fit_is_current_and_outlives_further_training)
 
 oldest-keras-quick: $(OLDEST_HOME)/ready
 	$(ON_OLDEST_KERAS) $(MAKE) --keep-going $(BACKENDS:%=test-%-fused) ARGS="$(QUICK_TESTS)"

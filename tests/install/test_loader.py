@@ -13,9 +13,7 @@ import pytest
 
 import keras_opt as ko
 from keras_opt._backend import compiler
-from tests.support import BACKEND, PATH
-
-ROOT = Path(__file__).parent.parent
+from tests.support import BACKEND, PATH, ROOT
 
 ONE_STEP = """
 import json, sys, warnings
