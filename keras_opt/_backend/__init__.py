@@ -10,7 +10,17 @@ Only torch steps eagerly under `fit`. There `joining` lets small variables share
 
 from typing import TYPE_CHECKING, Any
 
-import keras
+try:
+    import keras
+except ModuleNotFoundError as error:
+    if error.name not in ("tensorflow", "torch", "jax"):
+        raise
+    # Keras takes TensorFlow unless told otherwise, whichever framework is installed.
+    raise ModuleNotFoundError(
+        f"Keras is set to the {error.name!r} backend, which is not installed. Install it, or set "
+        "KERAS_BACKEND to the one that you have: 'tensorflow', 'torch' or 'jax'.",
+        name=error.name,
+    ) from error
 
 from keras_opt._backend.selection import Kernels
 

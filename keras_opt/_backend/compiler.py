@@ -8,6 +8,7 @@ import hashlib
 import importlib.util
 import os
 import platform
+import re
 import shlex
 import shutil
 import struct
@@ -30,6 +31,9 @@ SOURCES = next(
 # multiply-adds, every instruction set gives the same bits.
 CORE_FLAGS = ("-O3", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off")
 _COMMON_FLAGS = ("-std=c++17", "-fPIC", "-fvisibility=hidden", "-DNDEBUG")
+# Whatever the compiler's default: a wheel, an image or a cache may be used on another processor.
+# The core chooses its wider instructions when it runs.
+_BASELINE = ("-march=x86-64",) if platform.machine() == "x86_64" else ()
 _SYMBOLS_FOUND_AT_LOAD = ("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ()
 
 
@@ -45,6 +49,7 @@ class Library:
     include_flags: Sequence[str] = ()
     link_flags: Sequence[str] = ()
     built_for: str = ""  # the framework's version, where its ABI is not stable
+    also_fitting: Sequence[str] = ()  # other values of `built_for` whose builds will do
 
     @property
     def sources(self) -> list[Path]:
@@ -80,7 +85,7 @@ CORE = Library("core", CORE_FLAGS)
 def _package_folder(name: str) -> Path:
     spec = importlib.util.find_spec(name)
     if spec is None or spec.origin is None:
-        raise BuildError(f"{name} is not installed.")
+        raise BuildError(f"{name} is not installed. Install it, and build with no isolation")
     return Path(spec.origin).parent
 
 
@@ -96,7 +101,13 @@ def torch_binding() -> Library:
 
 
 def jax_binding() -> Library:
-    return Library("jax", ("-O2",), (f"-isystem{_package_folder('jaxlib') / 'include'}",))
+    # A handler of the wrong FFI version registers, and then JAX cannot start at all. XLA refuses
+    # any that is newer than itself, and has so far accepted the two versions before its own.
+    headers = _package_folder("jaxlib") / "include"
+    api = (headers / "xla/ffi/api/c_api.h").read_text()
+    major, minor = map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", api))
+    own, *older = (f"XLA FFI {major}.{minor - back}" for back in range(3))
+    return Library("jax", ("-O2",), (f"-isystem{headers}",), built_for=own, also_fitting=older)
 
 
 def tensorflow_binding(
@@ -147,8 +158,9 @@ def cache_folder() -> Path:
 
 def candidates(library: Library) -> Iterator[Path]:
     """Files to try in turn: the wheel's, the cache's, and last a fresh build."""
-    name = library.file_name
-    yield from (path for path in (PREBUILT / name, cache_folder() / name) if _is_whole(path))
+    for version in (library.built_for, *library.also_fitting):
+        name = dataclasses.replace(library, built_for=version).file_name
+        yield from filter(_is_whole, (PREBUILT / name, cache_folder() / name))
     command = compiler_for(library)
     print(f"keras_opt: compiling its {library.name} library, once.", file=sys.stderr, flush=True)
     if _is_writable(cache_folder()):
@@ -161,10 +173,11 @@ def candidates(library: Library) -> Iterator[Path]:
 
 def _is_whole(path: Path) -> bool:
     """Loading an ELF file that was cut short would crash the process rather than fail."""
-    if not path.is_file():
+    try:
+        with path.open("rb") as file:
+            header = file.read(64)
+    except OSError:  # missing, or in another user's home
         return False
-    with path.open("rb") as file:
-        header = file.read(64)
     if not header.startswith(b"\x7fELF\x02") or len(header) < 64:
         return True  # the loader judges it
     table, entry_size, entries = struct.unpack("=40xQ10xHH2x", header)
@@ -203,16 +216,34 @@ def nvcc() -> list[str]:
     return [str(found)]
 
 
+def cuda_choice() -> bool | None:
+    """Whether a wheel or `--build` must hold the CUDA library. None leaves it to finding nvcc."""
+    setting = os.environ.get("KERAS_OPT_BUILD_CUDA", "")
+    if setting not in ("", "0", "1"):
+        raise BuildError(f"KERAS_OPT_BUILD_CUDA must be 0, 1 or unset. Received: {setting!r}")
+    return setting == "1" if setting else None
+
+
+def has_nvcc() -> bool:
+    try:
+        return bool(os.environ.get("NVCC") or nvcc())  # a mistyped NVCC is worth an error
+    except BuildError:
+        return False
+
+
 def compiler_for(library: Library) -> list[str]:
     return nvcc() if library.is_cuda else compiler()
 
 
 def compile_flags(library: Library) -> list[str]:
-    common = [
-        f"-Xcompiler={flag}" if library.is_cuda and flag.startswith("-f") else flag
-        for flag in _COMMON_FLAGS
-    ]
-    return [*common, *library.flags, *library.include_flags]
+    # Assertions quote their file's path, which would put the builder's folders into a wheel.
+    folders = [SOURCES.parent, *(f[8:] for f in library.include_flags if f.startswith("-isystem"))]
+    host = [*_COMMON_FLAGS, *_BASELINE]
+    if library.is_cuda:
+        host = [f"-Xcompiler={flag}" if flag.startswith(("-f", "-m")) else flag for flag in host]
+    else:
+        host += [f"-ffile-prefix-map={folder}=." for folder in folders]
+    return [*host, *library.flags, *library.include_flags]
 
 
 def build(library: Library, folder: Path, command: Sequence[str]) -> Path:

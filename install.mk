@@ -1,0 +1,41 @@
+# The release, and the checks of what users install. CONTRIBUTING.md explains them.
+
+OLDEST_KERAS := $(shell sed -n 's/^dependencies.*"keras>=\([0-9.]*\).*/\1/p' pyproject.toml)
+OLDEST_HOME := build/keras-$(OLDEST_KERAS)
+ON_OLDEST_KERAS = PYTHONPATH=$(abspath $(OLDEST_HOME))$(PYTHONPATH:%=:%)
+
+.PHONY: dist install-check oldest-keras oldest-keras-quick
+
+# The wheel is built from the sdist, and without isolation so that it sees torch and JAX.
+dist: setup
+	rm -rf dist
+	KERAS_OPT_RELEASE=1 $(BIN)/python -m build --no-isolation
+
+install-check: dist
+	$(BIN)/python -m tests.install.check $(ARGS)
+
+# Only Keras is installed again, ahead of .venv's on the path.
+$(OLDEST_HOME)/ready: | setup
+	$(BIN)/pip install --quiet --no-deps --upgrade --target=$(OLDEST_HOME) keras==$(OLDEST_KERAS)
+	$(ON_OLDEST_KERAS) KERAS_BACKEND=jax $(BIN)/python -c \
+		'import keras; assert (keras.__version__ + ".").startswith("$(OLDEST_KERAS).")'
+	touch $@
+
+# For example: make oldest-keras SUITES=test-jax-fused ARGS="-k lookahead"
+oldest-keras: kernels $(OLDEST_HOME)/ready
+	$(ON_OLDEST_KERAS) $(MAKE) --jobs=$(JOBS) --output-sync --keep-going $(SUITES)
+
+# Files, callbacks, `fit` and stateless steps: where the package leans on Keras's internals.
+QUICK_TESTS := $(addprefix tests/, \
+	helpers/test_callbacks.py::test_fit_ends_with_the_average_and_the_model_can_train_again \
+	backends/test_execution_modes.py::test_stateless_apply_equals_apply \
+	rules/test_keras_arguments.py::test_swap_ema_weights_validates_with_the_average[2] \
+	rules/test_keras_arguments.py::test_groups_match_the_path_of_the_variable_and_not_of_its_master \
+	saving/test_saved_format.py::test_a_weights_file_and_a_config_go_on_to_the_recorded_numbers \
+	saving/test_saving.py::test_a_mixed_float16_model_loads_without_a_second_scaler \
+	tables/test_sparse_training.py::test_padding_touches_no_row_under_fit \
+	helpers/test_weight_helpers.py::test_refreshed_statistics_are_those_of_the_data_under_the_average \
+	helpers/test_weight_helpers.py::test_a_copy_made_during_fit_is_current_and_outlives_further_training)
+
+oldest-keras-quick: $(OLDEST_HOME)/ready
+	$(ON_OLDEST_KERAS) $(MAKE) --keep-going $(BACKENDS:%=test-%-fused) ARGS="$(QUICK_TESTS)"
