@@ -1,0 +1,14 @@
+# Included by the root Makefile. For one notebook: make notebooks NOTEBOOKS=notebooks/1_quick_start.ipynb
+NOTEBOOKS ?= $(sort $(wildcard notebooks/*.ipynb))
+
+.PHONY: notebooks notebooks-short
+
+.venv/notebooks-ready: .venv/ready notebooks/requirements.txt
+	$(BIN)/pip install --quiet -r notebooks/requirements.txt
+	touch $@
+
+notebooks: kernels .venv/notebooks-ready
+	$(BIN)/python notebooks/run.py $(NOTEBOOKS) --backends $(BACKENDS) --save jax
+
+notebooks-short: kernels .venv/notebooks-ready
+	$(BIN)/python notebooks/run.py $(NOTEBOOKS) --backends $(BACKENDS) --spread --short
