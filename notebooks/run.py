@@ -9,26 +9,30 @@ import tempfile
 from pathlib import Path
 
 import nbformat
+from jupyter_client import AsyncKernelManager
 from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError, DeadKernelError
 
 BACKENDS = ("tensorflow", "jax", "torch")
-CELL_TIMEOUT_SECONDS = 1800
+TIMEOUT_SECONDS = 1800
 PYTHON_WARNING = re.compile(r":\d+: \w*Warning: ")
 
 
 def execute(path: Path, backend: str, short: bool) -> nbformat.NotebookNode:
-    notebook = nbformat.read(path, as_version=4)
-    client = NotebookClient(
-        notebook,
-        timeout=CELL_TIMEOUT_SECONDS,
-        startup_timeout=CELL_TIMEOUT_SECONDS,
-        record_timing=False,
-        coalesce_streams=True,
-    )
     environment = {**os.environ, "KERAS_BACKEND": backend, "NOTEBOOKS_SHORT": str(int(short))}
+    if backend != "tensorflow":
+        # Keras imports TensorFlow on any backend, and no log level stops its notice about oneDNN.
+        environment["TF_ENABLE_ONEDNN_OPTS"] = "0"
     with tempfile.TemporaryDirectory() as folder:
-        return client.execute(cwd=folder, env=environment)
+        client = NotebookClient(
+            nbformat.read(path, as_version=4),
+            km=AsyncKernelManager(transport="ipc", ip=f"{folder}/kernel"),
+            timeout=TIMEOUT_SECONDS,
+            startup_timeout=TIMEOUT_SECONDS,
+            record_timing=False,
+            coalesce_streams=True,
+        )
+        return client.execute(cwd=folder, env=environment, cleanup_kc=True)
 
 
 def standard_error(notebook: nbformat.NotebookNode) -> str:
