@@ -85,11 +85,11 @@ def main() -> None:
 
     failures = 0
     for path, backend in runs:
-        print(f"{path.name:<32} {backend:<11}", end="", flush=True)
         start = children_cpu_seconds()
         problem = check(path, backend, arguments.short, save=backend == arguments.save)
         verdict = f"FAILED\n{problem}" if problem else "ok"
-        print(f"{children_cpu_seconds() - start:4.0f} s of CPU  {verdict}", flush=True)
+        seconds = children_cpu_seconds() - start
+        print(f"{path.name:<32} {backend:<11}{seconds:4.0f} s of CPU  {verdict}", flush=True)
         failures += bool(problem)
     if failures:
         sys.exit(f"{failures} of {len(runs)} runs failed.")
