@@ -10,5 +10,6 @@ NOTEBOOKS ?= $(sort $(wildcard notebooks/*.ipynb))
 notebooks: kernels .venv/notebooks-ready
 	$(BIN)/python notebooks/run.py $(NOTEBOOKS) --backends $(BACKENDS) --save jax
 
+# In this order the fifth notebook, which has the most models to compile, falls to torch.
 notebooks-short: kernels .venv/notebooks-ready
-	$(BIN)/python notebooks/run.py $(NOTEBOOKS) --backends $(BACKENDS) --spread --short
+	$(BIN)/python notebooks/run.py $(NOTEBOOKS) --backends jax torch tensorflow --spread --short
