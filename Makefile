@@ -30,8 +30,10 @@ kernels: setup
 demo: kernels
 	$(BIN)/python examples/demo.py
 
-test: kernels
-	$(MAKE) --jobs=$(JOBS) --output-sync --keep-going $(SUITES) lint native-test
+# Everything is installed first, so that no suite imports a package while pip writes it.
+test: kernels .venv/notebooks-ready
+	$(MAKE) --jobs=$(JOBS) --output-sync --keep-going \
+		$(SUITES) native-test notebooks-short oldest-keras-quick lint
 
 # For example: make test-jax-fused ARGS="-k lookahead"
 $(SUITES): test-%: setup
@@ -58,4 +60,4 @@ docs: setup
 bench: kernels .venv/peers-ready
 	$(BIN)/python -m benchmarks.run $(ARGS)
 
-include gpu.mk
+include gpu.mk install.mk notebooks/notebooks.mk

@@ -23,7 +23,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [test, oldest-keras-quick, install-check]
+        target: [test, install-check]
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     steps:

@@ -144,7 +144,7 @@ class OwnStep(keras.Model):
             x, y = arguments[0]
             grads = [optimizer.scale_loss(g) for g in slopes(x, y, *self.trainable_weights)]
             optimizer.apply_gradients(zip(grads, self.trainable_weights, strict=True))
-            return {}
+            return {"rate": optimizer.learning_rate}  # Keras 3.15 refuses empty logs
         (weights, frozen, state, metrics), (x, y) = arguments
         with keras.StatelessScope(list(zip(optimizer.variables, state, strict=True))):
             grads = [optimizer.scale_loss(g) for g in slopes(x, y, *weights)]
