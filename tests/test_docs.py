@@ -1,6 +1,7 @@
 """The examples of the docstrings and of the manual run, and the reference is whole and fresh."""
 
 import doctest
+import functools
 import inspect
 import re
 
@@ -77,6 +78,22 @@ def test_the_code_of_each_page_runs(page, tmp_path, monkeypatch):
     assert blocks
     for block in blocks:
         exec(compile(block, str(page), "exec"), names)
+
+
+@pytest.mark.only("jax")
+def test_the_manuals_jax_step_updates_in_place():
+    import jax
+
+    weights, optimizer = keras.Variable(np.ones(4096, "float32")), ko.FusedAdam(0.25)
+    optimizer.build([weights])
+    names = {"functools": functools, "jax": jax, "optimizer": optimizer}
+    names["loss"] = lambda weights, batch: (weights[0] * batch).sum()
+    exec(re.search(r"```py\n(.*?)```", (ROOT / "docs/kernels.md").read_text(), re.DOTALL)[1], names)
+    state, old = [v.value.copy() for v in optimizer.variables], weights.value.copy()
+    address = old.unsafe_buffer_pointer()
+    (new,), _ = names["step"]([old], state, 1.0)
+    assert new.unsafe_buffer_pointer() == address
+    np.testing.assert_allclose(new, 0.75, rtol=1e-6)
 
 
 @pytest.mark.once
