@@ -35,7 +35,9 @@ def test_fit_equals_one_device(nesting, path, tmp_path):
         training.check_all(Mirrored(), nesting, expected, tmp_path)
 
 
-def test_the_manuals_example_trains():
+def test_the_manuals_example_trains(monkeypatch):
+    # A second strategy in one process would reuse the first one's collective keys.
+    monkeypatch.setattr(tf.distribute, "MirroredStrategy", lambda: Mirrored.strategy)
     model = training.run_from_the_manual("strategy.scope()", tf=tf)["model"]
     assert model.optimizer.iterations.numpy() == 1
 
