@@ -214,3 +214,10 @@ def test_a_pass_that_is_cut_into_several_calls_gives_the_same_bits(monkeypatch):
     whole = run()
     monkeypatch.setattr(native, "VARIABLES_PER_CALL", 2)
     assert_same(run(), whole)
+
+
+def test_a_norm_beyond_float32_is_clipped_and_reported_as_infinite():
+    w, optimizer = variable(np.zeros(2)), ko.FusedAdam(0.5, clipnorm=10.0)
+    optimizer.apply([tensor([3e38, -3e38])], [w])
+    np.testing.assert_allclose(to_numpy(w), [-0.5, 0.5], rtol=1e-6)
+    assert to_numpy(optimizer.gradient_norm) == np.inf

@@ -1,6 +1,7 @@
 """Reading, writing and steering a step on torch."""
 
 import contextlib
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -119,7 +120,15 @@ def constant(value: Any, dtype: str, like: Tensor) -> Tensor:
         if like.is_cuda and not torch.compiler.is_compiling():
             return transfers.vector(value, getattr(torch, dtype), like.device)
         return torch.tensor(value, dtype=getattr(torch, dtype), device=like.device)
-    return torch.full((), value, dtype=getattr(torch, dtype), device=like.device)
+    kind = getattr(torch, dtype)
+    return torch.full((), _in_range(value, kind), dtype=kind, device=like.device)
+
+
+def _in_range(value: Any, dtype: torch.dtype) -> Any:
+    """torch refuses a Python number that is too large, where a tensor would turn infinite."""
+    if isinstance(value, float) and dtype.is_floating_point and abs(value) > torch.finfo(dtype).max:
+        return value * math.inf
+    return value
 
 
 def arange(count: int, like: Tensor) -> Tensor:
@@ -146,7 +155,8 @@ def write(variable: Variable, value: Any) -> None:
     elif isinstance(value, torch.Tensor):
         _keras.storage(variable).copy_(value)
     else:
-        _keras.storage(variable).fill_(value)
+        stored = _keras.storage(variable)
+        stored.fill_(_in_range(value, stored.dtype))
 
 
 def writable(variables: Sequence[Variable]) -> list[Tensor]:
