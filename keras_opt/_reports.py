@@ -13,6 +13,7 @@ from keras_opt._backend import kernels, native
 from keras_opt._backend.common import SPREAD
 from keras_opt._core.optimizer import Level, parts_of
 from keras_opt._core.rule import Rule
+from keras_opt._core.scalars import dtype_of
 
 
 def kernel_report() -> str:
@@ -78,9 +79,7 @@ def memory_report(optimizer: _keras.Optimizer) -> dict[str, int]:
 
 
 def _size(values: Any) -> int:
-    return (
-        math.prod(values.shape) * np.dtype(keras.backend.standardize_dtype(values.dtype)).itemsize
-    )
+    return math.prod(values.shape) * np.dtype(dtype_of(values)).itemsize
 
 
 _KINDS = {

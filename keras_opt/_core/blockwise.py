@@ -134,7 +134,7 @@ class _DenseKernel(_Kernel):
         self.variables = [
             *member.weights,
             *(member.slots if has_gradient else ()),
-            *(copy for stage, _ in work.stages for copy in stage.copies[member.index]),
+            *work.copies_of(member),
         ]
         self.size = member.rows * member.width
         self.blocks = -(-self.size // _BLOCK)

@@ -34,10 +34,7 @@ class Batch(Memory):
 
     def __init__(self, work: Pass, members: Sequence[Member]) -> None:
         self._gradients = [work.gradients[member.index] for member in members]
-        state = (
-            (*m.weights, *m.slots, *(v for stage, _ in work.stages for v in stage.copies[m.index]))
-            for m in members
-        )
+        state = ((*m.weights, *m.slots, *work.copies_of(m)) for m in members)
         self._alike = {id(variables[0]): variables for variables in zip(*state, strict=True)}
 
     def gradient(self) -> Tensor | None:

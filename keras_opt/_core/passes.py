@@ -186,3 +186,7 @@ class Pass:
     goes: Flag | None = None
     # For the kernels, if this is the usual pass: a whole chain, with dense gradients for all.
     dense_outline: Outline | None = None
+
+    def copies_of(self, member: Member) -> list[Variable]:
+        """What all stages keep for `member`, in their order."""
+        return [copy for stage, _ in self.stages for copy in stage.copies[member.index]]

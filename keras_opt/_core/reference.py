@@ -47,9 +47,9 @@ def update(work: Pass) -> None:
         tensors.when(is_busy, _written_by_stages(work), lambda: _update(work))
     elif tensors.BRANCHES_ON_DEVICE and work.goes is not None and not work.formula.is_row_wise:
         # With a `where` on each result instead, XLA copies the moments before it updates them.
-        own = [variable for member in work.members for variable in member.weights + member.slots]
+        written = [v for m in work.members for v in (*m.weights, *m.slots, *work.copies_of(m))]
         certain = dataclasses.replace(work, is_certain=True)
-        tensors.when(work.goes, own + _copies(work), lambda: _update(certain))
+        tensors.when(work.goes, written, lambda: _update(certain))
     else:
         _update(work)
 
@@ -86,13 +86,10 @@ def _is_flag(control: Any) -> bool:
     return isinstance(control, bool) or (not is_known(control) and dtype_of(control) == "bool")
 
 
-def _copies(work: Pass) -> list[Variable]:
-    return [v for stage, _ in work.stages for m in work.members for v in stage.copies[m.index]]
-
-
 def _written_by_stages(work: Pass) -> list[Variable]:
     writes_back = any(s.action == Action.BLEND and c[2] is not False for s, c in work.stages)
-    return _copies(work) + [member.variable for member in work.members if writes_back]
+    copies = [copy for member in work.members for copy in work.copies_of(member)]
+    return copies + [member.variable for member in work.members if writes_back]
 
 
 def conditioned(work: Pass, factor: Any, dtype: str, g: Tensor) -> Tensor:

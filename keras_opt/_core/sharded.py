@@ -64,7 +64,7 @@ def _update_shards(work: Pass, member: Member) -> None:
         native.update(dataclasses.replace(work, members=[member], gradients=gradients))
 
     state = [*member.weights, *(member.slots if work.formula.slots else ())]
-    state += (copy for stage, _ in work.stages for copy in stage.copies[member.index])
+    state += work.copies_of(member)
     shards.update_each(state, work.gradients[member.index], update_one)
 
 
