@@ -56,26 +56,12 @@ def milliseconds(step: Step, wait: Callable[[], None]) -> float:
 def torch_peer(work: str, sizes: Sizes, device: str) -> Step:
     import torch
 
-    from benchmarks.keras_steps import AVERAGE_DECAY, CLIP_NORM, WEIGHT_DECAY
+    from benchmarks.torch_steps import fused_step
 
     weights = [torch.randn(sizes.values_each, device=device) for _ in range(sizes.tensors)]
     for weight in weights:
         weight.grad = torch.randn_like(weight)
-    adam = torch.optim.AdamW(weights, weight_decay=WEIGHT_DECAY, fused=True)
-    if work == "adam":
-        return adam.step
-    scaler = torch.amp.GradScaler(device, init_scale=1.0, growth_interval=2**30)
-    scaler.scale(torch.zeros((), device=device))  # it makes its state on first use
-    averages = [weight.clone() for weight in weights]
-
-    def step() -> None:
-        scaler.unscale_(adam)
-        torch.nn.utils.clip_grad_norm_(weights, CLIP_NORM, foreach=True)
-        scaler.step(adam)
-        scaler.update()
-        torch._foreach_lerp_(averages, weights, 1 - AVERAGE_DECAY)
-
-    return step
+    return fused_step(work, weights)
 
 
 def our_step(optimizer: Any, shapes: list[tuple[int, ...]], gradients: list[Any]) -> Step:

@@ -31,6 +31,7 @@ from benchmarks.keras_steps import (
     weights_and_gradients,
 )
 from benchmarks.timing import interleave, warm_steps
+from benchmarks.torch_steps import fused_step
 
 
 def dense_layer(inputs: int, outputs: int) -> list[tuple[int, ...]]:
@@ -56,24 +57,7 @@ def torch_step(work: str, shapes: Shapes) -> Step:
     parameters = [torch.nn.Parameter(torch.from_numpy(weight)) for weight in weights]
     for parameter, gradient in zip(parameters, gradients, strict=True):
         parameter.grad = torch.from_numpy(gradient)
-    adam = torch.optim.AdamW(parameters, weight_decay=WEIGHT_DECAY, fused=True)
-    if work == "adam":
-        return adam.step
-
-    # Unscaling works in place, so any scale but a constant 1 would shrink the reused gradients.
-    scaler = torch.amp.GradScaler("cpu", init_scale=1.0, growth_interval=2**30)
-    scaler.scale(torch.zeros(()))  # The scaler makes its state on first use.
-    averages = [parameter.detach().clone() for parameter in parameters]
-
-    def step() -> None:
-        with torch.no_grad():
-            scaler.unscale_(adam)
-            torch.nn.utils.clip_grad_norm_(parameters, CLIP_NORM, foreach=True)
-            scaler.step(adam)
-            scaler.update()
-            torch._foreach_lerp_(averages, parameters, 1 - AVERAGE_DECAY)
-
-    return step
+    return fused_step(work, parameters)
 
 
 def optax_step(work: str, shapes: Shapes) -> Step:
