@@ -7,7 +7,7 @@ NATIVE_SOURCES = $(wildcard custom_ops/*/*.cc custom_ops/*/*.h custom_ops/*/*.cu
 
 export TF_CPP_MIN_LOG_LEVEL ?= 3
 
-.PHONY: setup kernels demo test lint format native-test docs bench $(SUITES)
+.PHONY: setup kernels demo check test lint format native-test docs bench $(SUITES)
 
 setup: .venv/ready
 
@@ -29,6 +29,10 @@ kernels: setup
 
 demo: kernels
 	$(BIN)/python examples/demo.py
+
+# The linters beside the quick tests. torch's fused suite holds the tests that run only once.
+check: setup
+	$(MAKE) --jobs=$(JOBS) --output-sync test-torch-fused lint ARGS="-m 'not slow'"
 
 # Everything is installed first, so that no suite imports a package while pip writes it.
 test: kernels .venv/notebooks-ready

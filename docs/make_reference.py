@@ -16,8 +16,8 @@ import keras
 
 import keras_opt as ko
 from keras_opt import _rules, _wrappers
-from keras_opt._core.optimizer import Level
-from keras_opt._core.rule import Rule
+from keras_opt._base.base_rule import BaseRule
+from keras_opt._base.optimizer import Optimizer
 
 PAGE = Path(__file__).with_name("reference.md")
 WIDTH = 100
@@ -28,7 +28,7 @@ PUBLIC = {
     for name in module.__all__
     if callable(getattr(module, name))
 }
-CHAPTERS = {"Rules": Rule, "Wrappers": Level, "Layers": keras.Layer}  # the first that fits
+CHAPTERS = {"Rules": BaseRule, "Wrappers": Optimizer, "Layers": keras.Layer}  # the first that fits
 SHARED_MEMBERS = [
     "apply",
     "stateless_apply",
@@ -101,7 +101,7 @@ def _table(title: str, rows: dict[str, str]) -> str:
 def _shared_members() -> str:
     rows = {}
     for name in SHARED_MEMBERS:
-        member = getattr(Level, name)
+        member = getattr(Optimizer, name)
         if callable(member):
             name += f"({', '.join(map(str, parameters(member)))})"
         rows[name] = " ".join(member.__doc__.split())

@@ -1,15 +1,23 @@
 """Fused, resumable optimizers for Keras 3 on TensorFlow, torch and JAX."""
 
-from keras_opt import _backend, _verification, callbacks, interop, layers
+from keras_opt import callbacks, interop, layers
 from keras_opt._carry import carry_state
-from keras_opt._core.gradients import SparseRows
 from keras_opt._reports import kernel_report, memory_report
+from keras_opt._rules.adabelief import AdaBelief
+from keras_opt._rules.adagrad import FusedAdagrad
 from keras_opt._rules.adam import FusedAdam
+from keras_opt._rules.adan import Adan
+from keras_opt._rules.ademamix import AdEMAMix
 from keras_opt._rules.ema_in_place import EMAInPlaceRowwiseAdagrad
 from keras_opt._rules.ensemble import EnsembleRowwiseAdagrad
 from keras_opt._rules.lazy_adam import LazyAdam
+from keras_opt._rules.lion import FusedLion
 from keras_opt._rules.partial_rowwise_adam import PartialRowwiseAdam
+from keras_opt._rules.radam import RAdam
+from keras_opt._rules.rmsprop import FusedRMSprop
 from keras_opt._rules.rowwise_adagrad import RowwiseAdagrad
+from keras_opt._rules.sgd import FusedSGD
+from keras_opt._step.gradients import SparseRows
 from keras_opt._weights import TargetNetwork, refresh_batch_norm
 from keras_opt._wrappers.fp16 import FP16Optimizer
 from keras_opt._wrappers.lookahead import Lookahead
@@ -20,15 +28,23 @@ from keras_opt._wrappers.sparse_dense import SparseDense
 __version__ = "0.1.0"
 
 __all__ = [
+    "AdEMAMix",
+    "AdaBelief",
+    "Adan",
     "EMAInPlaceRowwiseAdagrad",
     "EnsembleRowwiseAdagrad",
     "ExponentialAverage",
     "FP16Optimizer",
+    "FusedAdagrad",
     "FusedAdam",
+    "FusedLion",
+    "FusedRMSprop",
+    "FusedSGD",
     "LazyAdam",
     "Lookahead",
     "ModelAverage",
     "PartialRowwiseAdam",
+    "RAdam",
     "RowwiseAdagrad",
     "SparseDense",
     "SparseRows",
@@ -42,8 +58,6 @@ __all__ = [
     "memory_report",
     "refresh_batch_norm",
 ]
-
-_backend.kernels.check = _verification.check
 
 # Configs record a class's module, and must outlive the private layout.
 for _name in __all__:

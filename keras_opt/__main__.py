@@ -4,33 +4,47 @@ import argparse
 import sys
 
 from keras_opt import kernel_report
-from keras_opt._backend import compiler, kernels, native, selection
+from keras_opt._backend import compiler, loader, native
+from keras_opt._kernels import loops
+from keras_opt._kernels.selection import selector
+from keras_opt._kernels.trace import Trace
+from keras_opt._reports import built_in_rules
 
 
 def build() -> None:
-    """Leaves nothing for a later process to compile, or raises."""
+    """Builds all that a later process needs to run fused without a compiler, or raises."""
     cuda = compiler.cuda_choice()
-    if kernels.mode == "reference":
+    if selector.mode == "reference":
         raise compiler.BuildError("KERAS_OPT_KERNELS=reference switches the kernels off. Unset it")
-    if kernels.problem:  # importing the package has tried the core and the binding
-        raise compiler.BuildError(kernels.problem)
+    if selector.problem:  # importing the package has tried the core and the binding
+        raise compiler.BuildError(selector.problem)
     _check_kept()
     native.build_ahead()
+    _build_default_loops()
     if cuda is not False:
         try:
-            selection.load_cuda_core()
+            loader.load_cuda_core()
         except compiler.BuildError as error:
             if cuda or compiler.has_nvcc():
                 raise compiler.BuildError(f"{error}, or set KERAS_OPT_BUILD_CUDA=0") from error
             print(f"Left out: the CUDA library, which only a GPU needs: {error}.")
     _check_kept()
-    for path in selection.opened:
+    for path in loader.opened:
         print(f"Ready: {path}")
+
+
+def _build_default_loops() -> None:
+    """Those of the dense rules on float32 state, with and without decay. Others take a second."""
+    rules = built_in_rules()
+    formulas = [rule._formula((), has_decay) for rule in rules for has_decay in (False, True)]
+    loops.load({loops.Loop(each.elements) for each in formulas if isinstance(each, Trace)})
+    if loops.problem:
+        print(f"Left out: the rules' loops, which the kernel can also interpret: {loops.problem}.")
 
 
 def _check_kept() -> None:
     """Without a cache to write to, a library is built for one process and then deleted."""
-    if not all(path.exists() for path in selection.opened):
+    if not all(path.exists() for path in loader.opened):
         raise compiler.BuildError(
             f"{compiler.cache_folder()} is not writable. Point KERAS_OPT_CACHE at a folder that is"
         )

@@ -2,22 +2,20 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import keras
 
 from keras_opt import _keras
 from keras_opt._backend import tensors
-from keras_opt._core.averaging import current
-from keras_opt._core.optimizer import Level
-from keras_opt._core.passes import Action, Member
-from keras_opt._core.rule import Rule
-from keras_opt._core.wrapper import Holder, StageWrapper
-from keras_opt._keras import Variable
+from keras_opt._base.base_rule import BaseRule
+from keras_opt._base.optimizer import Optimizer, is_stock_scaler
+from keras_opt._base.state import State
+from keras_opt._base.wrapper import Wrapper
+from keras_opt._types import KerasOptimizer, Variable
 
 
 def carry_state(
-    old_optimizer: _keras.Optimizer, new_optimizer: _keras.Optimizer, variables: Sequence[Variable]
+    old_optimizer: KerasOptimizer, new_optimizer: KerasOptimizer, variables: Sequence[Variable]
 ) -> None:
     """Builds `new_optimizer` for `variables`, with the state that `old_optimizer` has for them.
 
@@ -46,7 +44,7 @@ def carry_state(
             raise ValueError(f"`{name}` must be an optimizer. Received: {name}={optimizer!r}.")
     variables = list(variables)
     old, new = _without_stock_scaler(old_optimizer), _without_stock_scaler(new_optimizer)
-    if not isinstance(old, Level) or not old.built:
+    if not isinstance(old, Optimizer) or not old.built:
         raise ValueError(
             "`old_optimizer` must be one of keras_opt's, and built. "
             f"Received: {'' if old.built else 'an unbuilt '}{type(old).__name__}."
@@ -61,55 +59,71 @@ def carry_state(
     pairs = list(_paired(old, new))
     if not new_optimizer.built:
         new_optimizer.build(variables)
-    with _training_weights(pairs):
-        for source, level in pairs:
-            _carry(source, level)
-        _carry_masters(old, new)
+    states = [(source._state, target._state) for source, target in pairs]
+    for source_state, target_state in states:
+        _check_same_slots(source_state, target_state)
+    with _training_weights(states):
+        for source, target in pairs:
+            target._take_over(source)
+        _carry_masters(old._state, new._state)
     if old is not old_optimizer and new is not new_optimizer and old_optimizer.built:
         for name in ("dynamic_scale", "step_counter"):
-            _copy(getattr(old_optimizer, name), getattr(new_optimizer, name))
+            tensors.assign(getattr(new_optimizer, name), tensors.read(getattr(old_optimizer, name)))
 
 
-def _without_stock_scaler(optimizer: Any) -> Any:
-    is_stock = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
-    return optimizer.inner_optimizer if is_stock and not isinstance(optimizer, Level) else optimizer
+def _without_stock_scaler(optimizer: KerasOptimizer) -> KerasOptimizer:
+    return optimizer.inner_optimizer if is_stock_scaler(optimizer) else optimizer
 
 
-def _paired(old: Level, new: Any) -> Iterator[tuple[Any, Any]]:
-    """Rules, stock optimizers and wrappers that correspond, from the inside out."""
-    old_nesting = list(old._nesting())
-    new_nesting = list(new._nesting()) if isinstance(new, Level) else [new]
-    if not set(map(id, old_nesting)).isdisjoint(map(id, new_nesting)):
+def _paired(old: Optimizer, new: KerasOptimizer) -> Iterator[tuple[Optimizer, Optimizer]]:
+    """The rules that correspond, and then the wrappers that do."""
+    nestings = list(old._nesting()), list(new._nesting()) if isinstance(new, Optimizer) else [new]
+    if not set(map(id, nestings[0])).isdisjoint(map(id, nestings[1])):
         raise ValueError("`new_optimizer` must not be, or hold, a part of `old_optimizer`.")
-    ends = [
-        [o for o in nesting if not isinstance(o, Holder)] for nesting in (old_nesting, new_nesting)
-    ]
-    old_kinds, new_kinds = ([_describe(end) for end in each] for each in ends)
+    old_rules, new_rules = ([o for o in each if not isinstance(o, Wrapper)] for each in nestings)
+    old_kinds, new_kinds = (" and ".join(map(_describe, each)) for each in (old_rules, new_rules))
     if old_kinds != new_kinds:
         raise ValueError(
-            f"State cannot be carried from {' and '.join(old_kinds)} to {' and '.join(new_kinds)}. "
+            f"State cannot be carried from {old_kinds} to {new_kinds}. "
             "Give `new_optimizer` the same kind of rule."
         )
-    if not all(isinstance(end, Rule) for end in ends[0]):
+    if not all(isinstance(rule, BaseRule) for rule in old_rules):
         raise ValueError(
             "State cannot be carried for a stock optimizer, which has one step count for all "
-            f"variables. Received: {' and '.join(old_kinds)}. Use keras_opt.FusedAdam."
+            f"variables. Received: {old_kinds}. Use keras_opt.FusedAdam."
         )
-    yield from zip(*ends, strict=True)
-    unpaired = [level for level in old_nesting if isinstance(level, Holder)]
-    for level in new_nesting:
-        source = next(
-            (o for o in unpaired if isinstance(level, Holder) and o._kind == level._kind), None
-        )
-        if source is not None:
+    yield from zip(old_rules, new_rules, strict=True)
+
+    unpaired, new_wrappers = ([o for o in each if isinstance(o, Wrapper)] for each in nestings)
+    for wrapper in new_wrappers:
+        if source := next((o for o in unpaired if o._kind == wrapper._kind), None):
             unpaired.remove(source)
-            yield source, level
+            yield source, wrapper
+
+
+def _describe(rule: KerasOptimizer) -> str:
+    return rule._description() if isinstance(rule, BaseRule) else type(rule).__name__
+
+
+def _check_same_slots(old: State, new: State) -> None:
+    """Groups can give one variable other slots than the rest of its rule has."""
+    sources = {id(parameter.variable): parameter for parameter in old.parameters}
+    for parameter in new.parameters:
+        before, after = (
+            [f"{slot.values.dtype} {slot.name}" for slot in each.slots]
+            for each in (sources.get(id(parameter.variable), parameter), parameter)
+        )
+        if before != after:
+            raise ValueError(
+                f"State cannot be carried for '{parameter.variable.path}', from {before} to "
+                f"{after}. Give its group the same arguments in both optimizers."
+            )
 
 
 @contextlib.contextmanager
-def _training_weights(pairs: Sequence[tuple[Level, Level]]) -> Iterator[None]:
-    """Hides the averages that are shown. Afterwards the old and the new level both show them."""
-    averages = [(old._parts.average, new._parts.average) for old, new in pairs]
+def _training_weights(states: Sequence[tuple[State, State]]) -> Iterator[None]:
+    """Hides the averages that are shown. Afterwards both optimizers show them."""
+    averages = [(old.average, new.average) for old, new in states]
     shown = [(a, b, a.parked_entries()) for a, b in averages if a and b and a.is_shown()]
     for old, _, _ in shown:
         old.hide()
@@ -122,72 +136,9 @@ def _training_weights(pairs: Sequence[tuple[Level, Level]]) -> Iterator[None]:
             old.load_parked(parked)
 
 
-def _describe(end: Any) -> str:
-    if not isinstance(end, Rule):
-        return type(end).__name__
-    slots = (
-        s.name if s.dtype in ("wide", "int") else f"{s.dtype} {s.name}"
-        for s in end._formula().slots
-    )
-    return f"{end._kind} with state {', '.join(slots)}"
-
-
-def _copy(source: Variable, target: Variable) -> None:
-    tensors.assign(target, tensors.read(source))
-
-
-def _by_variable(members: Sequence[Member]) -> dict[int, Member]:
-    return {id(member.variable): member for member in members}
-
-
-def _carry(old: Level, new: Level) -> None:
-    if isinstance(new, Rule):
-        _carry_rule(old, new)
-        return
-    for name, variable in new._parts.store.variables.items():
-        if name in old._parts.store.variables and not new._parts.store.belongs_to_a_variable(name):
-            _copy(old._parts.store.variables[name], variable)
-    if isinstance(new, StageWrapper):
-        _carry_copies(old, new)
-
-
-def _carry_rule(old: Any, new: Rule) -> None:
-    sources, old_steps = _by_variable(old._state.members), tensors.fetch(old._state.steps)
-    calls = tensors.fetch(_keras.call_counter(old))
-    new._resume_at(calls // (old.gradient_accumulation_steps or 1))
-    steps, shared = [0] * len(new._state.members), []
-    for member in new._state.members:
-        if source := sources.get(id(member.variable)):
-            shared.append((source.index, member.index))
-            steps[member.index] = old_steps[source.index]
-            for pair in zip(source.slots, member.slots, strict=True):
-                _copy(*pair)
-            if old._state.ema and new._state.ema:
-                _copy(old._state.ema[source.index][0], new._state.ema[member.index][0])
-    tensors.assign(new._state.steps, steps)
-    if (
-        new._state.accumulator
-        and old.gradient_accumulation_steps == new.gradient_accumulation_steps
-    ):
-        new._state.accumulator.take_over(old._state.accumulator, shared)
-        tensors.assign(_keras.call_counter(new), calls)
-
-
-def _carry_copies(old: Any, new: Any) -> None:
-    for member in new._held.members:
-        copies = new._copies_of(member)
-        if sources := old._held.copies.get(id(member.variable)):
-            for pair in zip(sources, copies, strict=True):
-                _copy(*pair)
-            continue
-        # It was frozen, so every sample so far would have been its present value.
-        counts = new._sample_counts() if new._action == Action.SUM else (1,)
-        for copy, count in zip(copies, counts, strict=True):
-            tensors.assign(copy, current(member) * count)
-
-
-def _carry_masters(old: Level, new: Level) -> None:
-    sources = _by_variable([member for chain in old._chains() for member in chain.members])
-    for member in (member for chain in new._chains() for member in chain.members):
-        if member.master is not None and (source := sources.get(id(member.variable))):
-            tensors.assign(member.master, current(source))
+def _carry_masters(old: State, new: State) -> None:
+    """Also from a variable that had none, or that was written from outside."""
+    sources = {id(parameter.variable): parameter for parameter in old.parameters}
+    for parameter in new.parameters:
+        if parameter.master is not None and (source := sources.get(id(parameter.variable))):
+            tensors.assign(parameter.master, source.current())

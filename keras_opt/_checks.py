@@ -1,12 +1,12 @@
 """Argument checks. Each returns the value as a plain Python one, or raises ValueError."""
 
-import inspect
 import math
 import numbers
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
+import keras
 import numpy as np
 
 # What other libraries call each of our arguments.
@@ -14,7 +14,11 @@ _OTHER_NAMES = {
     "learning_rate": ("lr",),
     "beta_1": ("betas", "beta1", "b1"),
     "beta_2": ("betas", "beta2", "b2"),
+    "beta_3": ("betas", "beta3", "b3"),
+    "rho": ("alpha",),
     "epsilon": ("eps",),
+    "epsilon_root": ("eps_root",),
+    "learning_rate_decay": ("lr_decay",),
     "weight_decay": ("decay",),
     "global_clipnorm": ("max_grad_norm",),
     "state_dtype": ("mu_dtype", "exp_avg_dtype"),
@@ -31,28 +35,39 @@ _OTHER_NAMES = {
 }
 
 
-def no_others(optimizer: Any, unknown: Mapping[str, Any], advice: str) -> None:
-    """Refuses `unknown` arguments. `advice` is for one that is no other name for one of ours."""
+def no_others(kind: str, unknown: Mapping[str, object], own: Container[str], advice: str) -> None:
+    """Refuses `unknown` arguments. `advice` is for one that is no other name for one in `own`."""
     for key, value in unknown.items():
-        classes = (c for c in type(optimizer).__mro__ if c.__module__.startswith("keras_opt"))
-        constructors = filter(None, (vars(c).get("__init__") for c in classes))
-        own = {name for init in constructors for name in inspect.signature(init).parameters}
         meant = [name for name, others in _OTHER_NAMES.items() if key in others and name in own]
         hint = f"Use {' and '.join(meant)}." if meant else advice
         if key == "decay" and meant:  # in old Keras it lowered the learning rate
             hint = "Use weight_decay, or a schedule as learning_rate."
-        raise ValueError(
-            f"{optimizer._kind} has no argument `{key}`. Received: {key}={value!r}. {hint}"
-        )
+        raise ValueError(f"{kind} has no argument `{key}`. Received: {key}={value!r}. {hint}")
 
 
 def _refuse(name: str, expected: str, value: Any) -> ValueError:
     return ValueError(f"`{name}` must be {expected}. Received: {name}={value!r}.")
 
 
+def anything(name: str, value: object) -> object:
+    return value
+
+
+def _ends(interval: str) -> tuple[float, float]:
+    low, high = interval[1:-1].split(",")
+    return float(low), float(high)
+
+
+def _as_number(value: Any) -> object:
+    """Takes the number out of an array, a tensor or a variable that holds only one."""
+    is_array = isinstance(value, keras.Variable | np.ndarray) or keras.ops.is_tensor(value)
+    return float(value) if is_array and len(value.shape) == 0 else value
+
+
 def number(name: str, value: Any, interval: str = "[0, inf)") -> float:
     """`interval` is written as in mathematics: a round bracket leaves its end out."""
-    low, high = (float(end) for end in interval[1:-1].split(","))
+    low, high = _ends(interval)
+    value = _as_number(value)
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
         real = float(value)
         above = real >= low if interval[0] == "[" else real > low
@@ -62,13 +77,10 @@ def number(name: str, value: Any, interval: str = "[0, inf)") -> float:
     raise _refuse(name, f"a number in {interval}", value)
 
 
-def positive_or_none(name: str, value: Any) -> float | None:
-    return None if value is None else number(name, value, "(0, inf)")
-
-
-def integer(name: str, value: Any, lowest: int | None = 1) -> int:
-    # Clocks are int32 on two backends.
-    low, high = -(2**31) if lowest is None else lowest, 2**31 - 1
+def integer(name: str, value: Any, interval: str = "[1, inf)") -> int:
+    """`interval` includes each end that is finite."""
+    # Counts are int32 on two backends.
+    low, high = (int(np.clip(end, -(2**31), 2**31 - 1)) for end in _ends(interval))
     is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if is_real and math.isfinite(value) and value == int(value) and low <= value <= high:
         return int(value)

@@ -1,6 +1,7 @@
 """Every use of a private Keras name. When a new Keras breaks something, look here first."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -8,10 +9,7 @@ from typing import Any
 import keras
 from keras.src.backend.common.stateless_scope import get_stateless_scope
 
-# Keras ships no types. These names say what is meant.
-Tensor = Any
-Variable = Any
-Optimizer = Any
+from keras_opt._types import KerasOptimizer, Tensor, Variable
 
 stateless_scope: Callable[[], Any] = get_stateless_scope
 
@@ -34,25 +32,66 @@ def assign_any_shape(variable: Variable, value: Tensor) -> None:
         variable.assign(value)
 
 
-def storage(variable: Variable) -> Tensor:
+class ObservedVariable(keras.Variable):
+    """An integer whose owner learns of each value that is assigned to it.
+
+    Keras has no other hook at the point where JAX's trainer hands its results back.
+    """
+
+    def __init__(self, name: str, after_assign: Callable[[Tensor], None]) -> None:
+        super().__init__("zeros", shape=(), dtype="int", trainable=False, name=name)
+        self._after_assign = after_assign
+
+    def assign(self, value: Any) -> Tensor:
+        stored = super().assign(value)
+        self._after_assign(value)
+        return stored
+
+
+def is_observed(variable: Variable) -> bool:
+    return isinstance(variable, ObservedVariable)
+
+
+def pass_for_a_loss_scaler(optimizer: KerasOptimizer) -> None:
+    """Makes `optimizer` an instance of LossScaleOptimizer, by changing its class to a subclass.
+
+    Under `mixed_float16`, `compile` adds Keras's own scaler around any optimizer that is not one,
+    and the loss would be scaled twice. Whether a wrapper has a scaler depends on what it holds.
+    """
+    if not isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        optimizer.__class__ = _with_loss_scaler_base(optimizer.__class__)
+
+
+@functools.cache
+def _with_loss_scaler_base(cls: type) -> type:
+    namespace = {"__module__": cls.__module__, "__doc__": cls.__doc__}
+    twin = type(cls.__name__, (cls, keras.optimizers.LossScaleOptimizer), namespace)
+    package, _, name = keras.saving.get_registered_name(cls).rpartition(">")
+    if package:  # it is saved under the original's name, which must still load the original
+        for each in (twin, cls):
+            keras.saving.register_keras_serializable(package, name)(each)
+    return twin
+
+
+def storage(variable: Any) -> Any:
     """The framework's own object. `variable.value` costs more than a small tensor's update."""
     return variable._value
 
 
-def storages(variables: Sequence[Variable]) -> list[Tensor]:
+def storages(variables: Sequence[Any]) -> list[Any]:
     return [variable._value for variable in variables]
 
 
-def constrained(variables: Sequence[Variable]) -> list[int]:
+def constrained(variables: Sequence[Any]) -> list[int]:
     """Which of them have a constraint. It can be set at any time, so each step asks."""
     return [i for i, variable in enumerate(variables) if variable._constraint is not None]
 
 
-def layout_of(variable: Variable) -> Any:
+def layout_of(variable: Any) -> Any:
     return variable._layout
 
 
-def impersonate(master: Variable, variable: Variable, optimizer: Optimizer) -> None:
+def impersonate(master: Any, variable: Variable, optimizer: KerasOptimizer) -> None:
     """Makes a stock optimizer's choices by name, path or identity apply to `master` too."""
     master._name, master._path = variable.name, variable.path
     master.constraint = variable.constraint
@@ -62,40 +101,40 @@ def impersonate(master: Variable, variable: Variable, optimizer: Optimizer) -> N
             excluded.add(part._var_key(master))
 
 
-def built_variables(optimizer: Optimizer) -> list[Variable]:
+def built_variables(optimizer: KerasOptimizer) -> list[Variable]:
     return list(optimizer._trainable_variables)
 
 
-def mark_built(optimizer: Optimizer, variables: Sequence[Variable]) -> None:
+def mark_built(optimizer: KerasOptimizer, variables: Sequence[Variable]) -> None:
     # Past Keras's tracking, which would count the model's variables as the optimizer's own.
     object.__setattr__(optimizer, "_trainable_variables", list(variables))
     optimizer.built = True
 
 
-def call_counter(optimizer: Optimizer) -> Variable:
+def call_counter(optimizer: KerasOptimizer) -> Variable:
     """Counts calls, where `iterations` counts updates."""
     return optimizer._iterations
 
 
-def tracked_variables(optimizer: Optimizer) -> list[Variable]:
+def tracked_variables(optimizer: KerasOptimizer) -> list[Variable]:
     return list(optimizer._variables)
 
 
-def rate_source(optimizer: Optimizer) -> Any:
+def rate_source(optimizer: KerasOptimizer) -> Any:
     """The variable, schedule or callable behind `learning_rate`."""
     return optimizer._learning_rate
 
 
-def set_rate_source(optimizer: Optimizer, source: Any) -> None:
+def set_rate_source(optimizer: KerasOptimizer, source: Any) -> None:
     optimizer._learning_rate = source
 
 
-def publish_ema(optimizer: Optimizer, averages: Sequence[Variable | None]) -> None:
+def publish_ema(optimizer: KerasOptimizer, averages: Sequence[Variable | None]) -> None:
     """Puts `use_ema`'s averages where `SwapEMAWeights` looks for them."""
     object.__setattr__(optimizer, "_model_variables_moving_average", list(averages))
 
 
-def forward_ema(wrapper: Optimizer, inner: Optimizer) -> None:
+def forward_ema(wrapper: KerasOptimizer, inner: KerasOptimizer) -> None:
     """`SwapEMAWeights` looks through only one `inner_optimizer`."""
     averages = getattr(inner, "_model_variables_moving_average", None)
     if averages is not None and list(map(id, built_variables(inner))) == list(
@@ -104,7 +143,7 @@ def forward_ema(wrapper: Optimizer, inner: Optimizer) -> None:
         publish_ema(wrapper, averages)
 
 
-def serialized(optimizer: Optimizer) -> dict[str, Any]:
+def serialized(optimizer: KerasOptimizer) -> dict[str, Any]:
     """On torch, Keras names its own torch classes, which no other backend can run."""
 
     def portable(config: Any) -> Any:

@@ -2,18 +2,19 @@
 
 import collections
 import math
-import re
-from typing import Any
 
 import keras
 import numpy as np
 
-from keras_opt import _backend, _keras
-from keras_opt._backend import kernels, native
+from keras_opt import _backend
+from keras_opt._backend import loader, native
 from keras_opt._backend.common import SPREAD
-from keras_opt._core.optimizer import Level, parts_of
-from keras_opt._core.rule import Rule
-from keras_opt._core.scalars import dtype_of
+from keras_opt._base.base_rule import BaseRule
+from keras_opt._base.optimizer import all_of_ours
+from keras_opt._kernels import loops
+from keras_opt._kernels.selection import Choice, selector
+from keras_opt._kernels.update import Update
+from keras_opt._types import KerasOptimizer, Tensor, Variable
 
 
 def kernel_report() -> str:
@@ -24,28 +25,44 @@ def kernel_report() -> str:
     >>> "FusedAdam: " in ko.kernel_report()
     True
     """
-    choice = kernels.choose([keras.Variable(0.0)])
-    if choice.route:
-        details = "" if choice.route.needs_check else f", {kernels.instruction_set}"
-        path = f"fused ({choice.route.name}{details})"
-    else:
-        path = f"keras.ops ({'; '.join(choice.reasons)})"
-    lines = [f"Backend {_backend.NAME} on {native.device()}, KERAS_OPT_KERNELS={kernels.mode}"]
-    lines += [f"{name}: {path}" for name in sorted(_rule_names(Rule))]
-    if choice.route:
-        lines += [f"Passed over: {reason}" for reason in choice.reasons]
-        for case in dict.fromkeys([SPREAD.reason, *kernels.obstacles_met]):
-            has_happened = " (met in this process)" if case in kernels.obstacles_met else ""
-            lines.append(f"Left to keras.ops: {case}{has_happened}")
+    variable = keras.Variable(0.0)
+    lines = [f"Backend {_backend.NAME} on {native.device()}, KERAS_OPT_KERNELS={selector.mode}"]
+    choices = {}
+    for rule in built_in_rules():
+        update = Update(rule._formula((), has_decay=False), ())
+        # Checking every rule would take a minute on a GPU, so a rule's own check is left to it.
+        choices[rule.name] = selector.choose([variable], [update], checks_formulas=False)
+    lines += [f"{name}: {_describe(choice)}" for name, choice in sorted(choices.items())]
+    fused = [choice for choice in choices.values() if choice.path]
+    passed_over = dict.fromkeys(reason for choice in fused for reason in choice.reasons)
+    lines += [f"Passed over: {reason}" for reason in passed_over]
+    if any(choice.path and not choice.path.needs_check for choice in fused):
+        lines.append(f"Dense rules: {loops.status()}")
+    for case in dict.fromkeys([SPREAD.reason, *selector.obstacles_met]) if fused else ():
+        has_happened = " (met in this process)" if case in selector.obstacles_met else ""
+        lines.append(f"Left to keras.ops: {case}{has_happened}")
     return "\n".join(lines)
 
 
-def _rule_names(base: Any) -> set[str]:
-    own = {base._kind} if hasattr(base, "_kind") else set()
-    return own.union(*map(_rule_names, base.__subclasses__()))
+def _describe(choice: Choice) -> str:
+    if choice.path is None:
+        return f"keras.ops ({'; '.join(choice.reasons)})"
+    details = "" if choice.path.needs_check else f", {loader.instruction_set()}"
+    return f"fused ({choice.path.name}{details})"
 
 
-def memory_report(optimizer: _keras.Optimizer) -> dict[str, int]:
+def built_in_rules() -> list[BaseRule]:
+    """One of each, with its default arguments, and named after its class."""
+    classes, found = [BaseRule], []
+    while classes:
+        cls = classes.pop()
+        classes += cls.__subclasses__()
+        if cls.__module__ == "keras_opt":  # as all that is exported
+            found.append(cls(name=cls.__name__))
+    return found
+
+
+def memory_report(optimizer: KerasOptimizer) -> dict[str, int]:
     """The bytes that a built optimizer holds, by kind of state. They add up to all of it.
 
     >>> optimizer = ko.ExponentialAverage(ko.FusedAdam())
@@ -62,35 +79,18 @@ def memory_report(optimizer: _keras.Optimizer) -> dict[str, int]:
             "`optimizer` must be a built optimizer: it holds no state before that. "
             "Call `optimizer.build(model.trainable_variables)` first."
         )
-    levels: list[Level] = [level for part in parts_of(optimizer) for level in part._levels()]
-    kinds = {
-        id(variable): _KINDS.get(re.sub(r"_\d+$", "", name), "counters")
-        for level in levels
-        for name, variable in level._parts.store.variables.items()
-    }
+    states = [each._state for each in all_of_ours(optimizer)]
+    categories = {id(e.variable): e.category for state in states for e in state.entries.values()}
     report: dict[str, int] = collections.Counter()
     for variable in optimizer.variables:
-        kind = kinds.get(id(variable), "stock optimizer" if variable.ndim else "counters")
-        report[kind] += _size(variable)
-    for average in (level._parts.average for level in levels if level._parts.average):
+        category = categories.get(id(variable), "stock optimizer" if variable.ndim else "counters")
+        report[category] += _size(variable)
+    for average in (state.average for state in states if state.average):
         for weights in average.parked_entries().values():
             report["parked weights"] += _size(weights)
     return dict(report)
 
 
-def _size(values: Any) -> int:
-    return math.prod(values.shape) * np.dtype(dtype_of(values)).itemsize
-
-
-_KINDS = {
-    name: kind
-    for kind, names in {
-        "moments": "m v vmax a m_tops v_tops vmax_tops",
-        "masters": "master",
-        "averages": "average ema recent banked closed",
-        "slow weights": "slow",
-        "row clocks": "n e p",
-        "accumulated gradients": "sum touches peak",
-    }.items()
-    for name in names.split()
-}
+def _size(values: Variable | Tensor | np.ndarray) -> int:
+    dtype = keras.backend.standardize_dtype(values.dtype)
+    return math.prod(values.shape) * np.dtype(dtype).itemsize

@@ -11,8 +11,8 @@ import numpy as np
 
 from keras_opt import _checks, _keras
 from keras_opt._backend import ops, tensors
-from keras_opt._core.formats import FLOATS, NARROW, checked_master, wide_dtype
-from keras_opt._keras import Tensor, Variable
+from keras_opt._kernels.formats import FLOATS, NARROW, checked_master, wide_dtype
+from keras_opt._types import Tensor, Variable
 
 
 class _Moments:
@@ -23,8 +23,8 @@ class _Moments:
         self.mean: Any = 0.0
         self.squares: Any = 0.0
 
-    def add(self, inputs: Tensor, mask: Tensor, mean: Tensor, variance: Tensor) -> None:
-        mean, variance = (keras.ops.convert_to_numpy(x).astype("float64") for x in (mean, variance))
+    def add(self, inputs: Tensor, mask: Tensor | None, *moments: Tensor) -> None:
+        mean, variance = (keras.ops.convert_to_numpy(x).astype("float64") for x in moments)
         count = math.prod(inputs.shape) / mean.size
         if mask is not None:
             count *= keras.ops.convert_to_numpy(mask).mean()

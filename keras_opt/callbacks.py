@@ -8,8 +8,8 @@ from typing import Any
 import keras
 
 from keras_opt import _keras
-from keras_opt._core.averaging import Average
-from keras_opt._core.optimizer import parts_of
+from keras_opt._base.averaging import Average
+from keras_opt._base.optimizer import outermost_of_ours
 
 __all__ = ["UseAverage"]
 
@@ -50,18 +50,18 @@ class UseAverage(keras.callbacks.Callback):
 
     def _averages(self) -> list[Average]:
         optimizer = getattr(self.model, "optimizer", None)
-        levels = [part for part in parts_of(optimizer) if part._averages()]
-        if not levels:
+        parts = [part for part in outermost_of_ours(optimizer) if part._averages()]
+        if not parts:
             raise ValueError(
                 "UseAverage found no average in the model's optimizer. Wrap it in "
                 "keras_opt.ExponentialAverage, StochasticWeightAverage or ModelAverage."
             )
-        return [average for level in levels if level.built for average in level._averages()]
+        return [average for part in parts if part.built for average in part._averages()]
 
     def _build_if_loaded(self) -> None:
         # Keras builds the optimizer late or never, and a file's average and parked weights wait.
         optimizer = self.model.optimizer
-        if self.model.built and any(part._parts.store.pending for part in parts_of(optimizer)):
+        if self.model.built and any(part._state.pending for part in outermost_of_ours(optimizer)):
             optimizer.build(self.model.trainable_variables)
 
     def _show(self) -> list[Average]:
@@ -85,7 +85,7 @@ class UseAverage(keras.callbacks.Callback):
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         for average in self._averages():
-            if not average.latch.is_armed:
+            if not average.error.forbids_steps:
                 average.hide()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:

@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from keras_opt import _checks, _keras
+from keras_opt import _checks
 from keras_opt._backend import tensors
-from keras_opt._core import formats, groups
-from keras_opt._core.optimizer import parts_of
-from keras_opt._keras import Variable
+from keras_opt._base import groups
+from keras_opt._base.optimizer import all_of_ours
+from keras_opt._kernels import formats
+from keras_opt._kernels.parameter import Parameter
 from keras_opt._rules.adam import FusedAdam
+from keras_opt._types import KerasOptimizer, Tensor, Variable
 
 __all__ = ["load_torch_state"]
 
@@ -20,7 +22,7 @@ _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 
 
 def load_torch_state(
-    optimizer: _keras.Optimizer,
+    optimizer: KerasOptimizer,
     state_dict: Mapping[str, Any],
     variables: Sequence[Variable],
     transpose: str | None = None,
@@ -67,26 +69,29 @@ def load_torch_state(
         optimizer.build(variables)
         _check_known(rule, variables)
 
-    members = {id(member.variable): member for member in rule._state.members}
-    steps = tensors.fetch(rule._state.steps)
+    parameters = {id(parameter.variable): parameter for parameter in rule._state.parameters}
+    steps = tensors.fetch(rule._state["steps"])
     for variable, values, (_, t) in zip(variables, moments, entries, strict=True):
-        member = members[id(variable)]
-        steps[member.index] = t
-        stored: list[Any] = []
-        for k, (slot, array) in enumerate(zip(rule._formula().slots, values, strict=False)):
-            value = tensors.as_tensor(array.astype(member.wide))
-            where = formats.positions(member.shape, value) if slot.dtype != "wide" else None
-            noise = None if where is None else formats.moment_noise(member.index, t, k, where)
-            stored += formats.store_slot(slot.dtype, slot.is_signed, value, noise)
-        for slot_variable, value in zip(member.slots, stored, strict=True):
-            tensors.assign(slot_variable, value)
-    tensors.assign(rule._state.steps, steps)
+        steps[parameters[id(variable)].index] = t
+        _set_slots(parameters[id(variable)], values, t)
+    tensors.assign(rule._state["steps"], steps)
     rule._resume_at(max(steps, default=0))
 
 
-def _the_adam(optimizer: Any) -> FusedAdam:
-    levels = [level for part in parts_of(optimizer) for level in part._levels()]
-    found = [level for level in levels if isinstance(level, FusedAdam)]
+def _set_slots(parameter: Parameter, arrays: Sequence[np.ndarray], t: int) -> None:
+    for k, (slot, array) in enumerate(zip(parameter.slots, arrays, strict=False)):
+        value = tensors.as_tensor(array.astype(parameter.wide_dtype))
+        stored: Sequence[Tensor] = (value,)
+        if slot.is_small:
+            positions = formats.positions(parameter.shape, value)
+            noise = formats.moment_noise(parameter.index, t, k, positions)
+            stored = formats.encode_small_slot(slot, value, noise)
+        for variable, values in zip(slot.variables, stored, strict=True):
+            tensors.assign(variable, values)
+
+
+def _the_adam(optimizer: KerasOptimizer) -> FusedAdam:
+    found = [each for each in all_of_ours(optimizer) if isinstance(each, FusedAdam)]
     if len(found) != 1:
         raise ValueError(
             "`optimizer` must be a keras_opt.FusedAdam, or hold exactly one. "
@@ -96,7 +101,7 @@ def _the_adam(optimizer: Any) -> FusedAdam:
 
 
 def _check_known(rule: FusedAdam, variables: Sequence[Variable]) -> None:
-    known = {id(member.variable) for member in rule._state.members}
+    known = {id(parameter.variable) for parameter in rule._state.parameters}
     for variable in variables:
         if id(variable) not in known:
             raise ValueError(

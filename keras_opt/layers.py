@@ -6,12 +6,12 @@ import keras
 
 from keras_opt import _checks
 from keras_opt._backend import ops, sparse
-from keras_opt._core import tables
-from keras_opt._core.formats import wide_dtype
-from keras_opt._core.gradients import as_ids, fits
-from keras_opt._core.scalars import dtype_of, select
-from keras_opt._core.state import FORMAT_VERSION, check_version
-from keras_opt._keras import Tensor
+from keras_opt._base.saving import FORMAT_VERSION, check_version
+from keras_opt._kernels.formats import wide_dtype
+from keras_opt._kernels.scalars import dtype_of, select
+from keras_opt._step import tables
+from keras_opt._step.gradients import as_ids, fits
+from keras_opt._types import Tensor
 
 __all__ = ["FastSlowEmbedding", "SparseEmbedding"]
 

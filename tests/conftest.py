@@ -1,6 +1,7 @@
 """One process tests one backend on one path; `make test` runs all six."""
 
 import os
+import sys
 
 os.environ.setdefault("KERAS_BACKEND", "jax")
 os.environ.setdefault("KERAS_OPT_KERNELS", "fused")
@@ -14,9 +15,9 @@ import hypothesis
 import keras
 import pytest
 
-from keras_opt import _backend
-from keras_opt._core import reference
-from tests.support import BACKEND, PATH
+from keras_opt._kernels import check, reference
+from keras_opt._kernels.selection import selector
+from tests.support import BACKEND, PATH, interpreted_chunks
 
 hypothesis.settings.register_profile(
     "quick",
@@ -58,10 +59,20 @@ def no_fallback(request, monkeypatch):
 
     def guarded(function):
         def run(*args, **kwargs):
-            assert _backend.kernels.is_switched_off(), "the fused path fell back to keras.ops"
+            is_the_check = sys._getframe(1).f_globals is vars(check)
+            assert selector.is_switched_off or is_the_check, "the fused path fell back to keras.ops"
             return function(*args, **kwargs)
 
         return run
 
     for name in ("measure", "update"):
         monkeypatch.setattr(reference, name, guarded(getattr(reference, name)))
+
+
+@pytest.fixture(autouse=True)
+def no_interpreter(request):
+    """Fail a test of the fused path if a rule runs without its compiled loop."""
+    is_watched = PATH == "fused" and not request.node.get_closest_marker("uses_interpreter")
+    before = is_watched and interpreted_chunks()
+    yield
+    assert not is_watched or interpreted_chunks() == before, "a rule was interpreted"

@@ -7,6 +7,8 @@ A *nest* is a function that builds an optimizer from a namespace, such as
 Nearly every test uses the same two shapes, because JAX compiles each operation once per shape.
 """
 
+import functools
+import inspect
 import re
 from types import SimpleNamespace
 
@@ -14,6 +16,7 @@ import keras
 import numpy as np
 
 import keras_opt as ko
+from tests.rules import formulas
 from tests.support import assert_close, snapshot, tensor, to_numpy, variable
 
 SHAPES = ((3, 4), (4,))
@@ -81,10 +84,18 @@ def assert_rounded(got, expected, dtype):
         np.testing.assert_array_less(np.abs(a - b), half_step + 2e-6 + 2e-5 * np.abs(b))
 
 
+class Zeros:
+    """A variable's state, in which everything starts at 0."""
+
+    def __getattr__(self, name):
+        return 0
+
+
 class PlainRule:
     """Accumulation, clipping, groups, constraints and `use_ema` around a formula."""
 
-    def __init__(self, learning_rate, **options):
+    def __init__(self, formula, learning_rate, **options):
+        self.formula = formula
         self.learning_rate = learning_rate
         self.options = options
         self.paths = None
@@ -109,14 +120,22 @@ class PlainRule:
         for i, g in self.clip(means).items():
             group = self.group(i)
             decay = group.get("weight_decay", self.options.get("weight_decay", 0.0))
-            state = self.state.setdefault(i, SimpleNamespace(t=0, m=0.0, v=0.0, peak=0.0))
-            self.move(weights[i], g, state, rate * group.get("learning_rate_scale", 1), decay)
+            state = self.state.setdefault(i, Zeros())
+            state.t += 1
+            own_rate = rate * group.get("learning_rate_scale", 1)
+            weights[i][...] = self.move(weights[i], g, state, own_rate, decay, self.options | group)
             if i in self.constraints:
                 weights[i][...] = self.constraints[i](weights[i])
         self.updates += 1
         if self.options.get("use_ema"):
             self.follow(weights)
         return True
+
+    def move(self, w, g, state, rate, decay, options):
+        taken = inspect.signature(self.formula).parameters
+        return self.formula(
+            w, g, state, rate, decay, **{k: options[k] for k in options if k in taken}
+        )
 
     def group(self, i):
         path = self.paths[i] if self.paths else f"w{i}"
@@ -138,30 +157,6 @@ class PlainRule:
         period = self.options.get("ema_overwrite_frequency")
         if period and self.updates % period == 0:
             overwrite(weights, self.ema)
-
-
-class PlainAdam(PlainRule):
-    def move(self, w, g, state, rate, decay):
-        option = self.options.get
-        beta_1, beta_2 = option("beta_1", 0.9), option("beta_2", 0.999)
-        if option("adam_w_mode", True):
-            w *= 1 - rate * decay
-        else:
-            g = g + decay * w
-        state.t += 1
-        state.m = beta_1 * state.m + (1 - beta_1) * g
-        state.v = beta_2 * state.v + (1 - beta_2) * g**2
-        state.peak = np.maximum(state.peak, state.v)
-        first, second = state.m, state.peak if option("amsgrad") else state.v
-        if option("bias_correction", True):
-            first, second = first / (1 - beta_1**state.t), second / (1 - beta_2**state.t)
-        w -= rate * first / (np.sqrt(second) + option("epsilon", 1e-8))
-
-
-class PlainSGD(PlainRule):
-    def move(self, w, g, state, rate, decay):
-        state.m = self.options.get("momentum", 0.0) * state.m - rate * g
-        w += state.m
 
 
 class PlainWrapper:
@@ -263,6 +258,7 @@ def overwrite(weights, values):
 
 
 ours = SimpleNamespace(
+    rule=lambda entry, **arguments: entry.make(**arguments),
     FusedAdam=ko.FusedAdam,
     SGD=keras.optimizers.SGD,
     Lookahead=ko.Lookahead,
@@ -272,8 +268,9 @@ ours = SimpleNamespace(
     FP16Optimizer=ko.FP16Optimizer,
 )
 plain = SimpleNamespace(
-    FusedAdam=PlainAdam,
-    SGD=PlainSGD,
+    rule=lambda entry, **arguments: PlainRule(entry.formula, **entry.arguments | arguments),
+    FusedAdam=functools.partial(PlainRule, formulas.adam),
+    SGD=functools.partial(PlainRule, formulas.keras_sgd),
     Lookahead=PlainLookahead,
     ExponentialAverage=PlainExponentialAverage,
     StochasticWeightAverage=PlainStochasticWeightAverage,

@@ -1,19 +1,37 @@
 """Small helpers that several test files share."""
 
+import contextlib
 import os
 from pathlib import Path
 
 import keras
 import numpy as np
 
-from keras_opt import _backend
+from keras_opt._backend import loader
+from keras_opt._kernels.selection import selector
 
 ROOT = Path(__file__).parent.parent
 BACKEND = keras.backend.backend()
 PATH = os.environ["KERAS_OPT_KERNELS"]
 
 # Steps taken inside this context use keras.ops, so that one process can compare both paths.
-reference_path = _backend.kernels.switched_off
+reference_path = selector.switched_off
+
+
+@contextlib.contextmanager
+def interpreter():
+    """Steps in this context run on the core's interpreter, as they do without a compiler."""
+    before = interpreted_chunks()
+    loader.core().ko_interpret_all(True)
+    try:
+        yield
+    finally:
+        loader.core().ko_interpret_all(False)
+    assert interpreted_chunks() > before, "the interpreter did not run"
+
+
+def interpreted_chunks():
+    return loader.core().ko_interpreted_chunks()
 
 
 def tensor(values, dtype="float32"):

@@ -1,6 +1,8 @@
 """The layering that docs/architecture.md describes."""
 
 import ast
+import graphlib
+import importlib.util
 import re
 from pathlib import Path
 
@@ -12,32 +14,99 @@ pytestmark = pytest.mark.once
 
 PACKAGE = Path(ko.__file__).parent
 SOURCES = {path.relative_to(PACKAGE): path.read_text() for path in PACKAGE.rglob("*.py")}
-HEIGHTS = {"_keras": 0, "_checks": 0, "_backend": 1, "_core": 2, "_rules": 3, "_wrappers": 3}
-TOP = 4
+# From the bottom up. All other modules are at the top.
+LAYERS = [
+    "_types",
+    "_keras",
+    "_checks",
+    "_backend",
+    "_kernels",
+    "_step",
+    "_base",
+    "_rules",
+    "_wrappers",
+]
 
 
 def home(path):
     return path.parts[0].removesuffix(".py")
 
 
-def imported_by(source):
+def height(name):
+    return LAYERS.index(name) if name in LAYERS else len(LAYERS)
+
+
+def module_of(path):
+    return ("keras_opt", *path.with_suffix("").parts)[: -1 if path.stem == "__init__" else None]
+
+
+def imported_by(path, source):
+    """Wherever the import stands: in a function, or under TYPE_CHECKING, it still counts."""
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+            package = ".".join(("keras_opt", *path.parent.parts))
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{module}.{alias.name}" for alias in node.names)
 
 
-IMPORTS = [(path, name.split(".")) for path, text in SOURCES.items() for name in imported_by(text)]
+def imports_of(sources):
+    return [
+        (path, name.split(".")) for path in sources for name in imported_by(path, sources[path])
+    ]
+
+
+IMPORTS = imports_of(SOURCES)
+
+
+def circle_in(sources):
+    """Modules that import each other, directly or through others. Empty if there are none."""
+    graph = {module_of(path): set() for path in sources}
+    for path, name in imports_of(sources):
+        prefixes = [tuple(name[:end]) for end in range(len(name), 0, -1)]
+        graph[module_of(path)].update([module for module in prefixes if module in graph][:1])
+    try:
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError as error:
+        return error.args[1]
+    return []
 
 
 def test_imports_go_one_way():
     upward = [
         (path, name)
         for path, name in IMPORTS
-        if name[0] == "keras_opt" and HEIGHTS.get(name[1], TOP) > HEIGHTS.get(home(path), TOP)
+        if name[0] == "keras_opt" and height(name[1]) > height(home(path))
     ]
     assert upward == []
+    assert circle_in(SOURCES) == []
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "from keras_opt._step import step",
+        "from . import step",
+        "def late():\n    import keras_opt._step.rule_step",
+        "if TYPE_CHECKING:\n    from keras_opt._step.rule_step import RuleStep",
+    ],
+)
+def test_a_circle_within_one_layer_would_be_found(line):
+    path = Path("_step/plan.py")
+    assert ("keras_opt", "_step", "plan") in circle_in(SOURCES | {path: f"{SOURCES[path]}\n{line}"})
+
+
+def test_a_step_uses_nothing_private_of_an_optimizer():
+    private = [
+        (path, node.attr)
+        for path, source in SOURCES.items()
+        if home(path) in ("_step", "_kernels")
+        for node in ast.walk(ast.parse(source))
+        if isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr)
+        if ast.unparse(node.value) not in ("self", "super()") and node.attr != "_replace"
+    ]
+    assert private == []
 
 
 @pytest.mark.parametrize("framework", ["jax", "torch", "tensorflow"])

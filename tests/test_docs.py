@@ -13,7 +13,7 @@ import keras_opt as ko
 from docs import make_reference
 from docs.make_reference import PUBLIC, entries, paragraphs, parameters, public_bases
 from keras_opt import _rules
-from keras_opt._core.rule import Rule
+from keras_opt._base.base_rule import BaseRule
 from tests.support import ROOT
 
 pytestmark = pytest.mark.only(path="fused")
@@ -61,7 +61,7 @@ def test_each_public_name_documents_its_arguments_formula_and_state(item):
 
 @pytest.mark.once
 def test_the_arguments_that_all_rules_share_are_documented():
-    assert documented(_rules) == named(Rule) - {"learning_rate", "weight_decay"}
+    assert documented(_rules) == set(BaseRule._arguments) - {"learning_rate", "weight_decay"}
 
 
 @pytest.mark.once

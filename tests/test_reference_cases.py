@@ -5,6 +5,7 @@ may have `assign` (values written from outside first), `overflow` (a value that 
 gradient), `raises` (text of the expected error) and the values expected afterwards.
 """
 
+import collections
 import contextlib
 import json
 from pathlib import Path
@@ -15,6 +16,7 @@ import pytest
 
 import keras_opt as ko
 from tests.models import averages, number
+from tests.rules.table import RULES
 from tests.support import assert_close, tensor, variable
 
 CASES = sorted(Path(__file__).with_name("cases").glob("*.json"))
@@ -80,5 +82,6 @@ def test_reproduces_the_original_software(path):
 
 @pytest.mark.once
 def test_the_recorded_runs_are_found():
-    families = {path.stem.split("_")[0] for path in CASES}
-    assert families >= {"adam", "lookahead", "modelaverage", "ema", "swa", "fp16", "stack"}
+    expected = {name: entry.cases for name, entry in RULES.items()}
+    expected |= {"lookahead": 3, "modelaverage": 2, "ema": 2, "swa": 2, "fp16": 7, "stack": 4}
+    assert collections.Counter(path.stem.split("_")[0] for path in CASES) == expected

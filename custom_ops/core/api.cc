@@ -5,6 +5,7 @@
 #include <string>
 
 #include "cpu.h"
+#include "row_rules.h"
 
 namespace ko {
 namespace {
@@ -67,8 +68,9 @@ const char* ko_update(const char* rule, ko::Span<double> program, ko::Span<ko::B
     return on_device ? on_device(rule, program, state, inputs, executor) : ko::kNoCuda;
   }
   return ko::reporting_errors([&] {
-    const ko::Update update = ko::read_update(rule, program, state, inputs);
-    (update.is_row_wise ? ko::cpu::update_rows : ko::cpu::update_dense)(update, executor);
+    const ko::Signature* row_rule = ko::signature_of(ko::RowRules{}, rule);
+    const ko::Update update = ko::read_update(rule, row_rule, row_rule, program, state, inputs);
+    (row_rule ? ko::cpu::update_rows : ko::cpu::update_dense)(update, executor);
   });
 }
 

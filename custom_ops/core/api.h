@@ -66,7 +66,7 @@ struct Executor {
 KO_EXPORT const char* ko_measure(ko::Span<double> program, ko::Span<ko::Buffer> inputs,
                                  ko::Buffer result, ko::Executor executor);
 
-// Runs `rule` and the wrappers' stages on `state`, in place.
+// Runs `rule` and the wrappers' actions on `state`, in place.
 KO_EXPORT const char* ko_update(const char* rule, ko::Span<double> program,
                                 ko::Span<ko::Buffer> state, ko::Span<ko::Buffer> inputs,
                                 ko::Executor executor);

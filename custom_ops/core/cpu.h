@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "cpu_loop.h"
 #include "program.h"
 
 #if defined(__x86_64__)
@@ -12,18 +13,21 @@
 #define KO_AVX512 __attribute__((target("avx2,f16c,avx512f,avx512vl,avx512bw,avx512dq")))
 #endif
 
-// Promises that a loop's iterations are independent.
-#if defined(__clang__)
-#define KO_SIMD _Pragma("clang loop vectorize(assume_safety)")
-#else
-#define KO_SIMD _Pragma("GCC ivdep")
-#endif
-
 namespace ko::cpu {
 
 void measure(const std::vector<Measured>& gradients, const Buffer& result, Executor executor);
 void update_dense(const Update& update, Executor executor);
 void update_rows(const Update& update, Executor executor);
+
+struct CompiledLoop {
+  bool is_float64;
+  unsigned small_slots;
+  void (*function)();
+};
+
+// All that were registered for a trace's element program.
+std::vector<CompiledLoop> loops_for(const Program& program);
+void count_interpreted_chunk();
 
 enum class InstructionSet { kBaseline, kAvx2, kAvx512 };
 

@@ -124,4 +124,32 @@ KO_INLINE void prefetch(const void* data, int64_t size) {
   __asm__ volatile("");  // or g++ takes the caller for one without effect, and removes it
 }
 
+// Asks for one block of several tensors ahead of its use, all at once or part by part.
+class Prefetcher {
+ public:
+  void add(const void* data, DType dtype, int64_t at) {
+    const int size = size_of(dtype);
+    tensors_[count_++] = {static_cast<const char*>(data) + at * size, size};
+  }
+
+  void divide_into(int parts) { part_ = (kBlock / kStride + parts - 1) / parts * kStride; }
+
+  void fetch_part() {
+    const int end = std::min<int>(done_ + part_, kBlock);
+    for (int k = 0; k < count_ && done_ < end; ++k) {
+      prefetch(tensors_[k].start + done_ * tensors_[k].size, (end - done_) * tensors_[k].size);
+    }
+    done_ = end;
+  }
+
+ private:
+  static constexpr int kStride = 16;  // float32 values in a cache line
+
+  struct {
+    const char* start;
+    int size;  // of one value
+  } tensors_[2 + kMaxSlots];
+  int count_ = 0, part_ = kBlock, done_ = 0;
+};
+
 }  // namespace ko::cpu

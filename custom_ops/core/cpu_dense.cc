@@ -1,85 +1,96 @@
-// The update pass of the element-wise rules: widen, condition, rule, stages, round, store.
-#include <utility>
+// The update pass of the dense rules: widen, run the trace, run the wrappers, round, store.
+#include <optional>
 
-#include "cpu_blocks.h"
+#include "cpu_interpreter.h"
 
 namespace ko::cpu {
 namespace {
 
-// A stage that acts in this step. Idle stages are left out, so their copies are never touched.
-struct BusyStage {
-  Action action;
-  int first_copy;
-  Blend blend;
-  Sum sum;
+// What all variables of one call share.
+struct Shared {
+  const Update& update;
+  std::vector<BusyWrapper> wrappers;
+  std::vector<CompiledLoop> loops;
+  Registers registers;
+
+  explicit Shared(const Update& call)
+      : update(call),
+        loops(loops_for(call.trace.elements)),
+        registers(call.trace.elements, Trace::kFirstSlot + call.slots.size()) {
+    int first_copy = 0;
+    for (const Wrapper& wrapper : call.wrappers) {
+      if (const BusyWrapper read(wrapper, first_copy); !read.is_idle()) wrappers.push_back(read);
+      first_copy += copies_of(wrapper.action);
+    }
+  }
+
+  // Null if none was compiled.
+  template <class T>
+  Loop<T> loop(unsigned small_slots) const {
+    for (const CompiledLoop& each : loops) {
+      if (each.is_float64 == std::is_same_v<T, double> && each.small_slots == small_slots) {
+        return reinterpret_cast<Loop<T>>(each.function);
+      }
+    }
+    return nullptr;
+  }
 };
 
-std::vector<BusyStage> busy_stages(const std::vector<Stage>& stages) {
-  std::vector<BusyStage> busy;
-  int first_copy = 0;
-  for (const Stage& stage : stages) {
-    double controls[kControlsPerStage];
-    bool acts = false;
-    for (int k = 0; k < kControlsPerStage; ++k) {
-      controls[k] = number_at(stage.controls[k].data, stage.controls[k].dtype, 0);
-      acts |= controls[k] != 0;
-    }
-    if (acts) busy.push_back({stage.action, first_copy, Blend(controls), Sum(controls)});
-    first_copy += copies_of(stage.action);
-  }
-  return busy;
-}
-
-template <class Visit, int... kIndices>
-void for_each_index(std::integer_sequence<int, kIndices...>, [[maybe_unused]] const Visit& visit) {
-  (visit(std::integral_constant<int, kIndices>{}), ...);
-}
-
 // One variable's update, a block at a time.
-template <class Rule, class T>
+template <class T>
 class BlockUpdate {
  public:
-  BlockUpdate(const Control& control, const std::vector<BusyStage>& stages, const Target& target)
-      : control_(control),
-        stages_(stages),
+  BlockUpdate(const Shared& shared, const Target& target)
+      : control_(shared.update.control),
+        slot_kinds_(shared.update.slots),
+        wrappers_(shared.wrappers),
         target_(target),
-        hyper_(control.hyper(target.variable, target.setting)),
-        rule_(hyper_),
-        conditioner_(control.conditioner<T>(target.variable)),
-        runs_rule_(hyper_.t > 0 && target.gradient.kind == GradientKind::kDense),
-        // Without a rule, a turn means: bring the master and the variable into step.
-        stores_(runs_rule_ || (hyper_.t > 0 && std::is_same_v<Rule, Keep<T>> && target.master)) {
-    for (const BusyStage& stage : stages) {
-      stores_ |= stage.action == Action::kBlend && stage.blend.writes_back;
-    }
+        step_(control_.step_info(target.variable, target.group)),
+        runs_rule_(step_.t > 0 && target.gradient.kind == GradientKind::kDense),
+        stores_(runs_rule_ || (step_.t > 0 && target.master)) {
+    for (const BusyWrapper& wrapper : wrappers_) stores_ |= wrapper.writes_back();
+    if (runs_rule_) prepare_rule(shared);
   }
 
-  bool is_idle() const { return !stores_ && stages_.empty(); }
+  bool is_idle() const { return !stores_ && wrappers_.empty(); }
 
   template <class Conversions>
-  void run(int64_t at, int64_t n) const {
+  void run(int64_t at, int64_t n) {
     alignas(64) T scratch[kBlock];
     T* w = load_weights<Conversions>(at, n, scratch);
-    for (const BusyStage& stage : stages_) {
-      if (stage.action == Action::kBlend && stage.blend.seeds) convert(w, n, copy(stage, 0, at));
+    for (const BusyWrapper& wrapper : wrappers_) {
+      if (wrapper.seeds()) convert(w, n, copy(wrapper, 0, at));
     }
     if (runs_rule_) run_rule<Conversions>(w, at, n);
-    for (const BusyStage& stage : stages_) run_stage(stage, w, at, n);
+    for (const BusyWrapper& wrapper : wrappers_) run_wrapper(wrapper, w, at, n);
     if (stores_) store_weights<Conversions>(w, at, n);
   }
 
  private:
-  static constexpr int kSlots = Rule::kSignature.slot_count();
-
-  static constexpr bool is_signed(int k) { return Rule::kSignature.slots[k] == 's'; }
-
-  template <class Visit>
-  static void for_each_slot(const Visit& visit) {
-    for_each_index(std::make_integer_sequence<int, kSlots>{}, visit);
+  void prepare_rule(const Shared& shared) {
+    const Trace& trace = shared.update.trace;
+    work_out_numbers(trace, step_.t, step_.rate, step_.decay, numbers_);
+    block_.numbers = numbers_;
+    block_.condition = control_.conditioner<T>(target_.variable);
+    for (int k = 0; k < slot_count(); ++k) {
+      if (target_.slots[k].dtype == kDType<T>) continue;
+      small_slots_ |= 1u << k;
+      block_.dropped_bits = dropped_bits(target_.slots[k].dtype);
+      block_.noise[k] = Noise(target_.variable, step_.t, Noise::kFirstSlot + k);
+    }
+    loop_ = shared.loop<T>(small_slots_);
+    if (loop_) return;
+    count_interpreted_chunk();
+    const int64_t longest = std::min(kBlock, target_.weights.size);
+    interpreter_.emplace(trace.elements, shared.registers, small_slots_, numbers_, longest);
   }
 
-  T* copy(const BusyStage& stage, int k, int64_t at) const {
-    return static_cast<T*>(target_.copies[stage.first_copy + k].data) + at;
+  int slot_count() const { return slot_kinds_.size(); }
+  bool is_small(int k) const { return small_slots_ >> k & 1; }
+  bool is_signed(int k) const { return slot_kinds_[k] == SlotKind::kSigned; }
+
+  T* copy(const BusyWrapper& wrapper, int k, int64_t at) const {
+    return static_cast<T*>(target_.copies[wrapper.first_copy + k].data) + at;
   }
 
   template <class Conversions>
@@ -98,98 +109,81 @@ class BlockUpdate {
     if constexpr (std::is_same_v<T, float>) {
       if (!is_narrow(target_.weights.dtype)) return;  // these were updated where they lie
       if (target_.master) convert(w, n, static_cast<T*>(target_.master) + at);
-      const Noise noise(target_.variable, hyper_.t, Noise::kWeights);
-      const bool dithers = control_.dithers && runs_rule_;
-      store_narrow<Conversions>(w, target_.weights, at, n, dithers ? &noise : nullptr);
+      const Noise noise(target_.variable, step_.t, Noise::kWeights);
+      const bool is_stochastic = control_.rounds_stochastically && runs_rule_;
+      store_narrow<Conversions>(w, target_.weights, at, n, is_stochastic ? &noise : nullptr);
     }
   }
 
   template <class Conversions>
-  void run_rule(T* w, int64_t at, int64_t n) const {
-    alignas(64) T scratch[kBlock];
+  void run_rule(T* w, int64_t at, int64_t n) {
+    alignas(64) T gradient[kBlock];
+    alignas(64) uint16_t decoded[kMaxSlots][kBlock];
+    // Memory would stand idle while small slots are converted.
+    if (loop_ && small_slots_) next_block(at).fetch_part();
     const Buffer& values = target_.gradient.values;
-    const T* g = widened<Conversions>(values.data, values.dtype, at, n, scratch);
-    if constexpr (kSlots > 0) {
-      if (target_.slots[0].dtype != kDType<T>) return run_on_small_moments(w, g, at, n);
+    block_.w = w, block_.size = n, block_.position = at;
+    block_.g = widened<Conversions>(values.data, values.dtype, at, n, gradient);
+    for (int k = 0; k < slot_count(); ++k) {
+      const Slot& slot = target_.slots[k];
+      if (!is_small(k)) {
+        block_.slots[k] = static_cast<T*>(slot.data) + at;
+      } else {
+        block_.slots[k] = is_signed(k) ? load_small_moments<true>(slot, at, n, decoded[k])
+                                       : load_small_moments<false>(slot, at, n, decoded[k]);
+      }
     }
-    T* slots[kMaxSlots] = {};
-    for_each_slot([&](auto k) { slots[k] = static_cast<T*>(target_.slots[k].data) + at; });
-    run_on_elements(
-        w, g, n, [&](int k, int i) { return slots[k][i]; },
-        [&](int k, int i, T value) { slots[k][i] = value; });
-  }
-
-  void run_on_small_moments(T* w, const T* g, int64_t at, int64_t n) const {
-    if (at + 2 * kBlock <= target_.weights.size) prefetch_block(at + kBlock);
-    alignas(64) uint16_t scratch[kSlots][kBlock];
-    uint16_t* slots[kSlots];
-    Noise noise[kSlots];
-    for_each_slot([&](auto k) {
-      slots[k] = load_small_moments<is_signed(k)>(target_.slots[k], at, n, scratch[k]);
-      noise[k] = Noise(target_.variable, hyper_.t, Noise::kFirstSlot + k);
-    });
-    const int dropped = dropped_bits(target_.slots[0].dtype);
-    const uint32_t first = at;
-    run_on_elements(
-        w, g, n, [&](int k, int i) { return from_bfloat16(slots[k][i]); },
-        [&](int k, int i, T value) {
-          slots[k][i] = to_small_moment(value, noise[k].strided(first + i, dropped));
-        });
-    for_each_slot(
-        [&](auto k) { store_small_moments<is_signed(k)>(slots[k], target_.slots[k], at, n); });
-  }
-
-  // Memory would stand idle while small moments are converted.
-  void prefetch_block(int64_t at) const {
-    const auto fetch = [at](const auto& tensor) {
-      const int64_t size = size_of(tensor.dtype);
-      prefetch(static_cast<const char*>(tensor.data) + at * size, kBlock * size);
-    };
-    fetch(target_.weights), fetch(target_.gradient.values);
-    for_each_slot([&](auto k) { fetch(target_.slots[k]); });
-  }
-
-  template <class Load, class Store>
-  void run_on_elements(T* w, const T* g, int n, const Load& load, const Store& store) const {
-    const Rule rule = rule_;
-    const Conditioner<T> condition = conditioner_;
-    KO_SIMD
-    for (int i = 0; i < n; ++i) {
-      T state[kMaxSlots];
-      for_each_slot([&](auto k) { state[k] = load(k, i); });
-      w[i] = rule(w[i], condition(g[i]), state);
-      for_each_slot([&](auto k) { store(k, i, state[k]); });
+    loop_ ? loop_(block_) : interpreter_->run(block_, next_block(at));
+    for (int k = 0; small_slots_ >> k; ++k) {
+      if (!is_small(k)) continue;
+      is_signed(k) ? store_small_moments<true>(decoded[k], target_.slots[k], at, n)
+                   : store_small_moments<false>(decoded[k], target_.slots[k], at, n);
     }
   }
 
-  void run_stage(const BusyStage stage, T* w, int64_t at, int64_t n) const {
-    T* first = copy(stage, 0, at);
-    if (stage.action == Action::kSum) {
-      T *banked = copy(stage, 1, at), *closed = copy(stage, 2, at);
+  // The rule's tensors in the block after the one that starts `at`.
+  Prefetcher next_block(int64_t at) const {
+    Prefetcher ahead;
+    if (at + 2 * kBlock > target_.weights.size) return ahead;
+    const auto add = [&](const auto& tensor) { ahead.add(tensor.data, tensor.dtype, at + kBlock); };
+    add(target_.weights), add(target_.gradient.values);
+    for (int k = 0; k < slot_count(); ++k) add(target_.slots[k]);
+    return ahead;
+  }
+
+  void run_wrapper(const BusyWrapper wrapper, T* w, int64_t at, int64_t n) const {
+    T* first = copy(wrapper, 0, at);
+    if (wrapper.action == Action::kSum) {
+      T *banked = copy(wrapper, 1, at), *closed = copy(wrapper, 2, at);
       KO_SIMD
-      for (int64_t i = 0; i < n; ++i) stage.sum(w[i], first[i], banked[i], closed[i]);
+      for (int64_t i = 0; i < n; ++i) wrapper.sum(w[i], first[i], banked[i], closed[i]);
       return;
     }
-    if (stage.blend.c != 0) {
+    if (wrapper.blend.weight != 0) {
       KO_SIMD
-      for (int64_t i = 0; i < n; ++i) first[i] = stage.blend(w[i], first[i]);
+      for (int64_t i = 0; i < n; ++i) first[i] = wrapper.blend(w[i], first[i]);
     }
-    if (stage.blend.writes_back) convert(first, n, w);
+    if (wrapper.blend.write_back) convert(first, n, w);
   }
 
   const Control& control_;
-  const std::vector<BusyStage>& stages_;
+  const std::vector<SlotKind>& slot_kinds_;
+  const std::vector<BusyWrapper>& wrappers_;
   const Target& target_;
-  const Hyper hyper_;
-  const Rule rule_;
-  const Conditioner<T> conditioner_;
+  const StepInfo step_;
   const bool runs_rule_;
   bool stores_;
+
+  T numbers_[kMaxValues];
+  Block<T> block_{};
+  unsigned small_slots_ = 0;  // bit k is set if slot k is stored in 16 or 8 bits
+  Loop<T> loop_ = nullptr;
+  std::optional<Interpreter<T>> interpreter_;
 };
 
-template <class Rule, class T>
-void update_chunk(const Update& update, const std::vector<BusyStage>& stages, const Chunk& chunk) {
-  const BlockUpdate<Rule, T> blocks(update.control, stages, update.targets[chunk.item]);
+template <class T>
+void update_chunk(const Shared& shared, const Chunk& chunk) {
+  BlockUpdate<T> blocks(shared, shared.update.targets[chunk.item]);
   if (blocks.is_idle()) return;
   vectorized([&](auto conversions) {
     for (int64_t at = chunk.begin; at < chunk.end; at += kBlock) {
@@ -202,25 +196,19 @@ void update_chunk(const Update& update, const std::vector<BusyStage>& stages, co
 
 void update_dense(const Update& update, Executor executor) {
   static_assert(Chunks::kValuesPerChunk % kBlock == 0 && kBlock % int8::kBlock == 0);
-  const std::vector<BusyStage> stages = busy_stages(update.stages);
-  const Buffer& turns = update.control.turns;
+  const Shared shared(update);
+  const Buffer& steps = update.control.steps;
   Chunks chunks;
   for (size_t i = 0; i < update.targets.size(); ++i) {
     const Target& target = update.targets[i];
-    const bool has_turn = integer_at(turns.data, turns.dtype, target.variable) > 0;
-    if (!stages.empty() || (has_turn && (target.master || target.gradient.values.size))) {
+    const bool has_step = integer_at(steps.data, steps.dtype, target.variable) > 0;
+    if (!shared.wrappers.empty() || (has_step && (target.master || target.gradient.values.size))) {
       chunks.add(i, target.weights.size);
     }
   }
-  with_rule(DenseRules{}, update.rule, [&](auto tag) {
-    using Tag = decltype(tag);
-    chunks.run(executor, [&](const Chunk& chunk, int64_t) {
-      if (update.targets[chunk.item].weights.dtype == DType::kFloat64) {
-        update_chunk<typename Tag::template For<double>, double>(update, stages, chunk);
-      } else {
-        update_chunk<typename Tag::template For<float>, float>(update, stages, chunk);
-      }
-    });
+  chunks.run(executor, [&](const Chunk& chunk, int64_t) {
+    const bool is_double = update.targets[chunk.item].weights.dtype == DType::kFloat64;
+    is_double ? update_chunk<double>(shared, chunk) : update_chunk<float>(shared, chunk);
   });
 }
 

@@ -1,5 +1,6 @@
 // The update pass of the row-wise rules: a sweep if one is due, the touched rows, a sweep.
 #include "cpu_merge.h"
+#include "row_rules.h"
 
 namespace ko::cpu {
 namespace {
@@ -44,14 +45,14 @@ class RowUpdate {
         merged_(merged),
         phase_(phase),
         width_(width_of(target)),
-        hyper_(control.hyper(target.variable, target.setting)),
+        step_(control.step_info(target.variable, target.group)),
         conditioner_(control.conditioner<T>(target.variable)),
-        noise_(target.variable, hyper_.t, phase == Phase::kAfter ? Noise::kSweep : Noise::kWeights),
-        dithers_(control.dithers) {}
+        noise_(target.variable, step_.t, phase == Phase::kAfter ? Noise::kSweep : Noise::kWeights),
+        rounds_stochastically_(control.rounds_stochastically) {}
 
   template <class Conversions>
   void run(const Chunk& chunk, T* g, T* scratch) const {
-    const Rule rule(hyper_);
+    const Rule rule(step_);
     const Buffer& weights = target_.weights;
     for (int64_t i = chunk.begin; i < chunk.end; ++i) {
       const int64_t id = phase_ == Phase::kTouched ? load_gradient<Conversions>(i, g, scratch) : i;
@@ -69,7 +70,8 @@ class RowUpdate {
       }
       if constexpr (std::is_same_v<T, float>) {
         if (!is_narrow(weights.dtype)) continue;
-        store_narrow<Conversions>(w, weights, id * width_, width_, dithers_ ? &noise_ : nullptr);
+        store_narrow<Conversions>(w, weights, id * width_, width_,
+                                  rounds_stochastically_ ? &noise_ : nullptr);
       }
     }
   }
@@ -107,8 +109,8 @@ class RowUpdate {
     };
     merged_.prefetch_values(i);
     fetch(target_.weights.data, width_ * size_of(target_.weights.dtype));
-    for (int k = 0; Rule::kSignature.slots[k]; ++k) {
-      const int64_t values = Rule::kSignature.slots[k] == 'e' ? width_ : 1;
+    for (int k = 0; k < Rule::kSignature.slot_count(); ++k) {
+      const int64_t values = Rule::kSignature.slots[k] == SlotKind::kExact ? width_ : 1;
       fetch(target_.slots[k].data, values * size_of(target_.slots[k].dtype));
     }
   }
@@ -117,10 +119,10 @@ class RowUpdate {
   const MergedRows& merged_;
   const Phase phase_;
   const int64_t width_;
-  const Hyper hyper_;
+  const StepInfo step_;
   const Conditioner<T> conditioner_;
   const Noise noise_;
-  const bool dithers_;
+  const bool rounds_stochastically_;
 };
 
 template <class Rule, class T>
@@ -141,9 +143,9 @@ void run_rule(const Update& update, Executor executor) {
   Chunks merges, before, touched, after;
   for (size_t i = 0; i < update.targets.size(); ++i) {
     const Target& target = update.targets[i];
-    const Hyper hyper = update.control.hyper(target.variable, target.setting);
-    if (hyper.t <= 0 || target.gradient.kind == GradientKind::kNone) continue;
-    const Single rule(hyper);
+    const StepInfo step = update.control.step_info(target.variable, target.group);
+    if (step.t <= 0 || target.gradient.kind == GradientKind::kNone) continue;
+    const Single rule(step);
     const int64_t rows = target.weights.rows, width = width_of(target);
     if (rule.sweeps_before()) before.add(i, rows, width);
     if (target.gradient.kind == GradientKind::kDense) touched.add(i, rows, width);

@@ -1,4 +1,4 @@
-// Number formats and rounding, for host and device. The twin of keras_opt/_core/formats.py.
+// Number formats and rounding, for host and device. The twin of keras_opt/_kernels/formats.py.
 #pragma once
 
 #include <cmath>
@@ -92,6 +92,9 @@ KO_INLINE double number_at(const void* data, DType dtype, int64_t i) {
   if (dtype == DType::kBool) return static_cast<const uint8_t*>(data)[i] != 0;
   return static_cast<double>(integer_at(data, dtype, i));
 }
+
+// A variable has eight streams of noise, and its slots take all but two.
+constexpr int kMaxSlots = 6;
 
 // Rounding noise is a hash of variable, step and position. With no generator there is no state to
 // save, and the order of the work cannot change a result.

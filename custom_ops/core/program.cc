@@ -46,7 +46,7 @@ Enum take_choice(Queue<double>& program, Enum last) {
 
 constexpr int64_t kLargestCount = int64_t{1} << 53;
 
-const Buffer& take_control(Queue<Buffer>& inputs) {
+const Buffer& take_scalars(Queue<Buffer>& inputs) {
   const Buffer& control = inputs.take();
   const bool readable = control.dtype == DType::kBool || is_index(control.dtype) ||
                         (is_float(control.dtype) && !is_narrow(control.dtype));
@@ -83,6 +83,8 @@ void check_fit(const Gradient& gradient, const Buffer& weights) {
   }
 }
 
+bool is_small(DType dtype) { return dtype == DType::kBfloat16 || dtype == DType::kInt8; }
+
 const Buffer& take_wide(Queue<Buffer>& state, const Buffer& weights) {
   const Buffer& buffer = state.take();
   require(buffer.size == weights.size && buffer.dtype == wide_dtype(weights.dtype),
@@ -90,13 +92,14 @@ const Buffer& take_wide(Queue<Buffer>& state, const Buffer& weights) {
   return buffer;
 }
 
-Slot take_slot(Queue<Buffer>& state, char letter, const Buffer& weights) {
+Slot take_slot(Queue<Buffer>& state, SlotKind kind, const Buffer& weights) {
   const Buffer& buffer = state.take();
-  const bool per_row = letter == 'r' || letter == 'c', is_moment = letter == 's' || letter == 'u';
-  const bool is_small = buffer.dtype == DType::kBfloat16 || buffer.dtype == DType::kInt8;
+  const bool per_row = kind == SlotKind::kRowValue || kind == SlotKind::kRowCount;
+  const bool may_be_small = kind == SlotKind::kSigned || kind == SlotKind::kPositive;
+  const bool is_real =
+      buffer.dtype == wide_dtype(weights.dtype) || (may_be_small && is_small(buffer.dtype));
   require(buffer.size == (per_row ? weights.rows : weights.size), "a slot has the wrong size");
-  require(letter == 'c' ? is_index(buffer.dtype)
-                        : buffer.dtype == wide_dtype(weights.dtype) || (is_moment && is_small),
+  require(kind == SlotKind::kRowCount ? is_index(buffer.dtype) : is_real,
           "a slot has the wrong type");
   if (buffer.dtype != DType::kInt8) return {buffer.data, nullptr, buffer.dtype};
   const Buffer& tops = state.take();
@@ -106,38 +109,84 @@ Slot take_slot(Queue<Buffer>& state, char letter, const Buffer& weights) {
   return {buffer.data, static_cast<int16_t*>(tops.data), buffer.dtype};
 }
 
-Control take_shared(Queue<double>& program, Queue<Buffer>& inputs, const Signature& signature) {
-  Control control{};
-  take_integer(program, signature.arguments, signature.arguments);
-  for (int i = 0; i < signature.arguments; ++i) control.arguments[i] = program.take();
+void take_slots(Queue<Buffer>& state, const std::vector<SlotKind>& kinds, Target& target) {
+  DType small = DType::kUnsupported;
+  for (size_t k = 0; k < kinds.size(); ++k) {
+    const DType dtype = (target.slots[k] = take_slot(state, kinds[k], target.weights)).dtype;
+    if (!is_small(dtype)) continue;
+    require(small == DType::kUnsupported || small == dtype,
+            "a variable's small slots differ in type");
+    small = dtype;
+  }
+}
+
+Program take_program(Queue<double>& numbers, int input_count) {
+  Program program;
+  program.encoded.data = numbers.position();
+  require(input_count <= kMaxValues, "a trace has too many inputs");
+  int count = program.input_count = take_integer(numbers, input_count, input_count);
+  program.instructions.resize(take_integer(numbers, 0, kMaxValues - count));
+  for (Instruction& instruction : program.instructions) {
+    instruction.op = take_choice(numbers, Op{kOpCount - 1});
+    for (int& operand : instruction.operands) operand = take_integer(numbers, 0, count - 1);
+    ++count;
+  }
+  program.outputs.resize(take_integer(numbers, 0, kMaxValues));
+  for (int& output : program.outputs) output = take_integer(numbers, 0, count - 1);
+  program.encoded.size = numbers.position() - program.encoded.data;
+  return program;
+}
+
+void take_trace(Queue<double>& program, Update& update) {
+  update.slots.resize(take_integer(program, 0, kMaxSlots));
+  for (SlotKind& kind : update.slots) {
+    kind = take_choice(program, SlotKind::kExact);
+    require(kind != SlotKind::kNone, "a slot has no kind");
+  }
+  Trace& trace = update.trace;
+  trace.constants.resize(take_integer(program, 0, kMaxValues));
+  for (double& constant : trace.constants) constant = program.take();
+  trace.numbers = take_program(program, Trace::kFirstConstant + trace.constants.size());
+  const int first_number = Trace::kFirstSlot + update.slots.size();
+  trace.elements = take_program(program, first_number + trace.numbers.outputs.size());
+  require(trace.elements.outputs.size() == 1 + update.slots.size(),
+          "a trace must give the weights and each slot");
+}
+
+void take_arguments(Queue<double>& program, const Signature& signature, Update& update) {
+  update.slots.assign(signature.slots, signature.slots + signature.slot_count());
+  const int count = take_integer(program, signature.argument_count, signature.argument_count);
+  for (int i = 0; i < count; ++i) update.control.arguments[i] = program.take();
+}
+
+void take_control(Queue<double>& program, Queue<Buffer>& inputs, Control& control) {
   control.clip_value = program.take();
   control.masters = take_choice(program, MasterUse::kTrusted);
-  control.dithers = take_integer(program, 0, 1);
-  control.turns = inputs.take();
-  require(is_index(control.turns.dtype), "step counts are neither int32 nor int64");
-  control.rate = take_control(inputs);
-  control.factors = take_control(inputs);
-  require(control.factors.size == 1 || control.factors.size == control.turns.size,
+  control.rounds_stochastically = take_integer(program, 0, 1);
+  control.steps = inputs.take();
+  require(is_index(control.steps.dtype), "step counts are neither int32 nor int64");
+  control.rate = take_scalars(inputs);
+  control.factors = take_scalars(inputs);
+  require(control.factors.size == 1 || control.factors.size == control.steps.size,
           "there must be one factor, or one per variable");
-  return control;
 }
 
-std::vector<Stage> take_stages(Queue<double>& program, Queue<Buffer>& inputs) {
-  std::vector<Stage> stages;
+std::vector<Wrapper> take_wrappers(Queue<double>& program, Queue<Buffer>& inputs) {
+  std::vector<Wrapper> wrappers;
   for (int64_t left = take_integer(program, 0, kLargestCount); left; --left) {
-    Stage& stage = stages.emplace_back();
-    stage.action = take_choice(program, Action::kSum);
-    for (Buffer& control : stage.controls) control = take_control(inputs);
+    Wrapper& wrapper = wrappers.emplace_back();
+    wrapper.action = take_choice(program, Action::kSum);
+    for (Buffer& control : wrapper.controls) control = take_scalars(inputs);
   }
-  return stages;
+  return wrappers;
 }
 
-std::vector<Setting> take_settings(Queue<double>& program) {
-  std::vector<Setting> settings;
+std::vector<GroupOptions> take_groups(Queue<double>& program) {
+  std::vector<GroupOptions> groups;
   for (int64_t left = take_integer(program, 0, kLargestCount); left; --left) {
-    settings.push_back({program.take(), program.take(), program.take() != 0});
+    groups.push_back({program.take(), program.take(), program.take() != 0});
   }
-  return settings;
+  return groups;
 }
 
 }  // namespace
@@ -159,38 +208,33 @@ std::vector<Measured> read_measure(Span<double> numbers, Span<Buffer> input_buff
   return measured;
 }
 
-Update read_update(std::string_view rule, Span<double> numbers, Span<Buffer> state_buffers,
-                   Span<Buffer> input_buffers) {
+Update read_update(std::string_view rule, const Signature* handwritten, bool is_row_wise,
+                   Span<double> numbers, Span<Buffer> state_buffers, Span<Buffer> input_buffers) {
   Queue<double> program(numbers, "numbers in the program");
   Queue<Buffer> state(state_buffers, "state tensors"), inputs(input_buffers, "inputs");
-  Signature signature{};
-  const auto note_signature = [&](auto tag) { signature = tag.kSignature; };
-  const bool is_row_wise = with_rule(RowRules{}, rule, note_signature);
-  require(is_row_wise || with_rule(DenseRules{}, rule, note_signature), "the rule is unknown");
-
-  Update update{rule, is_row_wise, take_shared(program, inputs, signature), {}, {}};
-  update.stages = take_stages(program, inputs);
-  require(!is_row_wise || (update.stages.empty() && update.control.masters == MasterUse::kNone),
-          "a row-wise rule takes neither stages nor masters");
-  const std::vector<Setting> settings = take_settings(program);
+  require(handwritten || rule == "trace", "the rule is unknown");
+  Update update{};
+  update.rule = rule;
+  handwritten ? take_arguments(program, *handwritten, update) : take_trace(program, update);
+  take_control(program, inputs, update.control);
+  update.wrappers = take_wrappers(program, inputs);
+  require(!is_row_wise || (update.wrappers.empty() && update.control.masters == MasterUse::kNone),
+          "a row-wise rule takes neither wrappers nor masters");
+  const std::vector<GroupOptions> groups = take_groups(program);
   update.targets.reserve(numbers.size / 3);
   while (!program.empty()) {
     Target& target = update.targets.emplace_back();
-    target.variable = take_integer(program, 0, update.control.turns.size - 1);
-    target.setting = settings[take_integer(program, 0, static_cast<int64_t>(settings.size()) - 1)];
+    target.variable = take_integer(program, 0, update.control.steps.size - 1);
+    target.group = groups[take_integer(program, 0, static_cast<int64_t>(groups.size()) - 1)];
     const Buffer& weights = target.weights = state.take();
     require(is_float(weights.dtype), "a variable is not of a floating type");
     if (update.control.masters != MasterUse::kNone && is_narrow(weights.dtype)) {
       target.master = take_wide(state, weights).data;
     }
-    for (int k = 0; signature.slots[k]; ++k) {
-      target.slots[k] = take_slot(state, signature.slots[k], weights);
-      require(is_row_wise || target.slots[k].dtype == target.slots[0].dtype,
-              "a variable's moments differ in type");
-    }
+    take_slots(state, update.slots, target);
     target.copies = state.position();
-    for (const Stage& stage : update.stages) {
-      for (int k = 0; k < copies_of(stage.action); ++k) take_wide(state, weights);
+    for (const Wrapper& wrapper : update.wrappers) {
+      for (int k = 0; k < copies_of(wrapper.action); ++k) take_wide(state, weights);
     }
     const auto kind =
         take_choice(program, is_row_wise ? GradientKind::kRows : GradientKind::kDense);

@@ -1,20 +1,26 @@
 // Reads a call's program, pairs it with the buffers and checks every size and type, so that the
-// kernels can trust what they get. keras_opt/_core/native.py writes what is read here.
+// kernels can trust what they get. keras_opt/_kernels/native.py writes what is read here.
 //
 // measure   program: (variable, rows of its table or -1 if dense) per gradient
 //           inputs:  values, then ids if sparse, per gradient
-// update    program: argument count, arguments; clip value; MasterUse; whether to dither;
-//                    stage count, Actions; setting count, (rate scale, decay, split) each;
-//                    (variable, setting, GradientKind) per target
-//           inputs:  turns, rate, factors; three controls per stage; gradients as for measure
-//           state:   weights, master if any, slots, the stages' copies, per target
+// update    program: the formula; clip value; MasterUse; whether to round stochastically;
+//                    wrapper count, Actions; group count, (rate scale, decay, is split) each;
+//                    (variable, group, GradientKind) per target
+//           inputs:  steps, rate, factors; three controls per wrapper; gradients as for measure
+//           state:   weights, master if any, slots, the wrappers' copies, per target
+//
+// formula   of a handwritten rule: argument count, arguments
+//           of the rule "trace":   slot count, SlotKinds; constant count, constants; two Programs
+// Program   input count; instruction count, (Op, three operands) each; output count, outputs
 #pragma once
 
 #include <limits>
 #include <string_view>
 #include <vector>
 
-#include "row_rules.h"
+#include "actions.h"
+#include "handwritten.h"
+#include "trace.h"
 
 namespace ko {
 
@@ -44,39 +50,34 @@ struct Slot {
   DType dtype = DType::kUnsupported;
 };
 
-struct Setting {
+struct GroupOptions {
   double rate_scale, decay;
-  bool split;
+  bool is_split;
 };
 
 struct Target {
   int64_t variable;
-  Setting setting;
+  GroupOptions group;
   Buffer weights;
   void* master = nullptr;
   Slot slots[kMaxSlots];
-  const Buffer* copies = nullptr;  // those of all stages, in order
+  const Buffer* copies = nullptr;  // those of all wrappers, in order
   Gradient gradient;
-};
-
-struct Stage {
-  Action action;
-  Buffer controls[kControlsPerStage];
 };
 
 // What all targets of a call share. The buffers change from step to step and may be on a device.
 struct Control {
-  double arguments[kMaxArguments];
-  double clip_value;  // infinite for none
+  double arguments[kMaxArguments];  // of a handwritten rule
+  double clip_value;                // infinite for none
   MasterUse masters;
-  bool dithers;
-  Buffer turns;    // each variable's step count after this update, or 0 if it sits out
+  bool rounds_stochastically;
+  Buffer steps;    // each variable's step count after this update, or 0 if it has none
   Buffer rate;     // a scalar
   Buffer factors;  // what each gradient is multiplied by: one per variable, or one for all
 
-  KO_INLINE Hyper hyper(int64_t variable, const Setting& setting) const {
-    return {arguments, integer_at(turns.data, turns.dtype, variable),
-            number_at(rate.data, rate.dtype, 0) * setting.rate_scale, setting.decay, setting.split};
+  KO_INLINE StepInfo step_info(int64_t variable, const GroupOptions& group) const {
+    return {arguments, integer_at(steps.data, steps.dtype, variable),
+            number_at(rate.data, rate.dtype, 0) * group.rate_scale, group.decay, group.is_split};
   }
 
   template <class T>
@@ -88,9 +89,10 @@ struct Control {
 
 struct Update {
   std::string_view rule;
-  bool is_row_wise;
+  Trace trace;  // empty for a handwritten rule
+  std::vector<SlotKind> slots;
   Control control;
-  std::vector<Stage> stages;
+  std::vector<Wrapper> wrappers;
   std::vector<Target> targets;
 };
 
@@ -102,20 +104,8 @@ constexpr double kShrinkSquared = 0x1p-160;
 
 // Both throw std::invalid_argument.
 std::vector<Measured> read_measure(Span<double> program, Span<Buffer> inputs, const Buffer& result);
-Update read_update(std::string_view rule, Span<double> program, Span<Buffer> state,
-                   Span<Buffer> inputs);
-
-template <template <class> class Rule>
-struct RuleTag {
-  template <class T>
-  using For = Rule<T>;
-  static constexpr Signature kSignature = Rule<float>::kSignature;
-};
-
-// Calls `visit` with the tag of the rule called `name`, and returns whether the list has one.
-template <template <class> class... Rules, class Visit>
-bool with_rule(RuleList<Rules...>, std::string_view name, Visit visit) {
-  return ((name == RuleTag<Rules>::kSignature.name && (visit(RuleTag<Rules>{}), true)) || ...);
-}
+// `handwritten` is the signature of `rule`, or null if the program holds a trace.
+Update read_update(std::string_view rule, const Signature* handwritten, bool is_row_wise,
+                   Span<double> program, Span<Buffer> state, Span<Buffer> inputs);
 
 }  // namespace ko

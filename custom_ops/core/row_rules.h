@@ -7,7 +7,7 @@
 //   each(n, f), sum(f)     f(j) for j < n; the sum of f(j) over the row
 #pragma once
 
-#include "rules.h"
+#include "handwritten.h"
 
 namespace ko {
 
@@ -33,22 +33,24 @@ struct NoSweeps {
 
 template <class T>
 struct AdamArguments {
+  enum { kBeta1, kBeta2, kEpsilon, kArgumentCount };
   T beta_1, rest_1, beta_2, rest_2, epsilon, c1, c2;
 
-  KO_INLINE explicit AdamArguments(const Hyper& h) {
-    const double b1 = h.arguments[0], b2 = h.arguments[1];
-    beta_1 = b1, rest_1 = 1 - b1, beta_2 = b2, rest_2 = 1 - b2, epsilon = h.arguments[2];
-    c1 = bias_correction(b1, h.t), c2 = bias_correction(b2, h.t);
+  KO_INLINE explicit AdamArguments(const StepInfo& h) {
+    const double b1 = h.arguments[kBeta1], b2 = h.arguments[kBeta2];
+    beta_1 = b1, rest_1 = 1 - b1, beta_2 = b2, rest_2 = 1 - b2, epsilon = h.arguments[kEpsilon];
+    c1 = h.bias_correction(b1), c2 = h.bias_correction(b2);
   }
 };
 
 template <class T>
 struct LazyAdam : NoSweeps {
-  static constexpr Signature kSignature{"lazy_adam", 3, "ee"};
+  static constexpr Signature kSignature{
+      "lazy_adam", AdamArguments<T>::kArgumentCount, {SlotKind::kExact, SlotKind::kExact}};
   AdamArguments<T> a;
   T step;
 
-  KO_INLINE explicit LazyAdam(const Hyper& h) : a(h), step(h.rate * std::sqrt(a.c2) / a.c1) {}
+  KO_INLINE explicit LazyAdam(const StepInfo& h) : a(h), step(h.rate * std::sqrt(a.c2) / a.c1) {}
 
   template <class Row>
   KO_INLINE void operator()(const Row& row) const {
@@ -63,11 +65,13 @@ struct LazyAdam : NoSweeps {
 
 template <class T>
 struct PartialRowwiseAdam : NoSweeps {
-  static constexpr Signature kSignature{"partial_rowwise_adam", 3, "er"};
+  static constexpr Signature kSignature{"partial_rowwise_adam",
+                                        AdamArguments<T>::kArgumentCount,
+                                        {SlotKind::kExact, SlotKind::kRowValue}};
   AdamArguments<T> a;
   T rate, rate_decay;
 
-  KO_INLINE explicit PartialRowwiseAdam(const Hyper& h)
+  KO_INLINE explicit PartialRowwiseAdam(const StepInfo& h)
       : a(h), rate(h.rate), rate_decay(h.rate * h.decay) {}
 
   template <class Row>
@@ -86,12 +90,13 @@ struct PartialRowwiseAdam : NoSweeps {
 
 template <class T>
 struct RowwiseAdagrad : NoSweeps {
-  static constexpr Signature kSignature{"rowwise_adagrad", 3, "r"};
+  enum { kEpsilon, kDecouples, kMaxNorm, kArgumentCount };
+  static constexpr Signature kSignature{"rowwise_adagrad", kArgumentCount, {SlotKind::kRowValue}};
   T rate, epsilon, l2, rate_decay, max_norm;
 
-  KO_INLINE explicit RowwiseAdagrad(const Hyper& h)
-      : rate(h.rate), epsilon(h.arguments[0]), max_norm(h.arguments[2]) {
-    const bool decouples = h.arguments[1];
+  KO_INLINE explicit RowwiseAdagrad(const StepInfo& h)
+      : rate(h.rate), epsilon(h.arguments[kEpsilon]), max_norm(h.arguments[kMaxNorm]) {
+    const bool decouples = h.arguments[kDecouples];
     l2 = decouples ? 0 : h.decay;
     rate_decay = decouples ? h.rate * h.decay : 0;
   }
@@ -118,12 +123,20 @@ struct RowwiseAdagrad : NoSweeps {
 // What the three modes of the ensemble share. Slot 1 is the slow copy.
 template <class T>
 struct Ensemble : RowwiseAdagrad<T> {
+  enum {
+    kMomentum = RowwiseAdagrad<T>::kArgumentCount,
+    kStepEma,
+    kStepSwap,
+    kStepStart,
+    kArgumentCount
+  };
   T mu;
   int64_t step_ema, step_swap, step_start, t;
 
-  KO_INLINE explicit Ensemble(const Hyper& h) : RowwiseAdagrad<T>(h), mu(h.arguments[3]), t(h.t) {
-    step_ema = period_in(h.arguments[4]), step_swap = period_in(h.arguments[5]);
-    step_start = start_in(h.arguments[6]);
+  KO_INLINE explicit Ensemble(const StepInfo& h)
+      : RowwiseAdagrad<T>(h), mu(h.arguments[kMomentum]), t(h.t) {
+    step_ema = period_in(h.arguments[kStepEma]), step_swap = period_in(h.arguments[kStepSwap]);
+    step_start = start_in(h.arguments[kStepStart]);
   }
 
   KO_INLINE bool sweeps_before() const { return t == 1; }
@@ -148,8 +161,11 @@ struct Ensemble : RowwiseAdagrad<T> {
 
 template <class T>
 struct EnsembleByCounter : Ensemble<T> {
-  static constexpr Signature kSignature{"ensemble_counter", 7, "rec"};
-  KO_INLINE explicit EnsembleByCounter(const Hyper& h) : Ensemble<T>(h) {}
+  static constexpr Signature kSignature{
+      "ensemble_counter",
+      Ensemble<T>::kArgumentCount,
+      {SlotKind::kRowValue, SlotKind::kExact, SlotKind::kRowCount}};
+  KO_INLINE explicit EnsembleByCounter(const StepInfo& h) : Ensemble<T>(h) {}
 
   template <class Row>
   KO_INLINE void operator()(const Row& row) const {
@@ -162,8 +178,11 @@ struct EnsembleByCounter : Ensemble<T> {
 
 template <class T>
 struct EnsembleByIteration : Ensemble<T> {
-  static constexpr Signature kSignature{"ensemble_iteration", 7, "recc"};
-  KO_INLINE explicit EnsembleByIteration(const Hyper& h) : Ensemble<T>(h) {}
+  static constexpr Signature kSignature{
+      "ensemble_iteration",
+      Ensemble<T>::kArgumentCount,
+      {SlotKind::kRowValue, SlotKind::kExact, SlotKind::kRowCount, SlotKind::kRowCount}};
+  KO_INLINE explicit EnsembleByIteration(const StepInfo& h) : Ensemble<T>(h) {}
 
   template <class Row>
   KO_INLINE void operator()(const Row& row) const {
@@ -179,11 +198,12 @@ struct EnsembleByIteration : Ensemble<T> {
 
 template <class T>
 struct EnsembleByTable : Ensemble<T> {
-  static constexpr Signature kSignature{"ensemble_table", 7, "re"};
+  static constexpr Signature kSignature{
+      "ensemble_table", Ensemble<T>::kArgumentCount, {SlotKind::kRowValue, SlotKind::kExact}};
   T c;
   bool blends, swaps;
 
-  KO_INLINE explicit EnsembleByTable(const Hyper& h) : Ensemble<T>(h) {
+  KO_INLINE explicit EnsembleByTable(const StepInfo& h) : Ensemble<T>(h) {
     const int64_t k = h.t + 1;
     c = k > this->step_start ? this->mu : 0;
     blends = k % this->step_ema == 0, swaps = k % this->step_swap == 0;
@@ -202,14 +222,17 @@ struct EnsembleByTable : Ensemble<T> {
 
 template <class T>
 struct EmaInPlace : RowwiseAdagrad<T> {
-  static constexpr Signature kSignature{"ema_in_place", 6, "r"};
+  enum { kStepEma = RowwiseAdagrad<T>::kArgumentCount, kStepStart, kCoefEma, kArgumentCount };
+  static constexpr Signature kSignature{"ema_in_place", kArgumentCount, {SlotKind::kRowValue}};
   T coef_ema;
   bool due;
 
-  KO_INLINE explicit EmaInPlace(const Hyper& h) : RowwiseAdagrad<T>(h), coef_ema(h.arguments[5]) {
+  KO_INLINE explicit EmaInPlace(const StepInfo& h)
+      : RowwiseAdagrad<T>(h), coef_ema(h.arguments[kCoefEma]) {
     const int64_t k = h.t + 1;
-    const int64_t step_ema = period_in(h.arguments[3]), step_start = start_in(h.arguments[4]);
-    due = h.split && k % step_ema == 0 && k >= step_start;
+    const int64_t step_ema = period_in(h.arguments[kStepEma]),
+                  step_start = start_in(h.arguments[kStepStart]);
+    due = h.is_split && k % step_ema == 0 && k >= step_start;
   }
 
   KO_INLINE bool sweeps_after() const { return due; }

@@ -1,21 +1,14 @@
-// The update pass of the element-wise rules: widen, condition, rule, stages, round, store.
+// The update pass of the element-wise rules: widen, condition, rule, wrappers, round, store.
+#include "constants.cuh"
+#include "dense_rules.cuh"
 #include "kernels.cuh"
 #include "moments.cuh"
-#include "turns.cuh"
 
 namespace ko::cuda {
 namespace {
 
 constexpr int64_t kLeastValuesPerWarp = 8 * kTile;
 constexpr int kMostWarps = 1 << 16;  // some twenty times what an H100 holds at once
-
-// A stage that acts in this step. Idle stages are left out, so their copies are never touched.
-struct BusyStage {
-  Action action;
-  int first_copy;
-  Blend blend;
-  Sum sum;
-};
 
 struct StackSummary {
   int busy_count;
@@ -24,25 +17,19 @@ struct StackSummary {
 
 // The wrappers of a call. Both pointers are null if it has none.
 struct Stack {
-  BusyStage* busy = nullptr;
+  BusyWrapper* busy = nullptr;
   StackSummary* summary = nullptr;
   int copies_per_target = 0;
 };
 
-__global__ void find_busy_stages(const Stage* stages, int count, Stack stack) {
+__global__ void find_busy_wrappers(const Wrapper* wrappers, int count, Stack stack) {
   if (thread_index() != 0) return;
   StackSummary summary{0, false};
-  for (int s = 0, first_copy = 0; s < count; first_copy += copies_of(stages[s++].action)) {
-    double controls[kControlsPerStage];
-    bool acts = false;
-    for (int k = 0; k < kControlsPerStage; ++k) {
-      controls[k] = number_at(stages[s].controls[k].data, stages[s].controls[k].dtype, 0);
-      acts |= controls[k] != 0;
-    }
-    if (!acts) continue;
-    const BusyStage stage{stages[s].action, first_copy, Blend(controls), Sum(controls)};
-    summary.writes_back |= stage.action == Action::kBlend && stage.blend.writes_back;
-    stack.busy[summary.busy_count++] = stage;
+  for (int s = 0, first_copy = 0; s < count; first_copy += copies_of(wrappers[s++].action)) {
+    const BusyWrapper wrapper(wrappers[s], first_copy);
+    if (wrapper.is_idle()) continue;
+    summary.writes_back |= wrapper.writes_back();
+    stack.busy[summary.busy_count++] = wrapper;
   }
   *stack.summary = summary;
 }
@@ -50,7 +37,7 @@ __global__ void find_busy_stages(const Stage* stages, int count, Stack stack) {
 // A Signature lives on the host. Device code can use only plain numbers that were made from it.
 constexpr unsigned signed_slots(const Signature& signature) {
   unsigned mask = 0;
-  for (int k = 0; signature.slots[k]; ++k) mask |= (signature.slots[k] == 's') << k;
+  for (int k = 0; k < kMaxSlots; ++k) mask |= (signature.slots[k] == SlotKind::kSigned) << k;
   return mask;
 }
 
@@ -58,11 +45,11 @@ template <class Rule, class T>
 struct Launch {
   Deal deal;
   const Target* targets;
-  const Turn<Rule, T>* turns;
+  const Constants<Rule, T>* constants;
   void* const* copies;
   Stack stack;
   MasterUse masters;
-  bool dithers;
+  bool rounds_stochastically;
 };
 
 // One variable's update, a tile at a time. No branch around an exchange depends on the lane.
@@ -72,21 +59,19 @@ class TileUpdate {
   KO_DEVICE TileUpdate(const Launch<Rule, T>& launch, int tensor)
       : launch_(launch),
         target_(launch.targets[tensor]),
-        turn_(launch.turns[tensor]),
+        constants_(launch.constants[tensor]),
         first_copy_(tensor * launch.stack.copies_per_target),
-        runs_rule_(turn_.t > 0 && target_.gradient.kind == GradientKind::kDense) {
+        runs_rule_(constants_.t > 0 && target_.gradient.kind == GradientKind::kDense) {
     const StackSummary stack = launch.stack.summary ? *launch.stack.summary : StackSummary{};
     busy_count_ = stack.busy_count;
-    // Without a rule, a turn means: bring the master and the variable into step.
-    const bool aligns_master = turn_.t > 0 && std::is_same_v<Rule, Keep<T>> && target_.master;
-    stores_ = runs_rule_ || aligns_master || stack.writes_back;
+    stores_ = runs_rule_ || (constants_.t > 0 && target_.master) || stack.writes_back;
   }
 
   KO_DEVICE bool is_idle() const { return !stores_ && busy_count_ == 0; }
 
   KO_DEVICE void operator()(Run run) const {
     const Fetched<T> weights = fetch_weights(run);
-    // The first stage's copy is asked for now, so that it arrives along with the rule's tensors.
+    // The first wrapper's copy is asked for now, so that it arrives along with the rule's tensors.
     Quad<T> first{};
     if (busy_count_) first = load<T>(copy(launch_.stack.busy[0], 0), run);
     Quad<T> before, w;
@@ -96,12 +81,12 @@ class TileUpdate {
       w = before = widened(weights);
     }
     for (int s = 0; s < busy_count_; ++s) {
-      const BusyStage stage = launch_.stack.busy[s];
-      if (s > 0) first = load<T>(copy(stage, 0), run);
-      if (stage.action == Action::kSum) {
-        run_sum(stage, run, w, first);
+      const BusyWrapper wrapper = launch_.stack.busy[s];
+      if (s > 0) first = load<T>(copy(wrapper, 0), run);
+      if (wrapper.action == Action::kSum) {
+        run_sum(wrapper, run, w, first);
       } else {
-        run_blend(stage, run, w, stage.blend.seeds ? before : first);
+        run_blend(wrapper, run, w, wrapper.blend.seed ? before : first);
       }
     }
     if (stores_) store_weights(run, w);
@@ -112,8 +97,8 @@ class TileUpdate {
   static constexpr unsigned kSignedSlots = signed_slots(Rule::kSignature);
   static constexpr bool kMayBeNarrow = std::is_same_v<T, float>;
 
-  KO_DEVICE void* copy(const BusyStage& stage, int k) const {
-    return launch_.copies[first_copy_ + stage.first_copy + k];
+  KO_DEVICE void* copy(const BusyWrapper& wrapper, int k) const {
+    return launch_.copies[first_copy_ + wrapper.first_copy + k];
   }
 
   KO_DEVICE bool has_narrow_weights() const {
@@ -146,8 +131,8 @@ class TileUpdate {
     if (wide) store(wide, run, w);
     if (!has_narrow_weights()) return;
     const DType dtype = target_.weights.dtype;
-    if (launch_.dithers && runs_rule_) {
-      const Noise noise(target_.variable, turn_.t, Noise::kWeights);
+    if (launch_.rounds_stochastically && runs_rule_) {
+      const Noise noise(target_.variable, constants_.t, Noise::kWeights);
       KO_EACH_OF_QUAD(i) w[i] = dither_to_narrow(w[i], dtype, noise(run.at + i));
     }
     Packed<uint16_t> rounded;
@@ -175,40 +160,41 @@ class TileUpdate {
       T state[kMaxSlots];
 #pragma unroll
       for (int k = 0; k != kSlots; ++k) state[k] = moments[k][i];
-      w[i] = turn_.rule(before[i], turn_.condition(g[i]), state);
+      w[i] = constants_.rule(before[i], constants_.condition(g[i]), state);
 #pragma unroll
       for (int k = 0; k != kSlots; ++k) moments[k][i] = state[k];
     }
 
 #pragma unroll
     for (int k = 0; k != kSlots; ++k) {
-      const Noise noise(target_.variable, turn_.t, Noise::kFirstSlot + k);
+      const Noise noise(target_.variable, constants_.t, Noise::kFirstSlot + k);
       store_moment(target_.slots[k], kSignedSlots >> k & 1, run, moments[k], noise);
     }
   }
 
-  KO_DEVICE void run_blend(const BusyStage& stage, Run run, Quad<T>& w, Quad<T> kept) const {
-    const bool blends = stage.blend.c != 0;
+  KO_DEVICE void run_blend(const BusyWrapper& wrapper, Run run, Quad<T>& w, Quad<T> kept) const {
+    const bool blends = wrapper.blend.weight != 0;
     if (blends) {
-      KO_EACH_OF_QUAD(i) kept[i] = stage.blend(w[i], kept[i]);
+      KO_EACH_OF_QUAD(i) kept[i] = wrapper.blend(w[i], kept[i]);
     }
-    if (blends || stage.blend.seeds) store(copy(stage, 0), run, kept);
-    if (stage.blend.writes_back) w = kept;
+    if (blends || wrapper.blend.seed) store(copy(wrapper, 0), run, kept);
+    if (wrapper.blend.write_back) w = kept;
   }
 
-  KO_DEVICE void run_sum(const BusyStage& stage, Run run, const Quad<T>& w, Quad<T> recent) const {
-    const bool moves_banked = stage.sum.banks || stage.sum.closes;
+  KO_DEVICE void run_sum(const BusyWrapper& wrapper, Run run, const Quad<T>& w,
+                         Quad<T> recent) const {
+    const bool moves_banked = wrapper.sum.bank || wrapper.sum.close;
     Quad<T> banked{}, closed{};
-    if (moves_banked) banked = load<T>(copy(stage, 1), run);
-    KO_EACH_OF_QUAD(i) stage.sum(w[i], recent[i], banked[i], closed[i]);
-    store(copy(stage, 0), run, recent);
-    if (moves_banked) store(copy(stage, 1), run, banked);
-    if (stage.sum.closes) store(copy(stage, 2), run, closed);
+    if (moves_banked) banked = load<T>(copy(wrapper, 1), run);
+    KO_EACH_OF_QUAD(i) wrapper.sum(w[i], recent[i], banked[i], closed[i]);
+    store(copy(wrapper, 0), run, recent);
+    if (moves_banked) store(copy(wrapper, 1), run, banked);
+    if (wrapper.sum.close) store(copy(wrapper, 2), run, closed);
   }
 
   const Launch<Rule, T>& launch_;
   const Target& target_;
-  const Turn<Rule, T>& turn_;
+  const Constants<Rule, T>& constants_;
   const int first_copy_;
   const bool runs_rule_;
   int busy_count_;
@@ -232,9 +218,10 @@ template <class Rule, class T>
 void update_in(const Update& update, const Stream& stream) {
   const std::vector<Target> targets = targets_in<T>(update);
   if (targets.empty()) return;
-  const int count = targets.size(), stage_count = update.stages.size();
+  const int count = targets.size(), wrapper_count = update.wrappers.size();
   Stack stack;
-  for (const Stage& stage : update.stages) stack.copies_per_target += copies_of(stage.action);
+  for (const Wrapper& wrapper : update.wrappers)
+    stack.copies_per_target += copies_of(wrapper.action);
   std::vector<Work> work;
   std::vector<void*> copies;
   for (const Target& target : targets) {
@@ -244,19 +231,19 @@ void update_in(const Update& update, const Stream& stream) {
   const std::vector<int> starts = deal(work, kLeastValuesPerWarp, kMostWarps);
 
   Launch<Rule, T> launch{};
-  const Stage* stages;
-  std::tie(launch.targets, launch.copies, launch.deal.starts, stages) =
-      stream.upload(targets, copies, starts, update.stages);
-  if (stage_count) {
-    stack.busy = stream.allocate<BusyStage>(stage_count);
+  const Wrapper* wrappers;
+  std::tie(launch.targets, launch.copies, launch.deal.starts, wrappers) =
+      stream.upload(targets, copies, starts, update.wrappers);
+  if (wrapper_count) {
+    stack.busy = stream.allocate<BusyWrapper>(wrapper_count);
     stack.summary = stream.allocate<StackSummary>(1);
-    stream.launch(find_busy_stages, 1, stages, stage_count, stack);
+    stream.launch(find_busy_wrappers, 1, wrappers, wrapper_count, stack);
   }
   launch.deal.tensors = count;
-  launch.turns = turns_of<Rule, T>(update.control, launch.targets, count, stream);
+  launch.constants = constants_of<Rule, T>(update.control, launch.targets, count, stream);
   launch.stack = stack;
   launch.masters = update.control.masters;
-  launch.dithers = update.control.dithers;
+  launch.rounds_stochastically = update.control.rounds_stochastically;
   stream.launch(update_tiles<Rule, T>, starts.back(), launch);
 }
 

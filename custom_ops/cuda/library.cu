@@ -3,8 +3,11 @@
 // It has its own copy of the program's reader, so only plain data crosses between the two
 // libraries, and different compilers may build them.
 #include <exception>
+#include <stdexcept>
 #include <string>
 
+#include "../core/row_rules.h"
+#include "dense_rules.cuh"
 #include "kernels.cuh"
 
 namespace ko::cuda {
@@ -30,8 +33,11 @@ const char* on_measure(Span<double> program, Span<Buffer> inputs, Buffer result,
 const char* on_update(const char* rule, Span<double> program, Span<Buffer> state,
                       Span<Buffer> inputs, Executor executor) {
   return guarded([&] {
-    const Update update = read_update(rule, program, state, inputs);
-    (update.is_row_wise ? update_rows : update_dense)(update, Stream(executor));
+    const Signature* row_rule = signature_of(RowRules{}, rule);
+    const Signature* signature = row_rule ? row_rule : signature_of(DenseRules{}, rule);
+    if (!signature) throw std::invalid_argument("it has no such rule");
+    const Update update = read_update(rule, signature, row_rule, program, state, inputs);
+    (row_rule ? update_rows : update_dense)(update, Stream(executor));
   });
 }
 

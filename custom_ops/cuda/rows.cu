@@ -1,8 +1,9 @@
 // The update pass of the row-wise rules: a sweep if one is due, the touched rows, a sweep.
 // A row belongs to one warp, so nothing needs an atomic.
+#include "../core/row_rules.h"
+#include "constants.cuh"
 #include "kernels.cuh"
 #include "merge.cuh"
-#include "turns.cuh"
 
 namespace ko::cuda {
 namespace {
@@ -58,10 +59,10 @@ template <class Rule, class T>
 struct Launch {
   const Target* targets;
   const SortedGradient* gradients;
-  const Turn<Rule, T>* turns;
+  const Constants<Rule, T>* constants;
   const ScratchRows* scratch_rows;
   T* scratch;
-  bool dithers;
+  bool rounds_stochastically;
 };
 
 // Fills row.g and row.id from entry `i` of a sparse gradient, or from row `i` of a dense one.
@@ -92,10 +93,10 @@ __global__ void __launch_bounds__(kThreadsPerBlock, sizeof(T) == 4 ? 3 : 2)
     visit_rows(Deal deal, const Launch<Rule, T> launch) {
   Share share;
   if (!deal.find(share)) return;
-  const Turn<Rule, T> turn = launch.turns[share.tensor];
-  if (turn.t <= 0) return;
-  if (kPhase == Phase::kBefore && !turn.rule.sweeps_before()) return;
-  if (kPhase == Phase::kAfter && !turn.rule.sweeps_after()) return;
+  const Constants<Rule, T> constants = launch.constants[share.tensor];
+  if (constants.t <= 0) return;
+  if (kPhase == Phase::kBefore && !constants.rule.sweeps_before()) return;
+  if (kPhase == Phase::kAfter && !constants.rule.sweeps_after()) return;
 
   const Target& target = launch.targets[share.tensor];
   const SortedGradient& sorted = launch.gradients[share.tensor];
@@ -105,14 +106,14 @@ __global__ void __launch_bounds__(kThreadsPerBlock, sizeof(T) == 4 ? 3 : 2)
   const bool widens = std::is_same_v<T, float> && is_narrow(weights.dtype);
   const bool by_entry = kPhase == Phase::kTouched && sorted.gradient.kind == GradientKind::kRows;
   const int64_t count = by_entry ? sorted.gradient.ids.size : weights.rows;
-  const Noise noise(target.variable, turn.t,
+  const Noise noise(target.variable, constants.t,
                     kPhase == Phase::kAfter ? +Noise::kSweep : +Noise::kWeights);
 
   for (int64_t i = share.first; i < count; i += share.stride) {
     Row<T> row{nullptr, nullptr, width, i, target.slots};
     if constexpr (kPhase == Phase::kTouched) {
       row.g = launch.scratch + scratch.gradients + share.first * width;
-      if (!load_gradient(sorted, turn.condition, i, row)) continue;
+      if (!load_gradient(sorted, constants.condition, i, row)) continue;
     }
     const int64_t at = row.id * width;
     uint16_t* const narrow = static_cast<uint16_t*>(weights.data);
@@ -124,14 +125,14 @@ __global__ void __launch_bounds__(kThreadsPerBlock, sizeof(T) == 4 ? 3 : 2)
     }
 
     bool has_moved = kPhase == Phase::kTouched;
-    if constexpr (kPhase == Phase::kBefore) turn.rule.before(row);
-    if constexpr (kPhase == Phase::kTouched) turn.rule(row);
-    if constexpr (kPhase == Phase::kAfter) has_moved = turn.rule.after(row);
+    if constexpr (kPhase == Phase::kBefore) constants.rule.before(row);
+    if constexpr (kPhase == Phase::kTouched) constants.rule(row);
+    if constexpr (kPhase == Phase::kAfter) has_moved = constants.rule.after(row);
 
     if (!widens || !has_moved) continue;
     row.each(width, [&](int64_t j) {
       float w = row.w[j];
-      if (launch.dithers) w = dither_to_narrow(w, weights.dtype, noise(at + j));
+      if (launch.rounds_stochastically) w = dither_to_narrow(w, weights.dtype, noise(at + j));
       narrow[at + j] = to_narrow(w, weights.dtype);
     });
   }
@@ -178,9 +179,9 @@ void update_in(const Update& update, const Stream& stream) {
   Deal by_touch{nullptr, count}, by_row{nullptr, count};
   std::tie(launch.targets, launch.gradients, launch.scratch_rows, by_touch.starts, by_row.starts) =
       stream.upload(targets, sort_gradients(gradients, stream), scratch_rows, touched, swept);
-  launch.turns = turns_of<Rule, T>(update.control, launch.targets, count, stream);
+  launch.constants = constants_of<Rule, T>(update.control, launch.targets, count, stream);
   launch.scratch = stream.allocate<T>(scratch_size);
-  launch.dithers = update.control.dithers;
+  launch.rounds_stochastically = update.control.rounds_stochastically;
   if constexpr (kSweepsBefore) {
     stream.launch(visit_rows<Rule, T, Phase::kBefore>, swept.back(), by_row, launch);
   }

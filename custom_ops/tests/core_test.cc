@@ -102,20 +102,23 @@ bool test_a_damaged_call_is_refused_untouched_or_harmless(Call call, Generator& 
   return is_refused;
 }
 
-template <template <class> class... Rules>
-void test_rules(RuleList<Rules...>, bool is_row_wise) {
-  for (const Signature& signature : {RuleTag<Rules>::kSignature...}) {
-    Generator draw(checks);
-    int refused = 0;
-    for (int round = 0; round < 60; ++round) {
-      const Call call = draw.call(signature, is_row_wise, round < 2);
-      test_every_way_to_run_gives_the_same_bits(call);
-      for (int i = 0; round >= 2 && i < 8; ++i) {
-        refused += test_a_damaged_call_is_refused_untouched_or_harmless(call, draw);
-      }
+// With no `row_rule`, the calls run random traces on the interpreter.
+void test_calls(const Signature* row_rule, int rounds) {
+  Generator draw(checks);
+  int refused = 0;
+  for (int round = 0; round < rounds; ++round) {
+    const Call call = draw.call(row_rule, round < 2);
+    test_every_way_to_run_gives_the_same_bits(call);
+    for (int i = 0; round >= 2 && i < 8; ++i) {
+      refused += test_a_damaged_call_is_refused_untouched_or_harmless(call, draw);
     }
-    expect(refused > 100, "the damage is real", signature.name);
   }
+  expect(refused > 5 * rounds / 3, "the damage is real", row_rule ? row_rule->name : "trace");
+}
+
+template <template <class> class... Rules>
+void test_row_rules(RuleList<Rules...>) {
+  (test_calls(&RuleTag<Rules>::kSignature, 60), ...);
 }
 
 void test_float16_rounds_to_the_nearest_even() {
@@ -137,7 +140,7 @@ void test_float16_rounds_to_the_nearest_even() {
 
 int main() {
   ko::test::test_float16_rounds_to_the_nearest_even();
-  ko::test::test_rules(ko::DenseRules{}, false);
-  ko::test::test_rules(ko::RowRules{}, true);
+  ko::test::test_calls(nullptr, 400);
+  ko::test::test_row_rules(ko::RowRules{});
   std::printf("The native core passed %d checks.\n", ko::test::checks);
 }

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "../core/program.h"
+#include "../core/row_rules.h"
 
 namespace ko::test {
 
@@ -63,11 +64,13 @@ class Generator {
   }
 
   // With `is_large`, the first variable spans enough chunks for the threads to be used.
-  Call call(const Signature& signature, bool is_row_wise, bool is_large) {
-    Call call{signature.name, {}, {}, {}, {}, {}, integer(1, 4)};
+  // With no `row_rule`, the call runs a random trace.
+  Call call(const Signature* row_rule, bool is_large) {
+    const bool is_row_wise = row_rule;
+    Call call{row_rule ? row_rule->name : "trace", {}, {}, {}, {}, {}, integer(1, 4)};
     const int64_t masters = is_row_wise ? 0 : integer(0, 2);
-    call.program.push_back(signature.arguments);
-    for (double argument : arguments(signature)) call.program.push_back(argument);
+    const std::vector<SlotKind> kinds =
+        row_rule ? add_arguments(call.program, *row_rule) : add_trace(call.program);
     append(call.program, {one_of({0.5, HUGE_VAL}), 1.0 * masters, 1.0 * integer(0, 1)});
     call.inputs = {tensor(call.variables, 1, index_dtype(), is_large, 4),
                    tensor(1, 1, DType::kFloat32, 0, 0.1),
@@ -92,9 +95,10 @@ class Generator {
       const DType dtype = float_dtype(), wide = wide_dtype(dtype);
       call.state.push_back(tensor(rows, width, dtype, -1, 1));
       if (masters && is_narrow(dtype)) call.state.push_back(tensor(rows, width, wide, -1, 1));
-      const DType slots = is_row_wise ? wide : one_of({wide, DType::kBfloat16, DType::kInt8});
-      for (const char* letter = signature.slots; *letter; ++letter) {
-        add_slot(call.state, *letter, rows, width, slots);
+      const DType slots = one_of({wide, DType::kBfloat16, DType::kInt8});
+      for (SlotKind kind : kinds) {
+        const bool may_be_small = kind == SlotKind::kSigned || kind == SlotKind::kPositive;
+        add_slot(call.state, kind, rows, width, may_be_small ? slots : wide);
       }
       for (int k = 0; k < copies; ++k) call.state.push_back(tensor(rows, width, wide, -1, 1));
       add_gradient(call, i, integer(is_big, is_row_wise ? 2 : 1), rows, width);
@@ -114,19 +118,49 @@ class Generator {
     return one_of({DType::kFloat16, DType::kBfloat16, DType::kFloat32, DType::kFloat64});
   }
 
-  std::vector<double> arguments(const Signature& signature) {
+  std::vector<SlotKind> add_arguments(std::vector<double>& program, const Signature& signature) {
     const std::string name = signature.name;
     const double flag = integer(0, 1), period = integer(1, 2), max_norm = one_of({0.0, 0.7});
     std::vector<double> all = {1e-3, flag, max_norm, 0.6, period, 3 - period, 1};
     if (name == "ema_in_place") all = {1e-3, flag, max_norm, period, 1, 0.6};
-    if (name.find("adam") != name.npos || name == "amsgrad") all = {0.9, 0.99, 1e-3, flag, 1};
-    all.resize(signature.arguments);
-    return all;
+    if (name.find("adam") != name.npos) all = {0.9, 0.99, 1e-3};
+    program.push_back(signature.argument_count);
+    program.insert(program.end(), all.begin(), all.begin() + signature.argument_count);
+    return {signature.slots, signature.slots + signature.slot_count()};
   }
 
-  void add_slot(std::vector<Tensor>& state, char letter, int64_t rows, int64_t width, DType dtype) {
-    if (letter == 'c') return state.push_back(tensor(rows, 1, index_dtype(), 0, 1));
-    if (letter == 'r') return state.push_back(tensor(rows, 1, dtype, 0, 1));
+  std::vector<SlotKind> add_trace(std::vector<double>& program) {
+    std::vector<SlotKind> kinds(integer(0, kMaxSlots));
+    program.push_back(kinds.size());
+    for (SlotKind& kind : kinds) {
+      kind = one_of({SlotKind::kSigned, SlotKind::kPositive, SlotKind::kExact});
+      program.push_back(static_cast<int>(kind));
+    }
+    append(program, {2, 0.9, 1e-3});
+    const int64_t numbers = integer(0, 5);
+    add_program(program, Trace::kFirstConstant + 2, numbers);
+    add_program(program, Trace::kFirstSlot + kinds.size() + numbers, 1 + kinds.size());
+    return kinds;
+  }
+
+  // It makes no NaN, whose sign may differ between instruction sets.
+  void add_program(std::vector<double>& program, int64_t inputs, int64_t outputs) {
+    const int64_t values = inputs + integer(0, 12);
+    append(program, {1.0 * inputs, 1.0 * (values - inputs)});
+    for (int64_t value = inputs; value < values; ++value) {
+      program.push_back(
+          static_cast<int>(one_of({Op::kAdd, Op::kSubtract, Op::kAbs, Op::kSign, Op::kMaximum,
+                                   Op::kMinimum, Op::kLess, Op::kEqual, Op::kWhere})));
+      for (int k = 0; k < 3; ++k) program.push_back(integer(0, value - 1));
+    }
+    program.push_back(outputs);
+    while (outputs--) program.push_back(integer(0, values - 1));
+  }
+
+  void add_slot(std::vector<Tensor>& state, SlotKind kind, int64_t rows, int64_t width,
+                DType dtype) {
+    if (kind == SlotKind::kRowCount) return state.push_back(tensor(rows, 1, index_dtype(), 0, 1));
+    if (kind == SlotKind::kRowValue) return state.push_back(tensor(rows, 1, dtype, 0, 1));
     if (dtype != DType::kInt8) return state.push_back(tensor(rows, width, dtype, 0, 1));
     state.push_back(tensor(rows, width, dtype, -127, 127));
     const int64_t blocks = (rows * width + int8::kBlock - 1) / int8::kBlock;

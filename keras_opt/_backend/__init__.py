@@ -22,8 +22,6 @@ except ModuleNotFoundError as error:
         name=error.name,
     ) from error
 
-from keras_opt._backend.selection import Kernels
-
 NAME: str = keras.backend.backend()
 joining: Any = None
 
@@ -42,6 +40,5 @@ else:
     )
 
 ops = tensors.ops
-kernels = Kernels(native)
 
-__all__ = ["NAME", "joining", "kernels", "native", "ops", "shards", "sparse", "tensors"]
+__all__ = ["NAME", "joining", "native", "ops", "shards", "sparse", "tensors"]

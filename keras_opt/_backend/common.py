@@ -2,12 +2,14 @@
 
 import dataclasses
 import types
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypeAlias
 
 import keras
 
-from keras_opt._keras import Tensor
+from keras_opt._types import Tensor
+
+Place: TypeAlias = Hashable  # a device, in a backend's own terms
 
 TABLE_MARK = "_keras_opt_table"  # an attribute of the variables that our layers look rows up in
 
@@ -52,17 +54,14 @@ def no_kernel_for(device: str) -> Obstacle:
 
 
 @dataclasses.dataclass(frozen=True)
-class KernelRoute:
-    """One way to run a step's passes on one device."""
+class Path:
+    """One fused way to run a step's passes on one device."""
 
     name: str
     open: Callable[[], object] | None = None  # loads what it needs, or raises
     needs_check: bool = False  # against keras.ops, before its first use
     pallas: Any = None  # launches kernels that are traced from the formulas; else the core runs
-
-
-class WrongNumbers(RuntimeError):
-    """A route failed its check against keras.ops."""
+    on_cuda: bool = False  # whether the core hands its calls to the CUDA library
 
 
 def keras_ops_with(**replacements: Any) -> Any:

@@ -41,6 +41,10 @@ class BuildError(RuntimeError):
     """A library cannot be built. The message gives the reason and the fix."""
 
 
+class NoCompiler(BuildError):
+    """There is no C++ compiler to try."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Library:
     name: str
@@ -50,6 +54,7 @@ class Library:
     link_flags: Sequence[str] = ()
     built_for: str = ""  # the framework's version, where its ABI is not stable
     also_fitting: Sequence[str] = ()  # other values of `built_for` whose builds will do
+    printed_source: str = ""  # in place of a folder of sources
 
     @property
     def sources(self) -> list[Path]:
@@ -65,12 +70,12 @@ class Library:
     def file_name(self) -> str:
         """Holds a hash of all that goes in, so that a stale library is never found."""
         identity = (platform.machine(), sys.platform, _COMMON_FLAGS, self.flags, self.built_for)
-        digest = hashlib.sha256(repr(identity).encode())
+        digest = hashlib.sha256(f"{identity!r}{self.printed_source}".encode())
         headers = {*SOURCES.glob("core/*.h"), *SOURCES.glob(f"{self.name}/*.h")}
         if self.is_cuda:
             headers -= set(SOURCES.glob("core/cpu*.h"))
             headers |= set(SOURCES.glob("cuda/*.cuh"))
-        elif self.name != "core":
+        elif self.name not in ("core", "loop"):
             headers -= set(SOURCES.glob("core/*.h")) - {SOURCES / "core" / h for h in _API_HEADERS}
         for path in [*self.sources, *sorted(headers)]:
             digest.update(path.read_bytes())
@@ -80,6 +85,19 @@ class Library:
 _API_HEADERS = ("api.h", "pool.h")
 
 CORE = Library("core", CORE_FLAGS)
+
+# By the core's name for the instruction set. custom_ops/core/cpu.h has the same lists.
+_VECTOR_FLAGS = {
+    "baseline": (),
+    "AVX2": ("-mavx2",),
+    "AVX-512": ("-mavx2", "-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq"),
+}
+
+
+def loop_library(source: str, instruction_set: str) -> Library:
+    """One rule's loop. Unlike the core, it is built for one instruction set."""
+    flags = (*CORE_FLAGS, *_VECTOR_FLAGS[instruction_set])
+    return Library("loop", flags, (f"-I{SOURCES / 'core'}",), printed_source=source)
 
 
 def _package_folder(name: str) -> Path:
@@ -162,13 +180,18 @@ def candidates(library: Library) -> Iterator[Path]:
         name = dataclasses.replace(library, built_for=version).file_name
         yield from filter(_is_whole, (PREBUILT / name, cache_folder() / name))
     command = compiler_for(library)
-    print(f"keras_opt: compiling its {library.name} library, once.", file=sys.stderr, flush=True)
+    if not library.printed_source:  # a loop takes too little time to be worth a line
+        _say(f"compiling its {library.name} library, once.")
     if _is_writable(cache_folder()):
         yield build(library, cache_folder(), command)
         return
-    print(f"keras_opt: cannot keep it in {cache_folder()}; set KERAS_OPT_CACHE.", file=sys.stderr)
+    _say(f"cannot keep its {library.name} library in {cache_folder()}; set KERAS_OPT_CACHE.")
     with tempfile.TemporaryDirectory() as folder:
         yield build(library, Path(folder), command)
+
+
+def _say(message: str) -> None:
+    print(f"keras_opt: {message}", file=sys.stderr, flush=True)
 
 
 def _is_whole(path: Path) -> bool:
@@ -199,7 +222,7 @@ def compiler() -> list[str]:
         if shutil.which(command[0]):
             return command
     missing = f"CXX={chosen!r} was not found" if chosen else "no C++ compiler was found"
-    raise BuildError(f"{missing}. Install g++ or clang++, or point CXX at one")
+    raise NoCompiler(f"{missing}. Install g++ or clang++, or point CXX at one")
 
 
 def nvcc() -> list[str]:
@@ -249,7 +272,10 @@ def compile_flags(library: Library) -> list[str]:
 def build(library: Library, folder: Path, command: Sequence[str]) -> Path:
     """Builds aside and renames, so that no process ever sees a half-written library."""
     with tempfile.TemporaryDirectory(dir=folder, prefix="building-") as scratch:
-        flags = compile_flags(library)
+        flags, sources = compile_flags(library), library.sources
+        if library.printed_source:
+            sources = [Path(scratch, f"{library.name}.cc")]
+            sources[0].write_text(library.printed_source)
 
         def compile_one(source: Path) -> str:
             target = str(Path(scratch, f"{source.stem}.o"))
@@ -257,7 +283,7 @@ def build(library: Library, folder: Path, command: Sequence[str]) -> Path:
             return target
 
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            objects = list(pool.map(compile_one, library.sources))
+            objects = list(pool.map(compile_one, sources))
         linked = Path(scratch, library.file_name)
         link_flags = [*library.link_flags, *_SYMBOLS_FOUND_AT_LOAD]
         _run([*command, "-shared", *objects, *link_flags, "-o", str(linked)], library)

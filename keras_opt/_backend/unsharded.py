@@ -1,6 +1,6 @@
 """Stands in for `shards` on the backends where no variable is updated shard by shard."""
 
-from keras_opt._keras import Variable
+from keras_opt._types import Variable
 
 
 def split_axes(variable: Variable) -> tuple[int, ...]:

@@ -5,7 +5,10 @@ own count of updates, 1 at the first. `rate` is the learning rate times the grou
 starts at zero. A `None` gradient leaves a variable, its state and its count alone; a gradient of
 zeros is an ordinary step.
 
-All rules but `FusedAdam` are row-wise. A variable's rows are its first axis, so each element of a
+`RowwiseAdagrad`, its two subclasses, `LazyAdam` and `PartialRowwiseAdam` are row-wise, and the
+others are dense. A dense rule takes a sparse gradient as one that is zero in all other rows.
+
+A variable's rows are its first axis, so each element of a
 vector is a row. A row is touched if a sparse gradient names it, even with zeros, or if its dense
 gradient is not all zero. Repeated ids are summed first. Other rows keep their values and state bit
 for bit, and are not decayed. A 16-bit table has no master, which would triple its size.
@@ -20,7 +23,8 @@ no update. Every rule takes these arguments:
 Args:
     groups: A list such as `[{"match": "bias", "learning_rate_scale": 2.0, "weight_decay": 0.0}]`.
         The first group whose regular expression is found in `variable.path` applies, and one that
-        matches nothing is an error. The outcome is saved, as is `exclude_from_weight_decay`.
+        matches nothing is an error. The outcome is saved, as is `exclude_from_weight_decay`. The
+        group of a dense rule may also set any of that rule's own arguments but the rate.
     clipnorm: The limit on each gradient's norm. Set at most one of the three limits. Decay is never
         part of what is clipped.
     clipvalue: The limit on each element's magnitude.

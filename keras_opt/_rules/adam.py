@@ -1,30 +1,22 @@
 """Adam and AdamW with a step count per variable."""
 
-from typing import Any
-
 import keras
 
-from keras_opt import _checks
-from keras_opt._backend import ops
-from keras_opt._core.passes import Formula, Hyper, Slot, State
-from keras_opt._core.rule import Rule
-from keras_opt._keras import Tensor
-
-
-class AdamRule(Rule):
-    """The arguments that the Adam family shares."""
-
-    def _set_adam_arguments(self, beta_1: float, beta_2: float, epsilon: float) -> None:
-        self.beta_1 = _checks.number("beta_1", beta_1, "[0, 1)")
-        self.beta_2 = _checks.number("beta_2", beta_2, "[0, 1)")
-        self.epsilon = _checks.number("epsilon", epsilon)
-
-    def _rule_config(self) -> dict[str, Any]:
-        return {"beta_1": self.beta_1, "beta_2": self.beta_2, "epsilon": self.epsilon}
+from keras_opt._base.rule import (
+    LearningRate,
+    Rule,
+    Slot,
+    SlotValues,
+    StepInfo,
+    Value,
+    argument,
+    ops,
+)
+from keras_opt._kernels.trace import HandwrittenKernel
 
 
 @keras.saving.register_keras_serializable("keras_opt")
-class FusedAdam(AdamRule):
+class FusedAdam(Rule):
     """Adam or AdamW with torch's and DeepSpeed's numbers, in one pass over all variables.
 
     Each variable has its own count `t`, so one that starts late gets its own bias correction.
@@ -65,61 +57,35 @@ class FusedAdam(AdamRule):
         Regularization" (2019); Reddi et al., "On the Convergence of Adam and Beyond" (2018).
     """
 
-    _kind = "FusedAdam"
+    learning_rate: LearningRate = argument(1e-3)
+    beta_1: float = argument(0.9, "[0, 1)")
+    beta_2: float = argument(0.999, "[0, 1)")
+    epsilon: float = argument(1e-8)
+    weight_decay: float = argument(0.0)
+    adam_w_mode: bool = argument(True)
+    bias_correction: bool = argument(True)
+    amsgrad: bool = argument(False)
 
-    def __init__(
-        self,
-        learning_rate: Any = 1e-3,
-        beta_1: float = 0.9,
-        beta_2: float = 0.999,
-        epsilon: float = 1e-8,
-        weight_decay: float | None = 0.0,
-        adam_w_mode: bool = True,
-        bias_correction: bool = True,
-        amsgrad: bool = False,
-        state_dtype: str = "float32",
-        master_weights: bool = True,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(learning_rate, weight_decay, **kwargs)
-        self._set_adam_arguments(beta_1, beta_2, epsilon)
-        self.adam_w_mode = _checks.flag("adam_w_mode", adam_w_mode)
-        self.bias_correction = _checks.flag("bias_correction", bias_correction)
-        self.amsgrad = _checks.flag("amsgrad", amsgrad)
-        self.state_dtype = _checks.choice(
-            "state_dtype", state_dtype, ("float32", "bfloat16", "int8")
-        )
-        self.master_weights = _checks.flag("master_weights", master_weights)
+    def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
+        moments = {"m": Slot(small="signed"), "v": Slot(small="positive")}
+        return moments | ({"vmax": Slot(small="positive")} if self.amsgrad else {})
 
-    def _update(self, w: Tensor, g: Tensor, state: State, h: Hyper) -> tuple[Tensor, State]:
-        m, v = state[:2]
-        if h.decay and not self.adam_w_mode:
+    def update(self, w: Value, g: Value, s: SlotValues, h: StepInfo) -> Value:
+        if not self.adam_w_mode:
             g = g + h.decay * w
-        m = self.beta_1 * m + (1 - self.beta_1) * g
-        v = self.beta_2 * v + (1 - self.beta_2) * g * g
-        s = ops.maximum(state[2], v) if self.amsgrad else v
+        s.m = self.beta_1 * s.m + (1 - self.beta_1) * g
+        s.v = v = self.beta_2 * s.v + (1 - self.beta_2) * g * g
+        if self.amsgrad:
+            s.vmax = v = ops.maximum(s.vmax, s.v)
+        if self.adam_w_mode:
+            w = w - h.rate * h.decay * w
         c1 = h.bias_correction(self.beta_1) if self.bias_correction else 1.0
         c2 = h.bias_correction(self.beta_2) if self.bias_correction else 1.0
-        if h.decay and self.adam_w_mode:
-            w = w - h.rate * h.decay * w
-        root_c2 = c2**0.5  # moved onto the scalars, which spares each element a product
-        w = w - h.rate / c1 * root_c2 * m / (ops.sqrt(s) + self.epsilon * root_c2)
-        return w, (m, v, s)[: len(state)]
+        root_c2 = ops.sqrt(c2)  # moved onto the scalars, which spares each element a division
+        return w - h.rate / c1 * root_c2 * s.m / (ops.sqrt(v) + self.epsilon * root_c2)
 
-    def _formula(self) -> Formula:
-        dtype: Any = "wide" if self.state_dtype == "float32" else self.state_dtype
-        names = ("m", "v", "vmax") if self.amsgrad else ("m", "v")
-        return Formula(
-            "amsgrad" if self.amsgrad else "adam",
-            self._update,
-            (self.beta_1, self.beta_2, self.epsilon, self.adam_w_mode, self.bias_correction),
-            [Slot(name, dtype=dtype, is_signed=name == "m") for name in names],
-            dithers=not self.master_weights,
-        )
-
-    def _wants_masters(self) -> bool:
-        return self.master_weights
-
-    def _rule_config(self) -> dict[str, Any]:
-        names = ("adam_w_mode", "bias_correction", "amsgrad", "state_dtype", "master_weights")
-        return {**super()._rule_config(), **{name: getattr(self, name) for name in names}}
+    def _cuda_kernel(self) -> HandwrittenKernel | None:
+        if type(self).update is not FusedAdam.update:
+            return None
+        arguments = self.beta_1, self.beta_2, self.epsilon, self.adam_w_mode, self.bias_correction
+        return HandwrittenKernel("amsgrad" if self.amsgrad else "adam", arguments)

@@ -4,17 +4,19 @@ import dataclasses
 import math
 import re
 from collections.abc import Sequence
-from typing import Any
 
 import keras
 
 from keras_opt import _checks
-from keras_opt._core import groups
-from keras_opt._core import tables as marks
-from keras_opt._core.passes import Formula, Hyper, State, Sweep
-from keras_opt._core.scalars import Flag, both
-from keras_opt._keras import Tensor, Variable
+from keras_opt._base import groups
+from keras_opt._base.arguments import argument
+from keras_opt._kernels.row_formula import RowFormula, RowState, Sweep
+from keras_opt._kernels.scalars import both
+from keras_opt._kernels.step_values import StepValues
+from keras_opt._kernels.trace import HandwrittenKernel
 from keras_opt._rules.rowwise_adagrad import RowwiseAdagrad
+from keras_opt._step import tables as marks
+from keras_opt._types import Flag, Tensor, Variable
 
 
 @keras.saving.register_keras_serializable("keras_opt")
@@ -47,53 +49,27 @@ class EMAInPlaceRowwiseAdagrad(RowwiseAdagrad):
         4 bytes a row. The slow half is part of the table.
     """
 
-    _kind = "EMAInPlaceRowwiseAdagrad"
+    step_ema: int = argument(10, "[1, inf)")
+    step_start: int = argument(0, "(-inf, inf)")
+    coef_ema: float = argument(0.6, "[0, 1]")
+    tables: str | None = argument(None, _checks.pattern, fixed=True)
 
-    def __init__(
-        self,
-        learning_rate: Any = 0.01,
-        epsilon: float = 1e-8,
-        weight_decay: float | None = 0.0,
-        weight_decay_mode: str = "decouple",
-        max_norm: float | None = None,
-        initial_accumulator_value: float = 0.0,
-        stochastic_rounding: bool = True,
-        step_ema: int = 10,
-        step_start: int = 0,
-        coef_ema: float = 0.6,
-        tables: str | None = None,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(
-            learning_rate,
-            epsilon,
-            weight_decay,
-            weight_decay_mode,
-            max_norm,
-            initial_accumulator_value,
-            stochastic_rounding,
-            **kwargs,
-        )
-        self.step_ema = _checks.integer("step_ema", step_ema)
-        self.step_start = _checks.integer("step_start", step_start, lowest=None)
-        self.coef_ema = _checks.number("coef_ema", coef_ema, "[0, 1]")
-        self.tables = None if tables is None else _checks.pattern("tables", tables)
-
-    def _is_due(self, h: Hyper) -> Flag:
+    def _is_due(self, h: StepValues) -> Flag:
         k = h.t + 1
         return both(h.is_split, both(k % self.step_ema == 0, k >= self.step_start))
 
-    def _sweep(self, slow: Tensor, state: State, h: Hyper) -> tuple[Tensor, State]:
+    def _sweep(self, slow: Tensor, state: RowState, h: StepValues) -> tuple[Tensor, RowState]:
         (fast,) = state
         return slow + self.coef_ema * (fast - slow), state
 
-    def _formula(self) -> Formula:
-        adagrad = super()._formula()
+    def _row_formula(self) -> RowFormula:
+        adagrad = super()._row_formula()
+        arguments = *adagrad.kernel.arguments, self.step_ema, self.step_start, self.coef_ema
         return dataclasses.replace(
             adagrad,
-            kernel="ema_in_place",
-            arguments=(*adagrad.arguments, self.step_ema, self.step_start, self.coef_ema),
+            kernel=HandwrittenKernel("ema_in_place", arguments),
             after=Sweep(self._is_due, self._sweep, is_on_halves=True),
+            periods=(self.step_ema,),
         )
 
     def _split_tables(self, variables: Sequence[Variable]) -> list[bool]:
@@ -117,7 +93,3 @@ class EMAInPlaceRowwiseAdagrad(RowwiseAdagrad):
                     "slow half. Give it an even width, or use keras_opt.layers.FastSlowEmbedding."
                 )
         return split
-
-    def _rule_config(self) -> dict[str, Any]:
-        names = ("step_ema", "step_start", "coef_ema", "tables")
-        return {**super()._rule_config(), **{name: getattr(self, name) for name in names}}

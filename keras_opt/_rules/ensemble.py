@@ -1,17 +1,17 @@
 """Row-wise Adagrad with a slow copy that is averaged and swapped in from time to time."""
 
-import dataclasses
-from typing import Any
-
 import keras
 
-from keras_opt import _checks
 from keras_opt._backend import ops, tensors
-from keras_opt._core.averaging import Average
-from keras_opt._core.passes import Formula, Hyper, Member, Slot, State, Sweep
-from keras_opt._core.scalars import Flag, dtype_of, either, is_known, real, select
-from keras_opt._keras import Tensor
+from keras_opt._base.arguments import argument
+from keras_opt._base.averaging import Average, Averages
+from keras_opt._kernels.row_formula import RowFormula, RowState, Sweep
+from keras_opt._kernels.scalars import dtype_of, either, is_known, real, select
+from keras_opt._kernels.slots import RowSlot, Slot
+from keras_opt._kernels.step_values import StepValues
+from keras_opt._kernels.trace import HandwrittenKernel
 from keras_opt._rules.rowwise_adagrad import RowwiseAdagrad
+from keras_opt._types import Flag, Tensor
 
 
 @keras.saving.register_keras_serializable("keras_opt")
@@ -59,56 +59,41 @@ class EnsembleRowwiseAdagrad(RowwiseAdagrad):
         is 4 bytes, or 8 on TensorFlow.
     """
 
-    _kind = "EnsembleRowwiseAdagrad"
+    momentum: float = argument(0.9, "[0, 1]")
+    step_ema: int = argument(10000, "[1, inf)")
+    step_swap: int = argument(10000, "[1, inf)")
+    step_start: int = argument(0, "(-inf, inf)")
+    step_mode: str = argument("iteration", ("iteration", "counter", "table"))
 
-    def __init__(
-        self,
-        learning_rate: Any = 0.01,
-        epsilon: float = 1e-8,
-        weight_decay: float | None = 0.0,
-        weight_decay_mode: str = "decouple",
-        max_norm: float | None = None,
-        initial_accumulator_value: float = 0.0,
-        stochastic_rounding: bool = True,
-        momentum: float = 0.9,
-        step_ema: int = 10000,
-        step_swap: int = 10000,
-        step_start: int = 0,
-        step_mode: str = "iteration",
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(
-            learning_rate,
-            epsilon,
-            weight_decay,
-            weight_decay_mode,
-            max_norm,
-            initial_accumulator_value,
-            stochastic_rounding,
-            **kwargs,
-        )
-        self.momentum = _checks.number("momentum", momentum, "[0, 1]")
-        self.step_ema = _checks.integer("step_ema", step_ema)
-        self.step_swap = _checks.integer("step_swap", step_swap)
-        self.step_start = _checks.integer("step_start", step_start, lowest=None)
-        self.step_mode = _checks.choice("step_mode", step_mode, ("iteration", "counter", "table"))
-        self._parts.average = Average(self, self._slow_copies)
+    def _set_up(self) -> None:
+        self._state.average = Average(self._state.calls, self._slow_copies)
 
     def _step(
-        self, w: Tensor, g: Tensor, state: State, h: Hyper, c: Tensor, blends: Flag, swaps: Flag
-    ) -> tuple[Tensor, State]:
+        self,
+        w: Tensor,
+        g: Tensor,
+        state: RowState,
+        h: StepValues,
+        c: Tensor,
+        blends: Flag,
+        swaps: Flag,
+    ) -> tuple[Tensor, RowState]:
         moved, (a, s) = self._adagrad(w, g, state[:2], h)
         s = ops.where(blends, (1 - c) * moved + c * s + (self.momentum - c) * (w - moved), s)
         return ops.where(swaps, s, moved), (a, s)
 
-    def _by_counter(self, w: Tensor, g: Tensor, state: State, h: Hyper) -> tuple[Tensor, State]:
+    def _by_counter(
+        self, w: Tensor, g: Tensor, state: RowState, h: StepValues
+    ) -> tuple[Tensor, RowState]:
         n = state[2]
         c = select(n > self.step_start, self.momentum, 0.0, h.dtype)
         blends, swaps = (n + 1) % self.step_ema == 0, (n + 1) % self.step_swap == 0
         w, (a, s) = self._step(w, g, state, h, c, blends, swaps)
         return w, (a, s, n + 1)
 
-    def _by_iteration(self, w: Tensor, g: Tensor, state: State, h: Hyper) -> tuple[Tensor, State]:
+    def _by_iteration(
+        self, w: Tensor, g: Tensor, state: RowState, h: StepValues
+    ) -> tuple[Tensor, RowState]:
         e, p = state[2:]
         t = h.t if is_known(h.t) else ops.cast(h.t, dtype_of(e))
         mu = tensors.constant(self.momentum, h.dtype, w)
@@ -117,45 +102,44 @@ class EnsembleRowwiseAdagrad(RowwiseAdagrad):
         w, (a, s) = self._step(w, g, state, h, c, blends, swaps)
         return w, (a, s, select(blends, t, e), select(swaps, t, p))
 
-    def _table_events(self, h: Hyper) -> tuple[Flag, Flag]:
+    def _table_events(self, h: StepValues) -> tuple[Flag, Flag]:
         k = h.t + 1
         return k % self.step_ema == 0, k % self.step_swap == 0
 
-    def _sweep(self, w: Tensor, state: State, h: Hyper) -> tuple[Tensor, State]:
+    def _sweep(self, w: Tensor, state: RowState, h: StepValues) -> tuple[Tensor, RowState]:
         (a, s), (blends, swaps) = state, self._table_events(h)
         c = select(h.t + 1 > self.step_start, self.momentum, 0.0, h.dtype)
         s = select(blends, c * s + (1 - c) * w, s)
         return select(swaps, s, w), (a, s)
 
-    def _formula(self) -> Formula:
-        adagrad, mode = super()._formula(), self.step_mode
+    def _row_formula(self) -> RowFormula:
+        adagrad, mode = super()._row_formula(), self.step_mode
         update, clocks = {
-            "counter": (self._by_counter, "n"),
-            "iteration": (self._by_iteration, "ep"),
-            "table": (self._adagrad, ""),
+            "counter": (self._by_counter, ("n",)),
+            "iteration": (self._by_iteration, ("e", "p")),
+            "table": (self._adagrad, ()),
         }[mode]
         schedule = self.momentum, self.step_ema, self.step_swap, self.step_start
-        after = Sweep(lambda h: either(*self._table_events(h)), self._sweep)
-        return dataclasses.replace(
-            adagrad,
-            kernel=f"ensemble_{mode}",
-            update=update,
-            arguments=(*adagrad.arguments, *schedule),
-            slots=(*adagrad.slots, Slot("slow"), *(Slot(name, "row", "int") for name in clocks)),
+        whole_table = Sweep(lambda h: either(*self._table_events(h)), self._sweep)
+        return RowFormula(
+            HandwrittenKernel(f"ensemble_{mode}", (*adagrad.kernel.arguments, *schedule)),
+            update,
+            {**adagrad.slots, "slow": Slot(), **dict.fromkeys(clocks, RowSlot(is_count=True))},
+            # The slow copy starts at the weights.
             before=Sweep(lambda h: h.t == 1, lambda w, state, h: (w, (state[0], w, *state[2:]))),
-            after=after if mode == "table" else None,
+            after=whole_table if mode == "table" else None,
+            periods=(self.step_ema, self.step_swap),
         )
 
-    def _slow_copies(self) -> list[tuple[Member, Tensor | None]]:
-        pairs = zip(self._state.members, tensors.fetch(self._state.steps), strict=True)
-        return [(member, tensors.read(member.slots[1]) if t else None) for member, t in pairs]
+    def _slow_copies(self) -> Averages:
+        slow, steps = self._state.owned("slow"), tensors.fetch(self._state["steps"])
+        return [
+            (parameter, tensors.read(slow[id(parameter.variable)]) if t else None)
+            for parameter, t in zip(self._state.parameters, steps, strict=True)
+        ]
 
     def _forget_old_weights(self, kept: dict[int, Tensor]) -> None:
         # Or the next swap would undo an outer wrapper's average.
-        for member in self._state.members:
-            if id(member.variable) in kept:
-                tensors.assign(member.slots[1], kept[id(member.variable)])
-
-    def _rule_config(self) -> dict[str, Any]:
-        names = ("momentum", "step_ema", "step_swap", "step_start", "step_mode")
-        return {**super()._rule_config(), **{name: getattr(self, name) for name in names}}
+        for key, slow in self._state.owned("slow").items():
+            if key in kept:
+                tensors.assign(slow, kept[key])

@@ -1,17 +1,19 @@
 """Adam on the touched rows only."""
 
-from typing import Any
-
 import keras
 
 from keras_opt._backend import ops
-from keras_opt._core.passes import Formula, Hyper, Slot, State
-from keras_opt._keras import Tensor
-from keras_opt._rules.adam import AdamRule
+from keras_opt._base.arguments import argument
+from keras_opt._base.row_rule import RowRule
+from keras_opt._kernels.row_formula import RowFormula, RowState
+from keras_opt._kernels.slots import Slot
+from keras_opt._kernels.step_values import StepValues
+from keras_opt._kernels.trace import HandwrittenKernel
+from keras_opt._types import LearningRate, Tensor
 
 
 @keras.saving.register_keras_serializable("keras_opt")
-class LazyAdam(AdamRule):
+class LazyAdam(RowRule):
     """Adam that leaves untouched rows and their moments alone, as `torch.optim.SparseAdam` does.
 
     On each touched row, with `t` the variable's count of updates and not the row's:
@@ -38,33 +40,28 @@ class LazyAdam(AdamRule):
         8 bytes a parameter.
     """
 
-    _kind = "LazyAdam"
+    learning_rate: LearningRate = argument(1e-3)
+    beta_1: float = argument(0.9, "[0, 1)")
+    beta_2: float = argument(0.999, "[0, 1)")
+    epsilon: float = argument(1e-8)
 
-    def __init__(
-        self,
-        learning_rate: Any = 1e-3,
-        beta_1: float = 0.9,
-        beta_2: float = 0.999,
-        epsilon: float = 1e-8,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(learning_rate, kwargs.pop("weight_decay", None), **kwargs)
-        self._set_adam_arguments(beta_1, beta_2, epsilon)
+    def _check_combination(self) -> None:
+        super()._check_combination()
         if self.weight_decay or any(group.get("weight_decay") for group in self.groups):
             raise ValueError(
                 "LazyAdam has no `weight_decay`, as an argument or in a group. "
                 "Leave it out, or use PartialRowwiseAdam."
             )
 
-    def _update(self, w: Tensor, g: Tensor, state: State, h: Hyper) -> tuple[Tensor, State]:
+    def _update(
+        self, w: Tensor, g: Tensor, state: RowState, h: StepValues
+    ) -> tuple[Tensor, RowState]:
         m, v = state
         m = self.beta_1 * m + (1 - self.beta_1) * g
         v = self.beta_2 * v + (1 - self.beta_2) * g * g
         step = h.rate * h.bias_correction(self.beta_2) ** 0.5 / h.bias_correction(self.beta_1)
         return w - step * m / (ops.sqrt(v) + self.epsilon), (m, v)
 
-    def _formula(self) -> Formula:
-        arguments = (self.beta_1, self.beta_2, self.epsilon)
-        return Formula(
-            "lazy_adam", self._update, arguments, (Slot("m"), Slot("v")), is_row_wise=True
-        )
+    def _row_formula(self) -> RowFormula:
+        kernel = HandwrittenKernel("lazy_adam", (self.beta_1, self.beta_2, self.epsilon))
+        return RowFormula(kernel, self._update, {"m": Slot(), "v": Slot()})

@@ -1,18 +1,19 @@
 """Adam with one second moment per row."""
 
-from typing import Any
-
 import keras
 
-from keras_opt import _checks
 from keras_opt._backend import ops
-from keras_opt._core.passes import Formula, Hyper, Slot, State
-from keras_opt._keras import Tensor
-from keras_opt._rules.adam import AdamRule
+from keras_opt._base.arguments import argument
+from keras_opt._base.row_rule import RowRule
+from keras_opt._kernels.row_formula import RowFormula, RowState
+from keras_opt._kernels.slots import RowSlot, Slot
+from keras_opt._kernels.step_values import StepValues
+from keras_opt._kernels.trace import HandwrittenKernel
+from keras_opt._types import LearningRate, Tensor
 
 
 @keras.saving.register_keras_serializable("keras_opt")
-class PartialRowwiseAdam(AdamRule):
+class PartialRowwiseAdam(RowRule):
     """FBGEMM's Adam for tables: a first moment per element, a second per row.
 
     On each touched row, with `t` the variable's count of updates:
@@ -39,23 +40,16 @@ class PartialRowwiseAdam(AdamRule):
         4 bytes a parameter and 4 a row.
     """
 
-    _kind = "PartialRowwiseAdam"
+    learning_rate: LearningRate = argument(0.01)
+    beta_1: float = argument(0.9, "[0, 1)")
+    beta_2: float = argument(0.999, "[0, 1)")
+    epsilon: float = argument(1e-8)
+    weight_decay: float = argument(0.0)
+    stochastic_rounding: bool = argument(True)
 
-    def __init__(
-        self,
-        learning_rate: Any = 0.01,
-        beta_1: float = 0.9,
-        beta_2: float = 0.999,
-        epsilon: float = 1e-8,
-        weight_decay: float | None = 0.0,
-        stochastic_rounding: bool = True,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(learning_rate, weight_decay, **kwargs)
-        self._set_adam_arguments(beta_1, beta_2, epsilon)
-        self.stochastic_rounding = _checks.flag("stochastic_rounding", stochastic_rounding)
-
-    def _update(self, w: Tensor, g: Tensor, state: State, h: Hyper) -> tuple[Tensor, State]:
+    def _update(
+        self, w: Tensor, g: Tensor, state: RowState, h: StepValues
+    ) -> tuple[Tensor, RowState]:
         m, v = state
         m = self.beta_1 * m + (1 - self.beta_1) * g
         v = self.beta_2 * v + (1 - self.beta_2) * h.row_mean(g * g)
@@ -65,15 +59,6 @@ class PartialRowwiseAdam(AdamRule):
             change = change + h.rate * h.decay * w
         return w - change, (m, v)
 
-    def _formula(self) -> Formula:
-        return Formula(
-            "partial_rowwise_adam",
-            self._update,
-            (self.beta_1, self.beta_2, self.epsilon),
-            (Slot("m"), Slot("v", per="row")),
-            is_row_wise=True,
-            dithers=self.stochastic_rounding,
-        )
-
-    def _rule_config(self) -> dict[str, Any]:
-        return {**super()._rule_config(), "stochastic_rounding": self.stochastic_rounding}
+    def _row_formula(self) -> RowFormula:
+        kernel = HandwrittenKernel("partial_rowwise_adam", (self.beta_1, self.beta_2, self.epsilon))
+        return RowFormula(kernel, self._update, {"m": Slot(), "v": RowSlot()})

@@ -1,18 +1,19 @@
 """Adagrad with one accumulator per row."""
 
-from typing import Any
-
 import keras
 
-from keras_opt import _checks
 from keras_opt._backend import ops
-from keras_opt._core.passes import Formula, Hyper, Slot, State
-from keras_opt._core.rule import Rule
-from keras_opt._keras import Tensor
+from keras_opt._base.arguments import argument
+from keras_opt._base.row_rule import RowRule
+from keras_opt._kernels.row_formula import RowFormula, RowState
+from keras_opt._kernels.slots import RowSlot
+from keras_opt._kernels.step_values import StepValues
+from keras_opt._kernels.trace import HandwrittenKernel
+from keras_opt._types import LearningRate, Tensor
 
 
 @keras.saving.register_keras_serializable("keras_opt")
-class RowwiseAdagrad(Rule):
+class RowwiseAdagrad(RowRule):
     """FBGEMM's Adagrad for tables, with one accumulator `a` per row.
 
     On each touched row:
@@ -40,31 +41,17 @@ class RowwiseAdagrad(Rule):
         4 bytes a row.
     """
 
-    _kind = "RowwiseAdagrad"
+    learning_rate: LearningRate = argument(0.01)
+    epsilon: float = argument(1e-8)
+    weight_decay: float = argument(0.0)
+    weight_decay_mode: str = argument("decouple", ("decouple", "l2"))
+    max_norm: float | None = argument(None, "(0, inf)")
+    initial_accumulator_value: float = argument(0.0, fixed=True)
+    stochastic_rounding: bool = argument(True)
 
-    def __init__(
-        self,
-        learning_rate: Any = 0.01,
-        epsilon: float = 1e-8,
-        weight_decay: float | None = 0.0,
-        weight_decay_mode: str = "decouple",
-        max_norm: float | None = None,
-        initial_accumulator_value: float = 0.0,
-        stochastic_rounding: bool = True,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(learning_rate, weight_decay, **kwargs)
-        self.epsilon = _checks.number("epsilon", epsilon)
-        self.weight_decay_mode = _checks.choice(
-            "weight_decay_mode", weight_decay_mode, ("decouple", "l2")
-        )
-        self.max_norm = _checks.positive_or_none("max_norm", max_norm)
-        self.initial_accumulator_value = _checks.number(
-            "initial_accumulator_value", initial_accumulator_value
-        )
-        self.stochastic_rounding = _checks.flag("stochastic_rounding", stochastic_rounding)
-
-    def _adagrad(self, w: Tensor, g: Tensor, state: State, h: Hyper) -> tuple[Tensor, State]:
+    def _adagrad(
+        self, w: Tensor, g: Tensor, state: RowState, h: StepValues
+    ) -> tuple[Tensor, RowState]:
         decouples = self.weight_decay_mode == "decouple"
         if h.decay and not decouples:
             g = g + h.decay * w
@@ -76,21 +63,7 @@ class RowwiseAdagrad(Rule):
             w = ops.where(norm > self.max_norm, w * (self.max_norm / norm), w)
         return w, (a, *state[1:])
 
-    def _formula(self) -> Formula:
-        return Formula(
-            "rowwise_adagrad",
-            self._adagrad,
-            (self.epsilon, self.weight_decay_mode == "decouple", self.max_norm or 0.0),
-            (Slot("a", per="row", initial_value=self.initial_accumulator_value),),
-            is_row_wise=True,
-            dithers=self.stochastic_rounding,
-        )
-
-    def _rule_config(self) -> dict[str, Any]:
-        return {
-            "epsilon": self.epsilon,
-            "weight_decay_mode": self.weight_decay_mode,
-            "max_norm": self.max_norm,
-            "initial_accumulator_value": self.initial_accumulator_value,
-            "stochastic_rounding": self.stochastic_rounding,
-        }
+    def _row_formula(self) -> RowFormula:
+        arguments = self.epsilon, self.weight_decay_mode == "decouple", self.max_norm or 0.0
+        slots = {"a": RowSlot(start=self.initial_accumulator_value)}
+        return RowFormula(HandwrittenKernel("rowwise_adagrad", arguments), self._adagrad, slots)

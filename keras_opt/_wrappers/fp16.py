@@ -1,36 +1,26 @@
 """fairseq's dynamic loss scale, and master weights for stock optimizers."""
 
-from typing import Any
-
 import keras
 import numpy as np
 
 from keras_opt import _checks, _keras
 from keras_opt._backend import ops, tensors
-from keras_opt._core.formats import NARROW, wide_dtype
-from keras_opt._core.latch import Latch
-from keras_opt._core.optimizer import Level
-from keras_opt._core.scalars import (
-    Flag,
-    Scalar,
-    advance,
-    both,
-    dtype_of,
-    either,
-    negated,
-    real,
-    select,
-    value_of,
-)
-from keras_opt._core.wrapper import StockScaler, Wrapper
-from keras_opt._keras import Tensor, Variable
+from keras_opt._base.arguments import argument, inner_optimizer
+from keras_opt._base.optimizer import Optimizer
+from keras_opt._base.wrapper import Wrapper
+from keras_opt._kernels.formats import NARROW, wide_dtype
+from keras_opt._kernels.scalars import both, dtype_of, either, negated, never, real, select
+from keras_opt._step.counters import Counters
+from keras_opt._step.deferred_error import DeferredError
+from keras_opt._step.plan import ScalerPlan
+from keras_opt._types import Flag, KerasOptimizer, Tensor, Variable
 
 _LARGEST_SCALE = float(np.finfo("float32").max)
 _SMALLEST_SCALE = 1e-37  # its inverse must be finite, whatever `min_loss_scale` allows
 
 
 @keras.saving.register_keras_serializable("keras_opt")
-class FP16Optimizer(Wrapper, StockScaler):
+class FP16Optimizer(Wrapper, keras.optimizers.LossScaleOptimizer):
     """Trains 16-bit and `mixed_float16` models with a dynamic loss scale, as fairseq does.
 
     The inner optimizer gets unscaled float32 gradients, and 16-bit variables get float32 masters.
@@ -63,58 +53,46 @@ class FP16Optimizer(Wrapper, StockScaler):
         name: The optimizer's name.
 
     State:
-        4 bytes a parameter for the masters of a stock optimizer's 16-bit variables. `FusedAdam`
-        keeps its own, and the row-wise rules have none.
+        4 bytes a parameter for the masters of a stock optimizer's 16-bit variables. Our dense
+        rules keep their own, and the row-wise rules have none.
 
     Reference:
         Micikevicius et al., "Mixed Precision Training" (2018).
     """
 
-    _kind = "FP16Optimizer"
     _is_scaler = True
 
-    def __init__(
-        self,
-        inner_optimizer: _keras.Optimizer,
-        init_scale: float = 128.0,
-        scale_factor: float = 2.0,
-        scale_window: int = 2000,
-        tolerance: float = 0.0,
-        threshold: float | None = None,
-        min_loss_scale: float = 1e-4,
-        memory_efficient: bool = False,
-        name: str | None = None,
-        **kwargs: Any,
-    ) -> None:
-        Wrapper.__init__(self, inner_optimizer, name, kwargs)
-        self.init_scale = _checks.number("init_scale", init_scale, "(0, 1e38]")
-        self.scale_factor = _checks.number("scale_factor", scale_factor, "(1, inf)")
-        self.scale_window = _checks.integer("scale_window", scale_window)
-        self.tolerance = _checks.number("tolerance", tolerance, "[0, 1]")
-        self.threshold = _checks.positive_or_none("threshold", threshold)
-        up_to_init_scale = f"[0, {self.init_scale}]"
-        self.min_loss_scale = _checks.number("min_loss_scale", min_loss_scale, up_to_init_scale)
-        self.memory_efficient = _checks.flag("memory_efficient", memory_efficient)
+    inner_optimizer: KerasOptimizer = inner_optimizer()
+    init_scale: float = argument(128.0, "(0, 1e38]")
+    scale_factor: float = argument(2.0, "(1, inf)")
+    scale_window: int = argument(2000, "[1, inf)")
+    tolerance: float = argument(0.0, "[0, 1]")
+    threshold: float | None = argument(None, "(0, inf)")
+    min_loss_scale: float = argument(1e-4)
+    memory_efficient: bool = argument(False, fixed=True)
 
-        store = self._parts.store
+    def _check_combination(self) -> None:
+        _checks.number("min_loss_scale", self.min_loss_scale, f"[0, {self.init_scale}]")
+
+    def _set_up(self) -> None:
+        state = self._state
         # Here and not in `build`, since TensorFlow scales the first loss before it builds.
-        self._loss_scale = store.add("scale", (), "float32", self.init_scale)
-        self._skipped = store.add("skipped_steps", (), "int")
-        self._age = store.add("calls_since_rescale", (), "int")
-        self._clean = store.add("calls_since_overflow", (), "int")
-        self._bad = store.add("overflows_since_lowering", (), "int")
-        self._parts.norm = store.add("gradient_norm", (), "float32")
-        self._scalar_count = len(store.variables)
-        self._parts.scaler_latch = Latch(
-            "failed",
-            FloatingPointError,
+        self._loss_scale = state.add_number("scale", "float32", self.init_scale)
+        self._skipped = state.add_number("skipped_steps", "int")
+        self._age = state.add_number("calls_since_rescale", "int")
+        self._clean = state.add_number("calls_since_overflow", "int")
+        self._bad = state.add_number("overflows_since_lowering", "int")
+        state.add_number("gradient_norm", "float32")
+        message = (
             f"The loss scale fell to its minimum, {self.min_loss_scale}: the gradients keep "
             "overflowing. The model holds its last good weights. Look for inf or NaN in the data "
-            "and the loss, lower the learning rate, or clip the gradients.",
+            "and the loss, lower the learning rate, or clip the gradients."
         )
+        state.errors.append(DeferredError("failed", FloatingPointError, message))
 
-    def _scale(self) -> Scalar:
-        return value_of(self._loss_scale)
+    def _scaler_plan(self) -> ScalerPlan:
+        state = self._loss_scale, self._skipped, self._age, self._clean, self._bad
+        return ScalerPlan(self._loss_scale, self._adjust_scale, self._state.errors[0], state)
 
     def _scaled(self, loss: Tensor) -> Tensor:
         # In float32: a float16 loss times the scale would overflow where its gradients do not.
@@ -122,43 +100,41 @@ class FP16Optimizer(Wrapper, StockScaler):
         dtype = wide_dtype(dtype_of(loss))
         return ops.cast(loss, dtype) * ops.cast(tensors.copy(tensors.read(self._loss_scale)), dtype)
 
-    def _judge(self, is_finite: Flag, is_admitted: Flag) -> Flag:
+    def _adjust_scale(self, is_finite: Flag, is_admitted: Flag, counters: Counters) -> Flag:
         passes, overflows = both(is_admitted, is_finite), both(is_admitted, negated(is_finite))
-        advance(self._skipped, overflows)
-        age, clean, bad = (value_of(count) for count in (self._age, self._clean, self._bad))
+        counters.advance(self._skipped, overflows)
+        age, clean, bad = (counters.get(count) for count in (self._age, self._clean, self._bad))
         age = select(is_admitted, age + 1, age)
         clean = select(overflows, 0, select(passes, clean + 1, clean))
         bad = select(overflows, bad + 1, bad)
 
         grows = both(passes, clean % self.scale_window == 0)
         shrinks = overflows
-        if self.tolerance and overflows is not False:
+        if self.tolerance and not never(overflows):
             shrinks = both(overflows, real(bad) / real(age) >= self.tolerance)
-        scale = self._scale()
+        scale = counters.get(self._loss_scale)
         grown, shrunk = scale * self.scale_factor, scale / self.scale_factor
         if self.threshold:
             shrunk = select(shrunk < self.threshold, self.threshold, shrunk)
         moved = select(both(grows, grown <= _LARGEST_SCALE), grown, select(shrinks, shrunk, scale))
         fails = both(overflows, moved <= max(self.min_loss_scale, _SMALLEST_SCALE))
 
-        tensors.write(self._loss_scale, select(fails, scale, moved))
-        tensors.write(self._age, select(either(grows, shrinks), 0, age))
-        tensors.write(self._clean, clean)
-        tensors.write(self._bad, select(shrinks, 0, bad))
+        counters.set(self._loss_scale, select(fails, scale, moved))
+        counters.set(self._age, select(either(grows, shrinks), 0, age))
+        counters.set(self._clean, clean)
+        counters.set(self._bad, select(shrinks, 0, bad))
         return fails
 
-    def _measures(self) -> bool:
+    def _measures_norm(self) -> bool:
         return True
 
-    def _check_masters(self, optimizer: _keras.Optimizer, variables: list[Variable]) -> None:
-        """Raises if `optimizer`, at the end of a chain, cannot train these with this scaler."""
+    def _check_masters(self, optimizer: KerasOptimizer, variables: list[Variable]) -> None:
+        """Raises if `optimizer`, a rule or a stock one, cannot train these with this scaler."""
         narrow = [v for v in variables if v.dtype in NARROW and not v.overwrite_with_gradient]
         if not narrow:
             return
-        if isinstance(optimizer, Level):
-            is_too_late = (
-                self.memory_efficient and optimizer.built and optimizer._chains()[0].masters
-            )
+        if isinstance(optimizer, Optimizer):
+            is_too_late = self.memory_efficient and bool(optimizer._state.owned("master"))
         elif self.memory_efficient:
             raise ValueError(
                 f"With memory_efficient=True, stock optimizer '{optimizer.name}' would keep its "
@@ -173,18 +149,10 @@ class FP16Optimizer(Wrapper, StockScaler):
                 "whether it has master weights. Wrap one that is not built yet."
             )
 
-    def _master_for(self, variable: Variable, stock: _keras.Optimizer) -> Variable | None:
+    def _master_for(self, variable: Variable, stock: KerasOptimizer) -> Variable | None:
         if variable.dtype not in NARROW:
             return None
-        store = self._parts.store
-        master = store.add_like(
-            variable, f"master_{len(store.variables) - self._scalar_count}", "float32"
-        )
+        number = len(self._state.owned("master"))
+        master = self._state.add_for(variable, "master", number, "masters", "float32")
         _keras.impersonate(master, variable, stock)
         return master
-
-    def _wrapper_config(self) -> dict[str, Any]:
-        names = ["init_scale", "scale_factor", "scale_window", "tolerance", "threshold"]
-        return {
-            name: getattr(self, name) for name in (*names, "min_loss_scale", "memory_efficient")
-        }

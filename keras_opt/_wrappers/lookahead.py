@@ -1,19 +1,18 @@
 """Slow weights that pull the fast ones back every few updates."""
 
-from typing import Any
-
 import keras
 
-from keras_opt import _checks, _keras
 from keras_opt._backend import tensors
-from keras_opt._core.passes import Controls
-from keras_opt._core.scalars import Flag, advance, both, select, value_of
-from keras_opt._core.wrapper import StageWrapper
-from keras_opt._keras import Tensor
+from keras_opt._base.arguments import argument, inner_optimizer
+from keras_opt._base.wrapper import Wrapper
+from keras_opt._kernels.actions import Blend
+from keras_opt._kernels.scalars import both, select
+from keras_opt._step.counters import Counters
+from keras_opt._types import Flag, KerasOptimizer, Tensor
 
 
 @keras.saving.register_keras_serializable("keras_opt")
-class Lookahead(StageWrapper):
+class Lookahead(Wrapper):
     """Every `k` updates, moves slow weights toward the fast ones and restarts from there.
 
         slow += alpha * (w - slow);  w = slow       if k divides u
@@ -42,39 +41,27 @@ class Lookahead(StageWrapper):
         Zhang et al., "Lookahead Optimizer: k steps forward, 1 step back" (2019).
     """
 
-    _kind = "Lookahead"
     _copy_names = ("slow",)
+    _copy_category = "slow weights"
 
-    def __init__(
-        self,
-        inner_optimizer: _keras.Optimizer,
-        alpha: float = 0.5,
-        k: int = 5,
-        slow_start: str = "before_first_step",
-        name: str | None = None,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(inner_optimizer, name, kwargs)
-        self.alpha = _checks.number("alpha", alpha, "[0, 1]")
-        self.k = _checks.integer("k", k)
-        starts = ("before_first_step", "after_first_step")
-        self.slow_start = _checks.choice("slow_start", slow_start, starts)
+    inner_optimizer: KerasOptimizer = inner_optimizer()
+    alpha: float = argument(0.5, "[0, 1]")
+    k: int = argument(5, "[1, inf)")
+    slow_start: str = argument("before_first_step", ("before_first_step", "after_first_step"))
 
-    def _seed_is_due(self) -> Flag:
-        return self.slow_start == "before_first_step" and value_of(_keras.call_counter(self)) == 0
+    def _needs_seed(self, counters: Counters) -> Flag:
+        return self.slow_start == "before_first_step" and counters.get(self._state.calls) == 0
 
-    def _tick(self, updates: Flag, dtype: str) -> Controls:
-        u = advance(_keras.call_counter(self), updates)
-        pulls = both(updates, u % self.k == 0)
-        c = select(pulls, self.alpha, 0.0, dtype)
+    def _decide(self, is_update: Flag, counters: Counters, dtype: str) -> Blend:
+        seed = both(is_update, self._needs_seed(counters))
+        u = counters.advance(self._state.calls, is_update)
+        pulls_back = both(is_update, u % self.k == 0)
+        weight = select(pulls_back, self.alpha, 0.0, dtype)
         if self.slow_start == "after_first_step":
-            c = select(both(updates, u == 1), 1.0, c, dtype)
-        return False, c, pulls
+            weight = select(both(is_update, u == 1), 1.0, weight, dtype)
+        return Blend(seed, weight, write_back=pulls_back)
 
     def _forget_old_weights(self, kept: dict[int, Tensor]) -> None:
-        for key, (slow,) in self._held.copies.items():
+        for key, slow in self._state.owned("slow").items():
             if key in kept:
                 tensors.assign(slow, kept[key])
-
-    def _wrapper_config(self) -> dict[str, Any]:
-        return {"alpha": self.alpha, "k": self.k, "slow_start": self.slow_start}

@@ -1,23 +1,25 @@
 """Paddle's sliding-window average."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import keras
+import numpy as np
 
-from keras_opt import _checks, _keras
 from keras_opt._backend import tensors
-from keras_opt._core.averaging import Average
-from keras_opt._core.passes import Action, Controls, Member
-from keras_opt._core.scalars import Flag, advance, both, either, real, select, value_of
-from keras_opt._core.wrapper import StageWrapper
-from keras_opt._keras import Tensor
+from keras_opt._base.arguments import argument, inner_optimizer
+from keras_opt._base.averaging import Average, Averages
+from keras_opt._base.wrapper import Wrapper
+from keras_opt._kernels.actions import Sum
+from keras_opt._kernels.scalars import both, either, is_known, real, select
+from keras_opt._step.counters import Counters
+from keras_opt._types import Flag, KerasOptimizer, Scalar
 
 # A float32 sum of more terms than this loses too much of each.
 _BANK_EVERY = 16384
 
 
 @keras.saving.register_keras_serializable("keras_opt")
-class ModelAverage(StageWrapper):
+class ModelAverage(Wrapper):
     """Keeps the mean of the weights over the open window and the last closed one, as Paddle does.
 
         open += w;  n += 1
@@ -44,56 +46,49 @@ class ModelAverage(StageWrapper):
         12 bytes a parameter, since the open sum is kept in two parts to stay accurate.
     """
 
-    _kind = "ModelAverage"
-    _action = Action.SUM
+    _action = Sum
     _copy_names = ("recent", "banked", "closed")
 
-    def __init__(
-        self,
-        inner_optimizer: _keras.Optimizer,
-        average_window_rate: float = 0.15,
-        min_average_window: int = 10000,
-        max_average_window: int = 10000,
-        name: str | None = None,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(inner_optimizer, name, kwargs)
-        self.average_window_rate = _checks.number("average_window_rate", average_window_rate)
-        self.min_average_window = _checks.integer("min_average_window", min_average_window, 0)
-        self.max_average_window = _checks.integer("max_average_window", max_average_window)
-        if min_average_window > max_average_window:
+    inner_optimizer: KerasOptimizer = inner_optimizer()
+    average_window_rate: float = argument(0.15)
+    min_average_window: int = argument(10000, "[0, inf)")
+    max_average_window: int = argument(10000, "[1, inf)")
+
+    def _check_combination(self) -> None:
+        if self.min_average_window > self.max_average_window:
             raise ValueError(
                 "`min_average_window` must be at most `max_average_window`. Received: "
-                f"min_average_window={min_average_window}, max_average_window={max_average_window}."
+                f"min_average_window={self.min_average_window}, "
+                f"max_average_window={self.max_average_window}."
             )
-        self._open = self._parts.store.add("open_samples", (), "int")
-        self._closed = self._parts.store.add("closed_samples", (), "int")
-        self._parts.average = Average(self, self._values)
 
-    def _tick(self, updates: Flag, dtype: str) -> Controls:
-        counter = _keras.call_counter(self)
-        u, n = advance(counter, updates), advance(self._open, updates)
-        # As a float32 tensor, because the product's rounding decides where Paddle's windows end.
-        share = tensors.known(real(tensors.read(counter)) * self.average_window_rate)
-        is_long = either(n >= self.max_average_window, real(n + 1) > share)
-        closes = both(updates, both(n >= self.min_average_window, is_long))
-        tensors.write(self._closed, select(closes, n, value_of(self._closed)))
-        tensors.write(self._open, select(closes, 0, n))
-        return updates, both(updates, u % _BANK_EVERY == 0), closes
+    def _set_up(self) -> None:
+        self._open = self._state.add_number("open_samples", "int")
+        self._closed = self._state.add_number("closed_samples", "int")
+        self._state.average = Average(self._state.calls, self._values)
 
-    def _sample_counts(self) -> tuple[int, int, int]:
-        """A way to share the samples out among the three sums."""
+    def _decide(self, is_update: Flag, counters: Counters, dtype: str) -> Sum:
+        u = counters.advance(self._state.calls, is_update)
+        n = counters.advance(self._open, is_update)
+        is_long = either(n >= self.max_average_window, real(n + 1) > self._share_of(u))
+        closes = both(is_update, both(n >= self.min_average_window, is_long))
+        counters.set(self._closed, select(closes, n, counters.get(self._closed)))
+        counters.set(self._open, select(closes, 0, n))
+        return Sum(add=is_update, bank=both(is_update, u % _BANK_EVERY == 0), close=closes)
+
+    def _share_of(self, updates: Scalar) -> Scalar:
+        """In float32, because the product's rounding decides where Paddle's windows end."""
+        if is_known(updates):
+            return float(np.float32(updates) * np.float32(self.average_window_rate))
+        return real(updates) * self.average_window_rate
+
+    def _samples_in_copies(self) -> Sequence[int]:
         return tensors.fetch(self._open), 0, tensors.fetch(self._closed)
 
-    def _values(self) -> list[tuple[Member, Tensor | None]]:
-        count = sum(self._sample_counts())
-
-        def mean(member: Member) -> Tensor:
-            recent, banked, closed = map(tensors.read, self._copies_of(member))
-            return (recent + banked + closed) / count
-
-        return [(member, mean(member) if count else None) for member in self._held.members]
-
-    def _wrapper_config(self) -> dict[str, Any]:
-        names = ("average_window_rate", "min_average_window", "max_average_window")
-        return {name: getattr(self, name) for name in names}
+    def _values(self) -> Averages:
+        count, copies = sum(self._samples_in_copies()), self._copies()
+        averages = []
+        for parameter in self._state.parameters:
+            recent, banked, closed = map(tensors.read, copies[id(parameter.variable)])
+            averages.append((parameter, (recent + banked + closed) / count if count else None))
+        return averages

@@ -1,53 +1,46 @@
 """Averages that blend each sample into one copy of the weights."""
 
-from typing import Any
-
 import keras
 
-from keras_opt import _checks, _keras
 from keras_opt._backend import tensors
-from keras_opt._core.averaging import Average
-from keras_opt._core.passes import Controls, Member
-from keras_opt._core.scalars import Flag, Scalar, advance, both, real, select
-from keras_opt._core.wrapper import StageWrapper
-from keras_opt._keras import Tensor
+from keras_opt._base.arguments import argument, inner_optimizer
+from keras_opt._base.averaging import Average, Averages
+from keras_opt._base.wrapper import Wrapper
+from keras_opt._kernels.actions import Blend
+from keras_opt._kernels.scalars import both, never, real, select
+from keras_opt._step.counters import Counters
+from keras_opt._types import Flag, KerasOptimizer, Scalar
 
 
-class RunningAverage(StageWrapper):
+class RunningAverage(Wrapper):
+    """A subclass declares `every` and `start_step`, and gives the weight of a sample."""
+
     _copy_names = ("average",)
 
-    def __init__(
-        self, inner: Any, every: int, start_step: int, name: str | None, refused: dict[str, Any]
-    ) -> None:
-        super().__init__(inner, name, refused)
-        self.every = _checks.integer("every", every)
-        self.start_step = _checks.integer("start_step", start_step, lowest=0)
-        self._samples = self._parts.store.add("samples", (), "int")
-        self._parts.average = Average(self, self._values)
+    def _set_up(self) -> None:
+        self._samples = self._state.add_number("samples", "int")
+        self._state.average = Average(self._state.calls, self._values)
 
     def _weight_of_sample(self, n: Scalar) -> Scalar:
         """With `n` samples before it, and `n` at least 1."""
         raise NotImplementedError
 
-    def _tick(self, updates: Flag, dtype: str) -> Controls:
-        u = advance(_keras.call_counter(self), updates)
-        samples = both(updates, u > self.start_step if self.start_step else True)
-        samples = both(samples, u % self.every == 0 if self.every > 1 else True)
-        count = advance(self._samples, samples)
-        if samples is False:
-            return False, 0.0, False
-        c = select(count == 1, 1.0, self._weight_of_sample(real(count - 1, dtype)), dtype)
-        return False, select(samples, c, 0.0, dtype), False
+    def _decide(self, is_update: Flag, counters: Counters, dtype: str) -> Blend:
+        u = counters.advance(self._state.calls, is_update)
+        is_sample = both(is_update, u > self.start_step if self.start_step else True)
+        is_sample = both(is_sample, u % self.every == 0 if self.every > 1 else True)
+        count = counters.advance(self._samples, is_sample)
+        if never(is_sample):
+            return Blend()
+        weight = select(count == 1, 1.0, self._weight_of_sample(real(count - 1, dtype)), dtype)
+        return Blend(weight=select(is_sample, weight, 0.0, dtype))
 
-    def _values(self) -> list[tuple[Member, Tensor | None]]:
-        has_sample = tensors.fetch(self._samples) > 0
+    def _values(self) -> Averages:
+        has_sample, averages = tensors.fetch(self._samples) > 0, self._state.owned("average")
         return [
-            (member, tensors.read(self._copies_of(member)[0]) if has_sample else None)
-            for member in self._held.members
+            (parameter, tensors.read(averages[id(parameter.variable)]) if has_sample else None)
+            for parameter in self._state.parameters
         ]
-
-    def _wrapper_config(self) -> dict[str, Any]:
-        return {"every": self.every, "start_step": self.start_step}
 
 
 @keras.saving.register_keras_serializable("keras_opt")
@@ -78,30 +71,17 @@ class ExponentialAverage(RunningAverage):
         4 bytes a parameter.
     """
 
-    _kind = "ExponentialAverage"
-
-    def __init__(
-        self,
-        inner_optimizer: _keras.Optimizer,
-        decay: float = 0.999,
-        warmup: bool = False,
-        every: int = 1,
-        start_step: int = 0,
-        name: str | None = None,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(inner_optimizer, every, start_step, name, kwargs)
-        self.decay = _checks.number("decay", decay, "[0, 1]")
-        self.warmup = _checks.flag("warmup", warmup)
+    inner_optimizer: KerasOptimizer = inner_optimizer()
+    decay: float = argument(0.999, "[0, 1]")
+    warmup: bool = argument(False)
+    every: int = argument(1, "[1, inf)")
+    start_step: int = argument(0, "[0, inf)")
 
     def _weight_of_sample(self, n: Scalar) -> Scalar:
         if not self.warmup:
             return 1 - self.decay
         early = 9 / (10 + n)  # 1 - (1 + n) / (10 + n)
         return select(early > 1 - self.decay, early, 1 - self.decay)
-
-    def _wrapper_config(self) -> dict[str, Any]:
-        return {"decay": self.decay, "warmup": self.warmup, **super()._wrapper_config()}
 
 
 @keras.saving.register_keras_serializable("keras_opt")
@@ -133,17 +113,9 @@ class StochasticWeightAverage(RunningAverage):
         Izmailov et al., "Averaging Weights Leads to Wider Optima and Better Generalization" (2018).
     """
 
-    _kind = "StochasticWeightAverage"
-
-    def __init__(
-        self,
-        inner_optimizer: _keras.Optimizer,
-        every: int = 1,
-        start_step: int = 0,
-        name: str | None = None,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(inner_optimizer, every, start_step, name, kwargs)
+    inner_optimizer: KerasOptimizer = inner_optimizer()
+    every: int = argument(1, "[1, inf)")
+    start_step: int = argument(0, "[0, inf)")
 
     def _weight_of_sample(self, n: Scalar) -> Scalar:
         return 1 / (n + 1)

@@ -1,21 +1,20 @@
 """One optimizer for the tables, another for the rest."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import keras
 
-from keras_opt import _checks, _keras
-from keras_opt._core import tables
-from keras_opt._core.optimizer import Level
-from keras_opt._core.plan import Chain
-from keras_opt._core.wrapper import Holder, StockScaler
-from keras_opt._keras import Variable
+from keras_opt._base.arguments import argument, inner_optimizer
+from keras_opt._base.optimizer import Optimizer, is_stock_scaler
+from keras_opt._base.wrapper import Wrapper
+from keras_opt._step import tables
+from keras_opt._step.plan import Enclosure, JointClip, Partition
+from keras_opt._types import Config, KerasOptimizer, Variable
 
 
 @keras.saving.register_keras_serializable("keras_opt")
-class SparseDense(Holder):
+class SparseDense(Wrapper):
     """Gives the tables of keras_opt's embedding layers to `sparse`, and all else to `dense`.
 
         g *= min(1, global_clipnorm / norm(the gradients of both))
@@ -39,38 +38,30 @@ class SparseDense(Holder):
         None beyond that of the two.
     """
 
-    _kind = "SparseDense"
+    sparse: KerasOptimizer = inner_optimizer()
+    dense: KerasOptimizer = inner_optimizer()
+    global_clipnorm: float | None = argument(None, "(0, inf)")
 
-    def __init__(
-        self,
-        sparse: _keras.Optimizer,
-        dense: _keras.Optimizer,
-        global_clipnorm: float | None = None,
-        name: str | None = None,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__({"sparse": sparse, "dense": dense}, name, kwargs)
-        self.global_clipnorm = _checks.positive_or_none("global_clipnorm", global_clipnorm)
-        self._check_halves()
-        self._parts.norm = self._parts.store.add("gradient_norm", (), "float32")
-        rates = [_settable_rate(half) for half in (sparse, dense)]
+    def _set_up(self) -> None:
+        self._state.add_number("gradient_norm", "float32")
+        rates = [_settable_rate(half) for half in (self.sparse, self.dense)]
         self._ratio = rates[0] / rates[1] if rates[0] is not None and rates[1] else None
 
-    def _check_halves(self) -> None:
+    def _check_combination(self) -> None:
         nesting = list(self._nesting())
         if len(set(map(id, nesting))) < len(nesting):
             raise ValueError(
                 "`sparse` and `dense` must not be, or hold, the same optimizer. Make one for each."
             )
-        ends = [optimizer for optimizer in nesting if not isinstance(optimizer, Holder)]
+        ends = [optimizer for optimizer in nesting if not isinstance(optimizer, Wrapper)]
         for name in ("gradient_accumulation_steps", "loss_scale_factor"):
             if len(values := {getattr(end, name) for end in ends}) > 1:
                 raise ValueError(
                     f"`sparse` and `dense` must have the same `{name}`, as they share each step. "
                     f"Received: {' and '.join(sorted(map(str, values)))}."
                 )
-        for stock in (end for end in ends if not isinstance(end, Level)):
-            if isinstance(stock, StockScaler):
+        for stock in (end for end in ends if not isinstance(end, Optimizer)):
+            if is_stock_scaler(stock):
                 raise ValueError(
                     "A LossScaleOptimizer would unscale only its own half of SparseDense. "
                     "Use keras_opt.FP16Optimizer instead."
@@ -81,9 +72,6 @@ class SparseDense(Holder):
                     "accumulates. Use keras_opt.FusedAdam there, or clip in each half."
                 )
 
-    def _inner(self) -> Sequence[_keras.Optimizer]:
-        return self.sparse, self.dense
-
     def _shares(self, variables: list[Variable]) -> list[list[Variable]]:
         found = [variable for variable in variables if tables.is_table(variable)]
         if not found:
@@ -93,13 +81,12 @@ class SparseDense(Holder):
             )
         return [found, [variable for variable in variables if not tables.is_table(variable)]]
 
-    def _chains(self) -> list[Chain]:
-        chains = super()._chains()
-        if not self.global_clipnorm:
-            return chains
-        return [dataclasses.replace(chain, joint_clip=self) for chain in chains]
+    def _partitions(self, enclosure: Enclosure) -> list[Partition]:
+        if self.global_clipnorm and not enclosure.joint_clip:  # of two, the outer one applies
+            enclosure = dataclasses.replace(enclosure, joint_clip=JointClip(self.global_clipnorm))
+        return Wrapper._partitions(self, enclosure)
 
-    def _measures(self) -> bool:
+    def _measures_norm(self) -> bool:
         return bool(self.global_clipnorm)
 
     @property
@@ -116,22 +103,17 @@ class SparseDense(Holder):
         self.dense.learning_rate = learning_rate
         self.sparse.learning_rate = learning_rate * self._ratio
 
-    def _own_config(self) -> dict[str, Any]:
-        return {
-            "sparse": _keras.serialized(self.sparse),
-            "dense": _keras.serialized(self.dense),
-            "global_clipnorm": self.global_clipnorm,
-            "rate_ratio": self._ratio,
-        }
+    def _own_config(self) -> Config:
+        return Wrapper._own_config(self) | {"rate_ratio": self._ratio}
 
     @classmethod
-    def _from_arguments(cls, config: dict[str, Any]) -> "SparseDense":
+    def _from_own_config(cls, config: Config) -> Self:
         ratio = config.pop("rate_ratio", None)
         optimizer = cls(**config)
         optimizer._ratio = optimizer._ratio if ratio is None else ratio
         return optimizer
 
 
-def _settable_rate(optimizer: _keras.Optimizer) -> float | None:
+def _settable_rate(optimizer: KerasOptimizer) -> float | None:
     rate = getattr(optimizer, "learning_rate", None)
     return float(rate.numpy()) if isinstance(rate, keras.Variable) else None

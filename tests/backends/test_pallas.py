@@ -9,18 +9,20 @@ import pytest
 
 import keras_opt as ko
 from keras_opt import _backend
-from keras_opt._backend.common import KernelRoute
-from keras_opt._core import blockwise
+from keras_opt._backend.common import Path
+from keras_opt._kernels.pallas import PallasPasses
+from keras_opt._kernels.selection import selector
 from tests import test_reference_cases as recorded
+from tests.rules.table import DENSE, RULES
 from tests.support import assert_close, assert_same, reference_path, tensor, to_numpy, variable
 
 pytestmark = pytest.mark.only("jax", path="fused")
 
 
-def pallas_route(interpret):
+def pallas_path(interpret):
     from keras_opt._backend.jax.pallas import Pallas
 
-    return KernelRoute("Pallas kernel", needs_check=True, pallas=Pallas(interpret))
+    return Path("Pallas kernel", needs_check=True, pallas=Pallas(interpret))
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -36,16 +38,16 @@ def quick_compiler():
 @pytest.fixture
 def interpreted(monkeypatch):
     """Fails the test unless Pallas kernels ran, and nothing else did their work."""
-    route, launches = pallas_route(interpret=True), []
-    launch = type(route.pallas).launch
+    path, launches = pallas_path(interpret=True), []
+    launch = type(path.pallas).launch
 
     def counted(*args):
         launches.append(None)
         return launch(*args)
 
-    monkeypatch.setattr(type(route.pallas), "launch", counted)
+    monkeypatch.setattr(type(path.pallas), "launch", counted)
     monkeypatch.delattr(_backend.native, "update")
-    with _backend.kernels.using(route):
+    with selector.using(path):
         yield
     assert launches
 
@@ -81,6 +83,7 @@ NESTS = {
     "ensemble_iteration": (lambda: ensemble("iteration"), "float32"),
     "ensemble_counter": (lambda: ensemble("counter"), "float32"),
     "ensemble_table": (lambda: ensemble("table"), "float32"),
+    **{name: (RULES[name].make, "float32") for name in DENSE},
 }
 SHAPE = (67, 38)  # several blocks, and no power of two
 
@@ -99,9 +102,13 @@ def rows_gradient(seed, dtype):
     return ko.SparseRows(ids, tensor(random.normal(size=(45, SHAPE[1])), dtype))
 
 
+def compiled_step(optimizer, variables):
+    return _backend.native.stepper(None, optimizer.apply, [*variables, *optimizer.variables])
+
+
 def trained(name):
     optimizer, variables = built(name)
-    step = _backend.native.stepper(None, optimizer, variables)
+    step = compiled_step(optimizer, variables)
     for seed in range(4):
         step([rows_gradient(seed, variables[0].dtype)])
     return [*variables, *optimizer.variables]
@@ -123,7 +130,7 @@ def test_lowers_for_cuda_in_place(name, monkeypatch):
 
     # The warning of a bad id is a callback, which lowers only for a platform that is present.
     monkeypatch.setattr(_backend.sparse, "checked_ids", lambda ids, rows, table: ids)
-    with _backend.kernels.using(pallas_route(interpret=False)):
+    with selector.using(pallas_path(interpret=False)):
         optimizer, variables = built(name, count=2)
     dtype = variables[0].dtype
     gradients = [rows_gradient(0, dtype), tensor(np.ones(SHAPE), dtype)]
@@ -163,7 +170,7 @@ def stored(monkeypatch, interpreted):
 def test_idle_stages_and_skipped_steps_store_nothing(stored):
     weights, optimizer = variable(np.ones(5)), ko.FP16Optimizer(ko.Lookahead(ko.FusedAdam(), k=3))
     optimizer.build([weights])
-    step, counts = _backend.native.stepper(None, optimizer, [weights]), []
+    step, counts = compiled_step(optimizer, [weights]), []
     for value in (1.0, 1.0, np.inf, 1.0):
         step([tensor(np.full(5, value))])
         counts.append(stored())
@@ -189,10 +196,10 @@ def test_a_cached_kernel_does_not_keep_its_optimizer_alive():
     assert alive() is None
 
 
-def test_rows_too_wide_for_pallas_take_the_next_route(monkeypatch):
-    core = KernelRoute("core")
-    monkeypatch.setattr(_backend.native, "routes", lambda _: [pallas_route(interpret=True), core])
-    monkeypatch.delattr(blockwise.Path, "update")
+def test_rows_too_wide_for_pallas_take_the_next_path(monkeypatch):
+    core = Path("core")
+    monkeypatch.setattr(_backend.native, "paths", lambda _: [pallas_path(interpret=True), core])
+    monkeypatch.delattr(PallasPasses, "update")
     table = variable(np.zeros((2, 4097)))
     ko.RowwiseAdagrad(0.5).apply([ko.SparseRows([1], np.ones((1, 4097), "float32"))], [table])
     assert_close([table], [np.repeat([[0.0], [-0.5]], 4097, axis=1)])

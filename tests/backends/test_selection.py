@@ -1,6 +1,7 @@
-"""Choosing and checking a device's route. The CPU's own route stands in for a GPU's."""
+"""Choosing and checking a device's path. The CPU's own path stands in for a GPU's."""
 
 import dataclasses
+import functools
 import warnings
 
 import keras
@@ -8,16 +9,19 @@ import numpy as np
 import pytest
 
 import keras_opt as ko
-from keras_opt import _verification
-from keras_opt._backend import compiler, kernels, native
-from keras_opt._backend.common import SPREAD, KernelRoute, no_kernel_for
-from keras_opt._core import native as core
+from keras_opt._backend import compiler, native
+from keras_opt._backend.common import SPREAD, Path, no_kernel_for
+from keras_opt._kernels import check
+from keras_opt._kernels.native import NativePasses
+from keras_opt._kernels.selection import selector
+from keras_opt._kernels.update import NO_RULE
+from tests.rules.table import RULES
 from tests.support import BACKEND, assert_close, tensor, variable
 
 only = pytest.mark.only
 pytestmark = [only(path="fused"), pytest.mark.uses_keras_ops]
 
-CHECKED = KernelRoute("test route", needs_check=True)
+CHECKED = Path("test path", needs_check=True)
 
 
 @pytest.fixture(autouse=True)
@@ -25,26 +29,33 @@ def new_device(monkeypatch):
     """A device that no optimizer has used yet, under KERAS_OPT_KERNELS=auto."""
     fresh = {"_passed": set(), "_failed": {}, "_told": set(), "obstacles_met": [], "mode": "auto"}
     for name, value in fresh.items():
-        monkeypatch.setattr(kernels, name, value)
+        monkeypatch.setattr(selector, name, value)
     offer(monkeypatch, CHECKED)
 
 
-def offer(monkeypatch, *routes):
-    monkeypatch.setattr(native, "routes", lambda place: routes)
+def offer(monkeypatch, *paths):
+    monkeypatch.setattr(native, "paths", lambda place: paths)
 
 
 def spoil(monkeypatch, fault):
     """Makes the kernels a little wrong, in one of their jobs."""
-    measure, update = core.measure, core.update
+    measure, update = NativePasses.measure, NativePasses.update
 
-    def wrong_update(work):
-        if work.formula.kernel == fault:
-            work = dataclasses.replace(work, rate=work.rate * 1.01)
-        update(dataclasses.replace(work, stages=work.stages[:1]) if fault == "stages" else work)
+    def wrong_update(self, work, inputs):
+        if fault == ("rows" if work.formula.is_row_wise else "dense"):
+            inputs = dataclasses.replace(inputs, rate=inputs.rate * 1.01)
+        if fault == "wrappers":
+            inputs = dataclasses.replace(inputs, actions=[type(a)() for a in inputs.actions])
+        if fault == "rare events":  # they come a step late
+            kernel = getattr(work.formula, "kernel", None)
+            late = kernel and kernel._replace(arguments=[x + (x == 77) for x in kernel.arguments])
+            formula = dataclasses.replace(work.formula, kernel=late) if late else work.formula
+            work = dataclasses.replace(work, formula=formula)
+        update(self, work, inputs)
 
-    monkeypatch.setattr(core, "update", wrong_update)
+    monkeypatch.setattr(NativePasses, "update", wrong_update)
     if fault == "measure":
-        monkeypatch.setattr(core, "measure", lambda *args: measure(*args) * 1.01)
+        monkeypatch.setattr(NativePasses, "measure", lambda *args: measure(*args) * 1.01)
 
 
 def assert_trains_rightly(make=ko.FusedAdam):
@@ -61,46 +72,77 @@ def warnings_of_two_optimizers(make=ko.FusedAdam):
     return [str(warning.message) for warning in caught if "keras_opt" in str(warning.message)]
 
 
-def test_a_right_route_is_checked_once_when_the_optimizer_is_built(monkeypatch):
+def test_a_right_path_is_checked_once_when_the_optimizer_is_built(monkeypatch):
     checked = []
-    monkeypatch.setattr(kernels, "check", lambda route, place, kernel: checked.append(kernel))
-    ko.FusedAdam().build([variable([1.0])])
-    assert checked == ["keep", "adam"]
+    monkeypatch.setattr(check, "check", lambda passes, place, formula: checked.append(formula))
+    ko.FusedAdam(beta_1=0.5).build([variable([1.0])])
+    assert [len(formula.slots) for formula in checked] == [0, 2]
+    assert checked[0] is NO_RULE
     assert warnings_of_two_optimizers() == []
-    assert checked == ["keep", "adam"]
-    assert "FusedAdam: fused (test route)" in ko.kernel_report()
+    assert len(checked) == 2
+    assert "FusedAdam: fused (test path)" in ko.kernel_report()
+
+
+def assert_only_the_right_kernel_passes(make, fault, monkeypatch):
+    selector.mode = "fused"
+    make().build([variable(np.ones((2, 2)), name="w0")])
+    selector._passed.clear()
+    spoil(monkeypatch, fault)
+    with pytest.raises(RuntimeError, match="gives wrong numbers"):
+        make().build([variable(np.ones((2, 2)), name="w0")])
 
 
 @only("torch")
-@pytest.mark.parametrize("kernel", _verification._TRIALS)
-def test_the_right_kernel_passes_its_check_and_a_wrong_one_fails(kernel, monkeypatch):
-    assert kernels.choose([variable([1.0])], kernel).route == CHECKED
-    kernels._passed.clear()
-    spoil(monkeypatch, "stages" if kernel == "keep" else kernel)
-    assert kernels.choose([variable([1.0])], kernel).route is None
+@pytest.mark.parametrize("name", RULES)
+def test_each_rule_passes_its_check_and_a_wrong_kernel_fails(name, monkeypatch):
+    fault = "dense" if RULES[name].is_dense else "rows"
+    assert_only_the_right_kernel_passes(RULES[name].make, fault, monkeypatch)
+
+
+@only("torch")
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("emainplace", {"step_ema": 77}),
+        *(("ensemble", {"step_mode": mode, "step_swap": 77}) for mode in ("counter", "table")),
+        ("ensemble", {"step_mode": "iteration", "step_ema": 77}),
+    ],
+)
+def test_the_check_reaches_a_rules_rare_events(name, arguments, monkeypatch):
+    make = functools.partial(RULES[name].make, **arguments)
+    assert_only_the_right_kernel_passes(make, "rare events", monkeypatch)
+
+
+def test_a_rule_with_no_cuda_kernel_says_so_and_trains_on_keras_ops(monkeypatch):
+    offer(monkeypatch, Path("test path", on_cuda=True))
+    (message,) = warnings_of_two_optimizers(ko.FusedLion)
+    assert "only FusedAdam has a CUDA kernel" in message
+    assert "FusedLion: keras.ops" in ko.kernel_report()
+    assert "FusedAdam: fused" in ko.kernel_report()
 
 
 @pytest.mark.parametrize(
     ("fault", "make"),
     [
-        ("adam", ko.FusedAdam),
+        ("dense", ko.FusedAdam),
+        pytest.param("wrappers", ko.FusedAdam, marks=only("torch")),
         pytest.param("measure", ko.FusedAdam, marks=only("torch")),
-        pytest.param("rowwise_adagrad", ko.RowwiseAdagrad, marks=only("torch")),
-        pytest.param("lazy_adam", ko.LazyAdam, marks=only("torch")),
+        pytest.param("rows", ko.RowwiseAdagrad, marks=only("torch")),
+        pytest.param("rows", ko.LazyAdam, marks=only("torch")),
     ],
 )
-def test_a_wrong_route_never_trains_and_warns_once(fault, make, monkeypatch):
+def test_a_wrong_path_never_trains_and_warns_once(fault, make, monkeypatch):
     spoil(monkeypatch, fault)
     (message,) = warnings_of_two_optimizers(make)
-    assert "test route gives wrong numbers" in message
+    assert "test path gives wrong numbers" in message
     assert "Upgrade" in message
-    assert "FusedAdam: keras.ops (its test route gives wrong numbers" in ko.kernel_report()
+    assert "FusedAdam: keras.ops (its test path gives wrong numbers" in ko.kernel_report()
 
 
 @only("torch")
-def test_a_wrong_route_is_an_error_at_every_try_under_fused(monkeypatch):
-    spoil(monkeypatch, "adam")
-    kernels.mode = "fused"
+def test_a_wrong_path_is_an_error_at_every_try_under_fused(monkeypatch):
+    spoil(monkeypatch, "dense")
+    selector.mode = "fused"
     optimizer, weights = ko.FusedAdam(), variable([1.0])
     with pytest.raises(RuntimeError, match="wrong numbers"):
         optimizer.build([weights])
@@ -113,16 +155,16 @@ def unbuildable():
     raise compiler.BuildError("nvcc was not found. Install it")
 
 
-def test_all_routes_failing_make_one_warning_with_each_reason(monkeypatch):
-    offer(monkeypatch, KernelRoute("first", lambda: 1 / 0), KernelRoute("second", unbuildable))
+def test_all_paths_failing_make_one_warning_with_each_reason(monkeypatch):
+    offer(monkeypatch, Path("first", lambda: 1 / 0), Path("second", unbuildable))
     (message,) = warnings_of_two_optimizers()
     assert "its first does not run here (division by zero)" in message
     assert "nvcc was not found. Install it" in message
 
 
-def test_a_missing_route_gives_way_to_the_next_even_under_fused(monkeypatch):
-    offer(monkeypatch, KernelRoute("first", unbuildable), KernelRoute("second"))
-    kernels.mode = "fused"
+def test_a_missing_path_gives_way_to_the_next_even_under_fused(monkeypatch):
+    offer(monkeypatch, Path("first", unbuildable), Path("second"))
+    selector.mode = "fused"
     assert warnings_of_two_optimizers() == []
     assert "FusedAdam: fused (second" in ko.kernel_report()
     assert "Passed over: nvcc was not found" in ko.kernel_report()
@@ -131,7 +173,7 @@ def test_a_missing_route_gives_way_to_the_next_even_under_fused(monkeypatch):
 @pytest.mark.parametrize(("obstacle", "count"), [(no_kernel_for("tpu"), 1), (SPREAD, 0)])
 def test_other_devices_use_keras_ops(obstacle, count, monkeypatch):
     monkeypatch.setattr(native, "survey", lambda variables: obstacle)
-    monkeypatch.delattr(core, "update")
+    monkeypatch.delattr(NativePasses, "update")
     assert len(warnings_of_two_optimizers()) == count
     assert f"FusedAdam: keras.ops ({obstacle.reason})" in ko.kernel_report()
 
@@ -150,7 +192,7 @@ def test_the_check_escapes_a_trace_in_which_the_optimizer_is_built():
 
     def traced():
         with keras.StatelessScope():
-            choices.append(kernels.choose([weights]))
+            choices.append(selector.choose([weights]))
 
     if BACKEND == "jax":
         import jax
@@ -159,9 +201,9 @@ def test_the_check_escapes_a_trace_in_which_the_optimizer_is_built():
     else:
         import tensorflow as tf
 
-        native._open_xla("CPU")  # which the test route leaves out
+        native._open_xla("CPU")  # which the test path leaves out
         tf.function(traced, jit_compile=True, autograph=False).get_concrete_function()
-    assert [choice.route for choice in choices] == [CHECKED]
+    assert [choice.path for choice in choices] == [CHECKED]
 
 
 @only("jax")
@@ -169,9 +211,9 @@ def test_the_pallas_kernels_pass_the_check(monkeypatch):
     from keras_opt._backend.jax.pallas import Pallas
 
     # Without a GPU, compiled Pallas cannot run: that is how a JAX that lacks it behaves.
-    compiled = KernelRoute("compiled", needs_check=True, pallas=Pallas())
-    interpreted = KernelRoute("interpreted", needs_check=True, pallas=Pallas(interpret=True))
+    compiled = Path("compiled", needs_check=True, pallas=Pallas())
+    interpreted = Path("interpreted", needs_check=True, pallas=Pallas(interpret=True))
     offer(monkeypatch, compiled, interpreted)
-    choice = kernels.choose([variable([1.0])])
-    assert (choice.route, choice.is_alarming) == (interpreted, False)
+    choice = selector.choose([variable([1.0])])
+    assert (choice.path, choice.is_alarming) == (interpreted, False)
     assert "its compiled does not run here" in choice.reasons[0]

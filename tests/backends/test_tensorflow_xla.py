@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import keras_opt as ko
-from keras_opt._backend import compiler, kernels, native
+from keras_opt._backend import compiler, native
+from keras_opt._kernels.selection import selector
 from tests.support import assert_close, assert_same, reference_path, tensor, variable
 
 pytestmark = pytest.mark.only("tensorflow", path="fused")
@@ -99,11 +100,11 @@ def test_a_failed_build_is_an_error_under_fused_and_else_one_warning(monkeypatch
         "_told": set(),
         "obstacles_met": [],
     }.items():
-        monkeypatch.setattr(kernels, name, value)
+        monkeypatch.setattr(selector, name, value)
     with pytest.raises(RuntimeError, match="Install g"):
         trained(ko.RowwiseAdagrad, indexed_slices, under_xla)
 
-    monkeypatch.setattr(kernels, "mode", "auto")
+    monkeypatch.setattr(selector, "mode", "auto")
     with pytest.warns(RuntimeWarning, match="Install g") as caught:
         runs = [trained(ko.RowwiseAdagrad, indexed_slices, under_xla) for _ in range(2)]
     assert sum("Install g" in str(warning.message) for warning in caught) == 1

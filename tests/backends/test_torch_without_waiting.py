@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 import keras_opt as ko
-from keras_opt._backend import kernels, sparse, tensors
-from keras_opt._backend.common import KernelRoute
+from keras_opt._backend import sparse, tensors
+from keras_opt._backend.common import Path
+from keras_opt._kernels.selection import selector
 from tests.support import assert_close, assert_same, tensor, variable
 
 pytestmark = pytest.mark.only("torch", path="fused")
@@ -24,7 +25,7 @@ def rows_stack():
 @pytest.mark.parametrize("make", [dense_stack, rows_stack])
 def test_a_step_reads_no_value_from_the_device(make):
     """A tensor on the meta device has no values, so that any read raises."""
-    with keras.device("meta"), kernels.using(KernelRoute("shapes only")):
+    with keras.device("meta"), selector.using(Path("shapes only")):
         variables = [keras.Variable("zeros", (4, 2), name=name) for name in "abc"]
         variables[0].constraint = lambda w: w.clamp_min(0)
         optimizer = make()

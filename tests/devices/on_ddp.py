@@ -77,6 +77,13 @@ def test_fit_equals_one_device(nesting, path, tmp_path):
     assert BATCH < max(sizes) < ROWS
 
 
+@training.every_rule
+def test_every_rule_equals_one_device(entry):
+    alone = training.trained_with(training.OneDevice(), entry)
+    with two_processes():
+        training.check_rule(Processes(), entry, alone)
+
+
 def test_the_manuals_loop_equals_one_device():
     (x, y), alone = training.batches(1), training.OneDevice().compiled(training.ours)
     training.OneDevice().fit(alone, x, y)

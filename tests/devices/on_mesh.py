@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import keras_opt as ko
-from keras_opt import _backend
+from keras_opt._kernels.selection import selector
 from tests.devices import training
 from tests.devices.training import (
     BATCH,
@@ -59,6 +59,7 @@ def model_parallel():
     )
     layouts = keras.distribution.LayoutMap(mesh)
     layouts[".*embeddings"] = ("model", None)
+    layouts[".*by_rows/kernel"] = ("model", None)
     layouts[".*hidden/kernel"] = (None, "model")
     return Mesh(keras.distribution.ModelParallel(layout_map=layouts, batch_dim_name="batch"))
 
@@ -102,6 +103,13 @@ def assert_split_like_the_tables(model):
 
 def like_tables(model):
     return [v for v in training.everything(model) if tuple(v.shape[:1]) == (ROWS,)]
+
+
+@training.every_rule
+def test_every_rule_equals_one_device(entry):
+    alone = training.trained_with(training.OneDevice(), entry)
+    with model_parallel().running() as engine:
+        training.check_rule(engine, entry, alone)
 
 
 @each_case
@@ -189,7 +197,7 @@ BEYOND_KERNELS = {
 @pytest.mark.uses_keras_ops
 @pytest.mark.parametrize("case", BEYOND_KERNELS)
 def test_what_a_shard_cannot_do_alone_is_left_to_keras_ops_and_reported(case, monkeypatch):
-    monkeypatch.setattr(_backend.kernels, "obstacles_met", [])
+    monkeypatch.setattr(selector, "obstacles_met", [])
     rule, axes, dtype, reason = BEYOND_KERNELS[case]
     expected = stepped_table(rule, dtype=dtype)
     with model_parallel().running():

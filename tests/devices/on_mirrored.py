@@ -35,6 +35,12 @@ def test_fit_equals_one_device(nesting, path, tmp_path):
         training.check_all(Mirrored(), nesting, expected, tmp_path)
 
 
+@training.every_rule
+def test_every_rule_equals_one_device(entry):
+    alone = training.trained_with(training.OneDevice(), entry)
+    training.check_rule(Mirrored(), entry, alone)
+
+
 def test_the_manuals_example_trains(monkeypatch):
     # A second strategy in one process would reuse the first one's collective keys.
     monkeypatch.setattr(tf.distribute, "MirroredStrategy", lambda: Mirrored.strategy)

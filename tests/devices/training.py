@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import keras_opt as ko
+from tests.rules.table import RULES
 from tests.support import ROOT, assert_close, assert_same, reference_path, snapshot
 
 ROWS, WIDTH, BAG, BATCH, STEPS = 4096, 8, 3, 32, 4
@@ -36,6 +37,7 @@ def stock():
 PATHS = {"fused": contextlib.nullcontext, "reference": reference_path}
 CASES = [(ours, "fused"), (accumulating, "fused"), (stock, "fused"), (ours, "reference")]
 each_case = pytest.mark.parametrize(("nesting", "path"), CASES)
+every_rule = pytest.mark.parametrize("entry", RULES.values(), ids=RULES)
 stays_sparse = pytest.mark.filterwarnings("error:The gradient of the table")
 
 
@@ -164,3 +166,22 @@ def check_all(engine, nesting, expected, folder):
     model = check_training(engine, nesting, expected)
     check_overflow(engine, model)
     return model, check_saving(engine, model, folder)
+
+
+def trained_with(engine, entry):
+    """One layer, whose kernel a mesh may split, after two steps of a rule from the table."""
+
+    def small_model():
+        layers = [keras.Input((4,)), keras.layers.Dense(4, name="by_rows")]
+        return seeded(keras.Sequential(layers), 0)
+
+    x = np.random.default_rng(0).normal(size=(2 * BATCH, 4)).astype("float32")
+    model = engine.compiled(lambda: entry.make(global_clipnorm=0.5), small_model)
+    engine.fit(model, x, np.sin(x))
+    return model
+
+
+def check_rule(engine, entry, alone):
+    model = trained_with(engine, entry)
+    assert_close(everything(model), everything(alone))
+    assert_replicas_agree(engine, model)

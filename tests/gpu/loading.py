@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import keras_opt as ko
-from keras_opt._backend import compiler, selection
+from keras_opt._backend import compiler, loader
 from tests.support import assert_close, tensor, variable
 
 INT32, FLOAT32 = 4, 8
@@ -59,7 +59,7 @@ def errors_of_device_calls(core):
 
 @pytest.fixture(scope="module")
 def library():
-    return selection.load(compiler.cuda_library(), ctypes.CDLL)
+    return loader.load(compiler.cuda_library(), ctypes.CDLL)
 
 
 def test_a_device_call_reaches_the_cuda_runtime_and_fails_cleanly(library):
@@ -92,7 +92,7 @@ def test_a_missing_nvcc_is_an_error_with_the_fix(chosen, monkeypatch, tmp_path):
         monkeypatch.setenv(name, str(tmp_path))
     monkeypatch.setenv("NVCC", chosen)
     with pytest.raises(compiler.BuildError, match=r"not found\. Install the CUDA toolkit"):
-        selection.load(compiler.cuda_library(), ctypes.CDLL)
+        loader.load(compiler.cuda_library(), ctypes.CDLL)
 
 
 @pytest.mark.only("torch")
@@ -118,7 +118,7 @@ def test_torch_refuses_tensors_that_are_elsewhere(key):
 def test_the_jax_handlers_ask_for_a_stream(name, library):
     import jax
 
-    handlers = selection.load(compiler.jax_binding(), ctypes.CDLL)
+    handlers = loader.load(compiler.jax_binding(), ctypes.CDLL)
     jax.ffi.register_ffi_target(f"{name}_on_cpu", jax.ffi.pycapsule(handlers[name]), platform="cpu")
     call = jax.ffi.ffi_call(f"{name}_on_cpu", jax.ShapeDtypeStruct((2, 1), "float32"))
     rule = {"rule": "keep"} if "update" in name else {}

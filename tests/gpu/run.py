@@ -16,8 +16,8 @@ from tests.gpu.devices import SHARING, backends_in_use
 SITE = Path("build/gpu-site").resolve()
 PYTEST = (sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "--tb=short", "--maxfail=10")
 BUILD_CUDA = (
-    "import ctypes; from keras_opt._backend import compiler, selection; "
-    "selection.load(compiler.cuda_library(), ctypes.CDLL)"
+    "import ctypes; from keras_opt._backend import compiler, loader; "
+    "loader.load(compiler.cuda_library(), ctypes.CDLL)"
 )
 SANITIZED = "numbers and not float64 and (int8 or full_stack or ema_in_place or ensemble_iteration)"
 

@@ -15,7 +15,7 @@ import numpy as np
 
 import keras_opt as ko
 from keras_opt._backend.common import Rows
-from keras_opt._core import gradients
+from keras_opt._step import gradients
 from tests.support import tensor, variable
 
 Shape = tuple[int, ...]
@@ -65,7 +65,7 @@ def reaching_rare_cases() -> Iterator[None]:
         return gradient if type(gradient) is Rows else gradients.gather(gradient, of)
 
     with (
-        mock.patch("keras_opt._core.optimizer.gather", gather),
+        mock.patch("keras_opt._base.optimizer.gather", gather),
         mock.patch("keras_opt._wrappers.model_average._BANK_EVERY", 3),
     ):
         yield

@@ -9,7 +9,9 @@ import sys
 import pytest
 
 from keras_opt import __main__ as command_line
-from keras_opt._backend import compiler, kernels, selection
+from keras_opt._backend import compiler, loader
+from keras_opt._kernels import loops
+from keras_opt._kernels.selection import selector
 from tests.install.check import NO_COMPILER, ROOT, TRAIN, ready
 
 once = pytest.mark.once
@@ -35,8 +37,10 @@ def test_what_build_lists_is_all_that_a_compiled_fit_needs(tmp_path):
 @pytest.fixture
 def build(monkeypatch, tmp_path, capsys):
     """Runs `--build` in this process, with no nvcc and no CUDA library, and gives its output."""
-    monkeypatch.setattr(selection, "opened", list(selection.opened))
-    monkeypatch.setattr(selection, "load_cuda_core", selection.load_cuda_core.__wrapped__)
+    monkeypatch.setattr(loader, "opened", list(loader.opened))
+    monkeypatch.setattr(loader, "load_cuda_core", loader.load_cuda_core.__wrapped__)
+    monkeypatch.setattr(loops, "_tried", set())
+    monkeypatch.setattr(loops, "problem", None)
     monkeypatch.setattr(sys, "argv", ["keras_opt", "--build"])
 
     def run(**settings):
@@ -60,7 +64,7 @@ def with_nvcc(tmp_path):
 
 
 def names(output):
-    return [path.name.split("-")[0] for path in ready(output)]
+    return [path.name.split("-")[0] for path in ready(output) if "loop-" not in path.name]
 
 
 @once
@@ -100,10 +104,10 @@ def test_build_fails_if_it_cannot_keep_what_it_built(build, with_nvcc):
 
 @once
 def test_build_fails_where_the_kernels_do_not_load(build, monkeypatch):
-    monkeypatch.setattr(kernels, "problem", "no C++ compiler was found")
+    monkeypatch.setattr(selector, "problem", "no C++ compiler was found")
     with pytest.raises(SystemExit, match="compiler was found"):
         build()
-    monkeypatch.setattr(kernels, "mode", "reference")
+    monkeypatch.setattr(selector, "mode", "reference")
     with pytest.raises(SystemExit, match="switches the kernels off"):
         build()
 
@@ -144,4 +148,4 @@ def test_a_library_that_does_not_load_is_blamed_beside_the_missing_compiler(monk
         raise OSError("GLIBC_2.99 not found")
 
     with pytest.raises(compiler.BuildError, match=r"GLIBC_2\.99.*no-such-compiler"):
-        selection.load(compiler.CORE, refuse)
+        loader.load(compiler.CORE, refuse)

@@ -15,6 +15,8 @@ import keras_opt as ko
 from keras_opt._backend import compiler
 from tests.support import BACKEND, PATH, ROOT
 
+pytestmark = pytest.mark.slow
+
 ONE_STEP = """
 import json, sys, warnings
 import keras

@@ -11,7 +11,7 @@ import keras
 import numpy as np
 
 import keras_opt as ko
-from keras_opt._core import reference
+from keras_opt._kernels import reference
 
 
 def check_environment():

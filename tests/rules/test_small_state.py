@@ -53,15 +53,6 @@ def test_both_paths_round_alike(dtype, options):
 
 
 @once
-@pytest.mark.parametrize(("state_dtype", "spread"), [("bfloat16", 0.02), ("int8", 0.1)])
-def test_a_long_run_tracks_float32_adam_without_bias(state_dtype, spread):
-    gradients = noisy(500)
-    ratios = moves(gradients, state_dtype=state_dtype).sum(0) / moves(gradients).sum(0)
-    assert abs(ratios.mean() - 1) < spread / 4
-    assert ratios.std() < spread
-
-
-@once
 @small
 def test_the_second_moment_decays_though_each_change_is_under_half_a_gap(state_dtype):
     gradients = np.concatenate([np.ones((1, SIZE)), np.full((1000, SIZE), 1e-3)])

@@ -7,6 +7,7 @@
 """
 
 import contextlib
+import itertools
 import os
 import pickle
 import signal
@@ -17,7 +18,8 @@ import keras
 import numpy as np
 
 import keras_opt as ko
-from tests import runs
+from tests import models, runs
+from tests.rules.table import RULES
 from tests.support import BACKEND, reference_path, snapshot
 
 PATHS = {"fused": contextlib.nullcontext, "reference": reference_path}
@@ -60,8 +62,21 @@ def stop_run(name, stem):
     return ending(model)
 
 
+def stop_rule(name, file):
+    model = models.make_model(RULES[name].make())
+    models.train(model.optimizer, model.weights, models.gradients(4))
+    model.save(file)
+    return finish_rule(model)
+
+
+def finish_rule(model):
+    models.train(model.optimizer, model.weights, models.gradients(4, start=5))
+    return snapshot([*model.weights, *model.optimizer.variables])
+
+
 def stop(folder):
     endings = {"fit": fit()}
+    endings |= {name: stop_rule(name, folder / f"{BACKEND}-{name}.keras") for name in RULES}
     for path, context in PATHS.items():
         with context():
             for name in runs.RUNS:
@@ -92,6 +107,8 @@ def resume(folder):
     others = sorted({file.stem for file in folder.glob("*.stop")} - {BACKEND})
     routes += [(backend, "fused", "keras", "fused") for backend in others]
     endings = {"fit": fit(keras.callbacks.BackupAndRestore(folder / BACKEND))}
+    for writer, name in itertools.product(others, RULES):
+        endings[name, writer] = finish_rule(load(name, folder / f"{writer}-{name}.keras"))
     for route in routes:
         backend, written_on, kind, path = route
         with PATHS[path]():

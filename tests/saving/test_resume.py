@@ -9,10 +9,11 @@ import sys
 
 import pytest
 
+from tests.rules.table import RULES
 from tests.runs import RUNS
 from tests.support import ROOT, assert_close, assert_same
 
-pytestmark = pytest.mark.once
+pytestmark = [pytest.mark.once, pytest.mark.slow]
 
 BACKENDS = ("torch", "jax", "tensorflow")
 
@@ -79,3 +80,9 @@ def test_another_backend_goes_on_within_rounding(name, writer, reader, unbroken,
 def test_the_other_path_goes_on_within_rounding(name, backend, first, then, unbroken, resumed):
     got = resumed[backend][name, backend, first, "weights.h5", then]
     assert_close(got["outcome"], unbroken[backend][name, first]["outcome"])
+
+
+@pytest.mark.parametrize("name", RULES)
+@pytest.mark.parametrize(("writer", "reader"), list(itertools.permutations(BACKENDS, 2)))
+def test_every_rule_goes_on_under_another_backend(name, writer, reader, unbroken, resumed):
+    assert_close(resumed[reader][name, writer], unbroken[writer][name])

@@ -15,6 +15,7 @@ import pytest
 import keras_opt as ko
 from tests import runs
 from tests.models import Loop, full_stack, gradients, make_data, make_model, ours, predict, train
+from tests.rules.table import RULES
 from tests.support import ROOT, assert_close, assert_same, snapshot
 
 pytestmark = pytest.mark.only(path="fused")
@@ -106,7 +107,8 @@ def test_a_config_names_no_class_that_only_torch_can_run():
 def test_every_class_that_can_be_saved_has_a_file():
     public = [getattr(module, name) for module in (ko, ko.layers) for name in module.__all__]
     saveable = {item.__name__ for item in public if hasattr(item, "from_config")}
-    assert {name for name, _ in recorded_configs()} == saveable
+    from_the_table = {RULES[path.stem].cls.__name__ for path in V1.parent.glob("rules/*.keras")}
+    assert {name for name, _ in recorded_configs()} | from_the_table == saveable
 
 
 @once

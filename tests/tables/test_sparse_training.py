@@ -257,6 +257,7 @@ def test_xla_keeps_the_gradient_sparse(name):
 
 
 @pytest.mark.only("torch", path="fused")
+@pytest.mark.slow
 def test_torch_compile_keeps_the_gradients_of_two_lookups_sparse():
     layer = sparse_embedding()
     model = regression(lambda ids: layer(ids) + layer(ids))

@@ -55,12 +55,12 @@ struct Outcome {
 // One step of ema_in_place with its sweep not due: a gradient of ones, twice, for the last row.
 Outcome step_last_row(int64_t rows, int64_t width, size_t allocations_allowed = SIZE_MAX) {
   const HollowTable weights(rows, width), accumulators(rows, 1);
-  std::vector<int64_t> turns{1}, ids{rows - 1, rows - 1};
+  std::vector<int64_t> steps{1}, ids{rows - 1, rows - 1};
   std::vector<float> rate{0.5}, factor{1}, values(2 * width, 1);
   const std::vector<double> program{6, 0, 1, 0, 10, 0, 0.5, INFINITY, 0, 0, 0, 1, 1, 0, 1, 0, 0, 2};
   const std::vector<Buffer> state{weights.buffer(), accumulators.buffer()};
   const std::vector<Buffer> inputs{
-      buffer_of(turns, 1, DType::kInt64), buffer_of(rate, 1, DType::kFloat32),
+      buffer_of(steps, 1, DType::kInt64), buffer_of(rate, 1, DType::kFloat32),
       buffer_of(factor, 1, DType::kFloat32), buffer_of(values, 2, DType::kFloat32),
       buffer_of(ids, 2, DType::kInt64)};
   Device device;
@@ -71,15 +71,15 @@ Outcome step_last_row(int64_t rows, int64_t width, size_t allocations_allowed = 
   return {error ? error : "", weights.last(), accumulators.last(), threads, device.bytes_used};
 }
 
-// The threads of a pass whose only stage, a blend, is idle.
+// The threads of a pass whose only wrapper, a blend, is idle.
 int64_t idle_pass(int64_t rows) {
   const HollowTable weights(rows, 64), copy(rows, 64);
-  std::vector<int64_t> turns{1};
+  std::vector<int64_t> steps{1};
   std::vector<float> zero{0};
   const std::vector<double> program{0, INFINITY, 0, 0, 1, 0, 1, 1, 0, 0, 0, 0, 0};
   const std::vector<Buffer> state{weights.buffer(), copy.buffer()};
   std::vector<Buffer> inputs(6, buffer_of(zero, 1, DType::kFloat32));
-  inputs[0] = buffer_of(turns, 1, DType::kInt64);
+  inputs[0] = buffer_of(steps, 1, DType::kInt64);
   Device device;
   if (update("keep", span_of(program), span_of(state), span_of(inputs), device.executor()))
     return 0;
@@ -95,7 +95,7 @@ void check_limits() {
 
   const int64_t threads = idle_pass(int64_t{1} << 28);
   expect(threads > 0 && threads == idle_pass(1 << 21),
-         "an idle stage costs the same threads for 2^34 values as for 2^27");
+         "an idle wrapper costs the same threads for 2^34 values as for 2^27");
 
   size_t allowed = 0;
   bool is_clean = true;

@@ -14,8 +14,9 @@ from unittest import mock
 import torch
 
 from keras_opt._backend import tensors
-from keras_opt._core import native, reference
-from keras_opt._core.passes import Action, Member, Pass
+from keras_opt._kernels import native, reference
+from keras_opt._kernels.parameter import Parameter
+from keras_opt._kernels.update import StepInputs, Update
 from tests.gpu.scenarios import SCENARIOS
 
 # In the order of ko::DType, from 1.
@@ -31,6 +32,7 @@ BINDING = types.SimpleNamespace(
     VARIABLES_PER_CALL=None, measure=lambda *arguments: arguments, update=mock.Mock()
 )
 
+ON_CUDA = native.NativePasses(on_cuda=True)
 reference_measure, reference_update = reference.measure, reference.update
 
 
@@ -39,18 +41,15 @@ def bytes_of(tensor: torch.Tensor) -> bytes:
     return flat.view(torch.uint8).numpy().tobytes() if flat.numel() else b""
 
 
-def idle_copies(work: Pass) -> set[int]:
+def idle_copies(update: Update, step: StepInputs) -> set[int]:
     """The wrappers' copies that this pass has no reason to touch."""
-    idle = set()
-    for stage, controls in work.stages:
-        first, second, third = map(bool, controls)
-        needed = [first or second or third]
-        if stage.action == Action.SUM:
-            needed += [second or third, third]
-        for member in work.members:
-            copies = zip(stage.copies[member.index], needed, strict=True)
-            idle |= {id(copy) for copy, is_needed in copies if not is_needed}
-    return idle
+    accesses = [access for action in step.actions for access in action.accesses]
+    return {
+        id(copy)
+        for parameter in update.parameters
+        for copy, access in zip(update.copies_of(parameter), accesses, strict=True)
+        if not any(access)
+    }
 
 
 class Recorder:
@@ -59,18 +58,18 @@ class Recorder:
         self.scenario = ""
         self.counts: collections.Counter[str] = collections.Counter()
 
-    def measure(self, members: Sequence[Member], gradients: Sequence[Any], dtype: str) -> Any:
-        program, inputs, *_ = native.measure(members, gradients, dtype)
-        result = reference_measure(members, gradients, dtype)
+    def measure(self, parameters: Sequence[Parameter], gradients: Sequence[Any], dtype: str) -> Any:
+        program, inputs, *_ = ON_CUDA.measure(parameters, gradients, dtype)
+        result = reference_measure(parameters, gradients, dtype)
         self._write("", program, [(torch.full_like(result, -1), result, False)], inputs)
         return result
 
-    def update(self, work: Pass) -> None:
-        native.update(work)
+    def update(self, update: Update, step: StepInputs) -> None:
+        ON_CUDA.update(update, step)
         rule, program, state, inputs = BINDING.update.call_args.args
         before = [tensors.read(variable).clone() for variable in state]
-        reference_update(work)
-        idle = idle_copies(work)
+        reference_update(update, step)
+        idle = idle_copies(update, step)
         changes = [(x, tensors.read(v), id(v) in idle) for x, v in zip(before, state, strict=True)]
         self._write(rule, program, changes, inputs)
 

@@ -3,20 +3,22 @@
 import contextlib
 import ctypes
 import functools
+import pathlib
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
+import keras
 import numpy as np
+from jax import Array as Tensor
+from keras import Variable
 
 from keras_opt import _keras
-from keras_opt._backend import compiler, selection
-from keras_opt._backend.common import SPREAD, KernelRoute, no_kernel_for
+from keras_opt._backend import compiler, loader
+from keras_opt._backend.common import SPREAD, Path, no_kernel_for
 from keras_opt._backend.jax.pallas import Pallas
 from keras_opt._backend.jax.shards import split_axes
 from keras_opt._backend.jax.tensors import read
-from keras_opt._keras import Tensor, Variable
 
 # The time that XLA takes to compile a call grows with the square of its aliased buffers.
 VARIABLES_PER_CALL = 100
@@ -27,7 +29,7 @@ library = compiler.jax_binding
 _handlers: Any = None
 
 
-def open_library(path: Path) -> None:
+def open_library(path: pathlib.Path) -> None:
     global _handlers
     _handlers = ctypes.CDLL(str(path))
     for name in _TARGETS:
@@ -40,7 +42,7 @@ def build_ahead() -> None:
 
 @functools.cache
 def _open_cuda() -> None:
-    selection.load_cuda_core()
+    loader.load_cuda_core()
     for name in _TARGETS:
         handler = jax.ffi.pycapsule(_handlers[f"{name}_cuda"])
         jax.ffi.register_ffi_target(name, handler, platform="CUDA")
@@ -53,7 +55,7 @@ def device() -> str:
 
 
 def whereabouts(variable: Variable) -> Any:
-    """Cheap, and changes when the route may have to. None if there is no telling now."""
+    """Cheap, and changes when the path may have to. None if there is no telling now."""
     value = _keras.storage(variable)
     return None if isinstance(value, jax.core.Tracer) else getattr(value, "sharding", None)
 
@@ -78,13 +80,13 @@ def _is_sharded(sharding: object) -> bool:
     return not getattr(sharding, "is_fully_replicated", True)
 
 
-def routes(place: Any) -> list[KernelRoute]:
+def paths(place: Any) -> list[Path]:
     """In the order of choice."""
     if place.platform == "cpu":
-        return [KernelRoute("JAX FFI call")]
+        return [Path("JAX FFI call")]
     return [
-        KernelRoute("Pallas kernel", needs_check=True, pallas=Pallas()),
-        KernelRoute("JAX FFI call to CUDA", _open_cuda, needs_check=True),
+        Path("Pallas kernel", needs_check=True, pallas=Pallas()),
+        Path("JAX FFI call to CUDA", _open_cuda, needs_check=True, on_cuda=True),
     ]
 
 
@@ -93,17 +95,21 @@ def placed(place: Any) -> contextlib.AbstractContextManager[Any]:
     return jax.default_device(place)
 
 
-def stepper(place: Any, optimizer: Any, variables: list[Variable]) -> Callable[[list[Any]], None]:
-    """A function of the gradients that takes a step as training in `place` would."""
-    compiled = jax.jit(optimizer.stateless_apply)
+def stepper(place: Any, step: Callable[..., None], state: list[Variable]) -> Callable[..., None]:
+    """`step`, a function of tensors that changes `state`, run as training in `place` runs it."""
 
-    def step(gradients: list[Any]) -> None:
-        own = optimizer.variables
-        weights, state = compiled([v.value for v in own], gradients, [v.value for v in variables])
-        for variable, value in zip([*variables, *own], [*weights, *state], strict=True):
+    @jax.jit
+    def stateless(values: list[Tensor], *arguments: Tensor) -> list[Tensor]:
+        with keras.StatelessScope(list(zip(state, values, strict=True))):
+            step(*arguments)
+            return [variable.value for variable in state]
+
+    def stateful(*arguments: Tensor) -> None:
+        results = stateless([variable.value for variable in state], *arguments)
+        for variable, value in zip(state, results, strict=True):
             variable.assign(value)
 
-    return step
+    return stateful
 
 
 def measure(

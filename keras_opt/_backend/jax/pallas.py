@@ -1,4 +1,4 @@
-"""Launches Pallas kernels that update arrays in place. `_core/blockwise.py` writes their bodies."""
+"""Launches Pallas kernels that update arrays in place. `_kernels/pallas.py` writes their bodies."""
 
 import dataclasses
 import functools
@@ -7,9 +7,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array as Tensor
 
 from keras_opt._backend.common import Rows
-from keras_opt._keras import Tensor
 
 Ref = Any  # an array in the device's memory, inside a kernel
 Body = Callable[[Sequence[Ref], Sequence[Ref]], None]
@@ -20,7 +20,7 @@ _FEWEST_ROWS = 16
 
 
 def _modules() -> tuple[Any, Any]:
-    """Imported late: a JAX without them must still train, on another route."""
+    """Imported late: a JAX without them must still train, on another path."""
     from jax.experimental import pallas
     from jax.experimental.pallas import triton
 
@@ -76,7 +76,7 @@ class Pallas:
         if not isinstance(gradient, Rows) or isinstance(gradient.values, jax.core.Tracer):
             return gradient
         ids, values, bag = gradient.ids, gradient.values, gradient.bag
-        if not ids.size:
+        if not len(ids):
             return gradient
         more = max(1 << (len(values) - 1).bit_length(), _FEWEST_ROWS) - len(values)
         widths = [(0, more)] + [(0, 0)] * (values.ndim - 1)

@@ -9,11 +9,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array as Tensor
 from jax.sharding import NamedSharding, PartitionSpec
+from keras import Variable
 
 from keras_opt import _keras
 from keras_opt._backend.common import Rows
-from keras_opt._keras import Tensor, Variable
 
 _WHOLE = PartitionSpec()
 

@@ -16,11 +16,12 @@ import jax
 import jax.extend
 import jax.numpy as jnp
 import numpy as np
+from jax import Array as Tensor
 from jax.custom_derivatives import SymbolicZero
+from keras import Variable
 
 from keras_opt._backend.common import DROPPED_NOTE, Found, Rows, bad_id_message, check_id_range
 from keras_opt._backend.jax.tensors import read
-from keras_opt._keras import Tensor, Variable
 
 
 class _ByIdentity:

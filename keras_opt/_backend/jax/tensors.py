@@ -7,12 +7,13 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import keras
+from jax import Array as Tensor
 from jax.experimental.sparse import JAXSparse
+from keras import Variable
 
 from keras_opt import _keras
 from keras_opt._backend.common import Rows, first_axis_of, keras_ops_with
 from keras_opt._backend.jax import shards
-from keras_opt._keras import Tensor, Variable
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -118,6 +119,10 @@ def write(variable: Variable, value: Any) -> None:
     variable.assign(copy(value) if is_buffer else value)
 
 
+def check_writable(variable: Variable) -> None:
+    """Raises if this step must not write `variable`."""
+
+
 def fetch(variable: Variable) -> Any:
     """The value as Python numbers, waiting for it if need be; None while a step is traced."""
     value = known(read(variable))
@@ -171,7 +176,7 @@ def sum_over_replicas(gradients: list[Any], variables: list[Variable]) -> list[A
 
 
 def apply_stock(
-    flag: Any, optimizer: _keras.Optimizer, gradients: list[Any], variables: list[Variable]
+    flag: Any, optimizer: keras.Optimizer, gradients: list[Any], variables: list[Variable]
 ) -> None:
     """One call of a stock optimizer, if `flag` is set."""
     built = _keras.built_variables(optimizer)

@@ -3,18 +3,19 @@
 import contextlib
 import ctypes
 import functools
+import pathlib
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
+from keras import Variable
+from tensorflow import Tensor
 
 from keras_opt import _keras
-from keras_opt._backend import compiler, selection
-from keras_opt._backend.common import SPREAD, KernelRoute, no_kernel_for
+from keras_opt._backend import compiler, loader
+from keras_opt._backend.common import SPREAD, Path, no_kernel_for
 from keras_opt._backend.tensorflow.tensors import is_under_xla, local, read, write
-from keras_opt._keras import Tensor, Variable
 
 VARIABLES_PER_CALL = None
 
@@ -33,7 +34,7 @@ def library() -> compiler.Library:
     return compiler.tensorflow_binding(*flags, tf.__version__)
 
 
-def open_library(path: Path) -> None:
+def open_library(path: pathlib.Path) -> None:
     global _ops
     _ops = tf.load_op_library(str(path))
 
@@ -42,14 +43,14 @@ def open_library(path: Path) -> None:
 def _xla_libraries() -> tuple[ctypes.CDLL, ctypes.CDLL]:
     """Built only when a step is first traced under XLA, since that takes long."""
 
-    def open_ops(path: Path) -> ctypes.CDLL:
+    def open_ops(path: pathlib.Path) -> ctypes.CDLL:
         tf.load_op_library(str(path))
         return ctypes.CDLL(str(path))
 
     handlers = compiler.tensorflow_xla_handlers(library())
     return (
-        selection.load(handlers, lambda path: ctypes.CDLL(str(path))),
-        selection.load(compiler.tensorflow_xla_binding(library()), open_ops),
+        loader.load(handlers, lambda path: ctypes.CDLL(str(path))),
+        loader.load(compiler.tensorflow_xla_binding(library()), open_ops),
     )
 
 
@@ -61,7 +62,7 @@ def build_ahead() -> None:
 def _open_xla(kind: str) -> None:
     platform, suffix = (b"Host", "") if kind == "CPU" else (b"CUDA", "_cuda")
     if kind != "CPU":
-        selection.load_cuda_core()
+        loader.load_cuda_core()
     handlers, ops = _xla_libraries()
     ops.ko_register_xla_handler.restype = ctypes.c_bool
     for name in ("keras_opt_measure", "keras_opt_update"):
@@ -92,24 +93,21 @@ def survey(variables: Sequence[Variable]) -> Any:
     return no_kernel_for(spec.device_type)
 
 
-def routes(place: _Place) -> list[KernelRoute]:
+def paths(place: _Place) -> list[Path]:
     on_gpu = place.kind == "GPU"
     name = "TensorFlow CUDA op" if on_gpu else "TensorFlow custom op"
+    open_it: Callable[[], object] | None = loader.load_cuda_core if on_gpu else None
     if place.is_under_xla:
-        return [KernelRoute(f"{name} under XLA", lambda: _open_xla(place.kind), on_gpu)]
-    return [KernelRoute(name, selection.load_cuda_core if on_gpu else None, on_gpu)]
+        name, open_it = f"{name} under XLA", functools.partial(_open_xla, place.kind)
+    return [Path(name, open_it, needs_check=on_gpu, on_cuda=on_gpu)]
 
 
 def placed(place: _Place) -> contextlib.AbstractContextManager[Any]:
     return tf.device(f"/device:{place.kind}:{place.number}")
 
 
-def stepper(
-    place: _Place, optimizer: Any, variables: list[Variable]
-) -> Callable[[list[Any]], None]:
-    if not place.is_under_xla:
-        return optimizer.apply
-    return tf.function(optimizer.apply, jit_compile=True, autograph=False)
+def stepper(place: _Place, step: Callable[..., None], state: list[Variable]) -> Callable[..., None]:
+    return tf.function(step, jit_compile=True, autograph=False) if place.is_under_xla else step
 
 
 def _beside(variable: Variable) -> contextlib.AbstractContextManager[Any]:

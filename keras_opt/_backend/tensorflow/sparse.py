@@ -4,11 +4,12 @@ import warnings
 from typing import Any
 
 import tensorflow as tf
+from keras import Variable
+from tensorflow import Tensor
 
 from keras_opt import _keras
 from keras_opt._backend.common import DROPPED_NOTE, Found, Rows, bad_id_message, check_id_range
 from keras_opt._backend.tensorflow.tensors import is_under_xla, local, ops, read
-from keras_opt._keras import Tensor, Variable
 
 # XLA needs fixed shapes, so there an id is left out by moving it past every table. XLA's scatters
 # drop such an id, and its gathers read the last row.

@@ -11,10 +11,11 @@ from typing import Any, TypeVar
 import keras
 import numpy as np
 import tensorflow as tf
+from keras import Variable
+from tensorflow import Tensor
 
 from keras_opt import _keras
 from keras_opt._backend.common import Rows, keras_ops_with
-from keras_opt._keras import Tensor, Variable
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -117,14 +118,13 @@ def write(variable: Variable, value: Any) -> None:
     if _keras.stateless_scope():
         variable.assign(value)
     else:
-        _check_is_mirrored(variable)
         local(variable).assign(tf.cast(value, variable.dtype), read_value=False)
 
 
-def _check_is_mirrored(variable: Variable) -> None:
-    """Every step writes a counter before any weight, so this guards the kernels' writes too."""
+def check_writable(variable: Variable) -> None:
     if (
-        tf.distribute.has_strategy()
+        not _keras.stateless_scope()
+        and tf.distribute.has_strategy()
         and tf.distribute.get_strategy().num_replicas_in_sync > 1
         and not isinstance(_keras.storage(variable), tf.distribute.DistributedValues)
     ):
@@ -208,7 +208,7 @@ def sum_over_replicas(gradients: list[Any], variables: list[Variable]) -> list[A
 
 
 def apply_stock(
-    flag: Any, optimizer: _keras.Optimizer, gradients: list[Any], variables: list[Variable]
+    flag: Any, optimizer: keras.Optimizer, gradients: list[Any], variables: list[Variable]
 ) -> None:
     if _keras.stateless_scope():
         raise ValueError(

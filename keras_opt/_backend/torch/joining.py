@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 
 import torch
+from keras import Variable
+from torch import Tensor
 
 from keras_opt import _keras
 from keras_opt._backend.torch import tensors
-from keras_opt._keras import Tensor, Variable
 
 
 def is_possible(variable: Variable) -> bool:

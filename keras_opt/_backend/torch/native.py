@@ -1,25 +1,26 @@
 """The kernels on torch, as the operators `keras_opt::measure` and `keras_opt::update`."""
 
 import contextlib
+import pathlib
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import keras
 import torch
+from keras import Variable
+from torch import Tensor
 
 from keras_opt import _keras
-from keras_opt._backend import compiler, selection
-from keras_opt._backend.common import SPREAD, KernelRoute, no_kernel_for
+from keras_opt._backend import compiler, loader
+from keras_opt._backend.common import SPREAD, Path, no_kernel_for
 from keras_opt._backend.torch.tensors import writable
-from keras_opt._keras import Tensor, Variable
 
 VARIABLES_PER_CALL = None
 
 library = compiler.torch_binding
 
 
-def open_library(path: Path) -> None:
+def open_library(path: pathlib.Path) -> None:
     torch.ops.load_library(str(path))
 
     # What torch.compile needs to know: the results' shapes.
@@ -55,18 +56,18 @@ def survey(variables: Sequence[Variable]) -> Any:
     return place if place.type in ("cpu", "cuda") else no_kernel_for(place.type)
 
 
-def routes(place: Any) -> list[KernelRoute]:
+def paths(place: Any) -> list[Path]:
     if place.type == "cpu":
-        return [KernelRoute("torch extension")]
-    return [KernelRoute("torch CUDA extension", selection.load_cuda_core, needs_check=True)]
+        return [Path("torch extension")]
+    return [Path("torch CUDA extension", loader.load_cuda_core, needs_check=True, on_cuda=True)]
 
 
 def placed(place: Any) -> contextlib.AbstractContextManager[Any]:
     return keras.device("cpu:0" if place.type == "cpu" else str(place))
 
 
-def stepper(place: Any, optimizer: Any, variables: list[Variable]) -> Callable[[list[Any]], None]:
-    return optimizer.apply
+def stepper(place: Any, step: Callable[..., None], state: list[Variable]) -> Callable[..., None]:
+    return torch.no_grad()(step)
 
 
 def measure(

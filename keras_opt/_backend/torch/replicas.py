@@ -11,13 +11,13 @@ from typing import Any
 import keras
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from keras_opt import _keras
 from keras_opt._backend.common import TABLE_MARK, Rows
 from keras_opt._backend.torch.row_gradient import RowGradient
 from keras_opt._backend.torch.tensors import ops
-from keras_opt._keras import Tensor
 
 
 def watch_for_wrappers() -> None:
@@ -153,7 +153,7 @@ class _Exchange:
         # A pooled lookup sends one row for each bag, if all processes have bags of one size.
         bag = bags[0] if len(set(bags)) == 1 else 1
         values = rows.values if bag == rows.bag else rows.per_id(ops)
-        ids = self._joined(rows.ids.long(), list(counts))
+        ids = self._joined(ops.cast(rows.ids, "int64"), list(counts))
         return Rows(ids, self._joined(values / self._size, [n // bag for n in counts]), bag)
 
     def _joined(self, own: Tensor, lengths: list[int]) -> Tensor:

@@ -8,10 +8,11 @@ import dataclasses
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from keras_opt._backend.common import Rows
-from keras_opt._keras import Tensor
+from keras_opt._backend.torch.tensors import ops
 
 _aten = torch.ops.aten
 
@@ -69,8 +70,8 @@ class RowGradient(torch.Tensor):
 
     def _flat(self) -> tuple[Tensor, Tensor]:
         parts = self.content.parts
-        ids = torch.cat([part.ids.long() for part in parts])
-        values = torch.cat([part.values.repeat_interleave(part.bag, 0) for part in parts])
+        ids = torch.cat([ops.cast(part.ids, "int64") for part in parts])
+        values = torch.cat([part.per_id(ops) for part in parts])
         counts = ids < self.shape[0]
         return ids[counts], values[counts]
 

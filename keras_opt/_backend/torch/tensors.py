@@ -8,11 +8,12 @@ from typing import Any, TypeVar
 import keras
 import numpy as np
 import torch
+from keras import Variable
+from torch import Tensor
 
 from keras_opt import _keras
 from keras_opt._backend.common import first_axis_of, keras_ops_with
 from keras_opt._backend.torch import transfers
-from keras_opt._keras import Tensor, Variable
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -159,6 +160,10 @@ def write(variable: Variable, value: Any) -> None:
         stored.fill_(_in_range(value, stored.dtype))
 
 
+def check_writable(variable: Variable) -> None:
+    pass
+
+
 def writable(variables: Sequence[Variable]) -> list[Tensor]:
     """Tensors to change in place. A stateless call's are the caller's, so they are copied."""
     if not _keras.stateless_scope():
@@ -204,7 +209,7 @@ def sum_over_replicas(gradients: list[Any], variables: list[Variable]) -> list[A
 
 
 def apply_stock(
-    flag: Any, optimizer: _keras.Optimizer, gradients: list[Any], variables: list[Variable]
+    flag: Any, optimizer: keras.Optimizer, gradients: list[Any], variables: list[Variable]
 ) -> None:
     if flag:
         writable([*variables, *optimizer.variables])  # its rules work in place, even when stateless

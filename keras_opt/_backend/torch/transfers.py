@@ -4,9 +4,8 @@ import functools
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
-
-from keras_opt._keras import Tensor
 
 _copies_under_way = WeakIdKeyDictionary()
 # A CUDA graph holds bare addresses, so what it has seen must never be freed.

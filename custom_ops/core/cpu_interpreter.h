@@ -1,0 +1,111 @@
+// Runs a trace's element program where no loop was compiled for it. Each instruction works on a
+// whole block, so finding out what to do costs little beside doing it.
+#pragma once
+
+#include <memory>
+
+#include "cpu_blocks.h"
+
+namespace ko::cpu {
+
+// Gives each value of a program a register, reusing those whose values are no longer needed, so
+// that all of them stay in the first-level cache.
+struct Registers {
+  std::vector<int> of_value;
+  int count;
+
+  Registers(const Program& program, int first_number) : count(program.input_count) {
+    constexpr int kForGood = kMaxValues;
+    const int steps = program.instructions.size();
+    std::vector<int> last_read(program.input_count + steps, -1), free;
+    for (int i = 0; i < steps; ++i) {
+      for (int operand : program.instructions[i].operands) last_read[operand] = i;
+    }
+    for (int output : program.outputs) last_read[output] = kForGood;
+    for (int number = first_number; number < program.input_count; ++number) {
+      last_read[number] = kForGood;
+    }
+    for (int input = 0; input < program.input_count; ++input) of_value.push_back(input);
+    for (int i = 0; i < steps; ++i) {
+      for (int operand : program.instructions[i].operands) {
+        if (last_read[operand] == i) free.push_back(of_value[operand]), last_read[operand] = -1;
+      }
+      of_value.push_back(free.empty() ? count++ : free.back());
+      if (!free.empty()) free.pop_back();
+    }
+  }
+};
+
+// For one variable, on one thread.
+template <class T>
+class Interpreter {
+ public:
+  Interpreter(const Program& program, const Registers& registers, unsigned small_slots,
+              const T* numbers, int64_t longest_block)
+      : program_(program),
+        registers_(registers),
+        small_slots_(small_slots),
+        slot_count_(program.outputs.size() - 1),
+        memory_(new Register[registers.count]) {
+    for (int value = Trace::kFirstSlot + slot_count_; value < program.input_count; ++value) {
+      std::fill_n(at(value), longest_block, *numbers++);
+    }
+  }
+
+  // Memory would stand idle during the arithmetic, so `ahead` is fetched in between.
+  void run(const Block<T>& given, Prefetcher ahead) const {
+    const Block<T> block = given;
+    const int n = block.size;
+    ahead.divide_into(program_.instructions.size() + 1);
+    ahead.fetch_part();
+    T *w = at(0), *g = at(1);
+    KO_SIMD
+    for (int i = 0; i < n; ++i) w[i] = block.w[i], g[i] = block.condition(block.g[i]);
+    for_each_slot([&](int k, auto is_small) {
+      T* slot = at(Trace::kFirstSlot + k);
+      KO_SIMD
+      for (int i = 0; i < n; ++i) slot[i] = block.load_slot(k, is_small, i);
+    });
+
+    int value = program_.input_count;
+    for (const Instruction& each : program_.instructions) {
+      ahead.fetch_part();
+      const T *a = at(each.operands[0]), *b = at(each.operands[1]), *c = at(each.operands[2]);
+      T* result = at(value++);
+      with_op(each.op, [&](auto op) {
+        KO_SIMD
+#pragma GCC unroll 4
+        for (int i = 0; i < n; ++i) result[i] = compute<op.value>(a[i], b[i], c[i]);
+      });
+    }
+
+    convert(at(program_.outputs[0]), n, block.w);
+    for_each_slot([&](int k, auto is_small) {
+      const T* slot = at(program_.outputs[1 + k]);
+      KO_SIMD
+      for (int i = 0; i < n; ++i) block.store_slot(k, is_small, i, slot[i]);
+    });
+  }
+
+ private:
+  struct alignas(64) Register {
+    T values[kBlock];
+  };
+
+  T* at(int value) const { return memory_[registers_.of_value[value]].values; }
+
+  template <class Visit>
+  void for_each_slot(const Visit& visit) const {
+    for (int k = 0; k < slot_count_; ++k) {
+      small_slots_ >> k & 1 ? visit(k, std::true_type{}) : visit(k, std::false_type{});
+    }
+  }
+
+  const Program& program_;
+  const Registers& registers_;
+  const unsigned small_slots_;
+  const int slot_count_;
+  const std::unique_ptr<Register[]> memory_;
+};
+
+}  // namespace ko::cpu

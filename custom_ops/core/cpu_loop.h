@@ -1,0 +1,71 @@
+// The innermost loop of a dense update. keras_opt/_kernels/loops.py prints a `Formula` from a
+// trace and compiles it with this file, so keep the includes light: they set its compile time.
+#pragma once
+
+#include "operations.h"
+
+// Promises that a loop's iterations are independent.
+#if defined(__clang__)
+#define KO_SIMD _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define KO_SIMD _Pragma("GCC ivdep")
+#endif
+
+namespace ko::cpu {
+
+// A run of one variable's elements, and what the rule needs for them.
+template <class T>
+struct Block {
+  T* w;
+  const T* g;
+  void* slots[kMaxSlots];  // of T, or for a small slot the top 16 bits of its float32 values
+  const T* numbers;        // the outputs of the trace's `numbers`
+  Conditioner<T> condition;
+  int size;
+  // For rounding the small slots.
+  uint32_t position;
+  int dropped_bits;
+  Noise noise[kMaxSlots];
+
+  KO_INLINE T load_slot(int k, bool is_small, int i) const {
+    return is_small ? from_bfloat16(static_cast<const uint16_t*>(slots[k])[i])
+                    : static_cast<const T*>(slots[k])[i];
+  }
+
+  KO_INLINE void store_slot(int k, bool is_small, int i, T value) const {
+    if (is_small) {
+      const uint32_t draw = noise[k].strided(position + i, dropped_bits);
+      static_cast<uint16_t*>(slots[k])[i] = to_small_moment(value, draw);
+    } else {
+      static_cast<T*>(slots[k])[i] = value;
+    }
+  }
+};
+
+template <class T>
+using Loop = void (*)(const Block<T>&);
+
+template <class Formula, class T>
+KO_INLINE void run_loop(const Block<T>& given) {
+  constexpr int kSlots = Formula::kSlots, kFirstNumber = 2 + kSlots;
+  const Block<T> block = given;  // a copy, which the compiler knows that no store can change
+  T x[Formula::kValues];
+#pragma GCC unroll 256
+  for (int k = kFirstNumber; k < Formula::kInputs; ++k) x[k] = block.numbers[k - kFirstNumber];
+  KO_SIMD
+  for (int i = 0; i < block.size; ++i) {
+    x[0] = block.w[i], x[1] = block.condition(block.g[i]);
+#pragma GCC unroll 8
+    for (int k = 0; k < kSlots; ++k)
+      x[2 + k] = block.load_slot(k, Formula::kSmallSlots >> k & 1, i);
+    T results[1 + kSlots];
+    Formula::run(x, results);
+    block.w[i] = results[0];
+#pragma GCC unroll 8
+    for (int k = 0; k < kSlots; ++k) {
+      block.store_slot(k, Formula::kSmallSlots >> k & 1, i, results[1 + k]);
+    }
+  }
+}
+
+}  // namespace ko::cpu

@@ -1,0 +1,55 @@
+"""Opens the native libraries, building those that are missing."""
+
+import ctypes
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from keras_opt._backend import compiler
+
+_Loaded = TypeVar("_Loaded")
+
+opened: list[Path] = []  # the libraries of this process
+
+
+@functools.cache
+def core() -> ctypes.CDLL:
+    """The C++ core. Its symbols are global, since the bindings call them."""
+    return load(compiler.CORE, lambda path: ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL))
+
+
+def instruction_set() -> str:
+    """The vector instructions that the core uses on this processor."""
+    ask = core().ko_instruction_set
+    ask.restype = ctypes.c_char_p
+    return ask().decode()
+
+
+@functools.cache
+def load_cuda_core() -> ctypes.CDLL:
+    return load(compiler.cuda_library(), lambda path: ctypes.CDLL(str(path)))
+
+
+def load(library: compiler.Library, open_library: Callable[[Path], _Loaded]) -> _Loaded:
+    """Opens the first candidate that works, so a damaged or foreign file is built anew."""
+    failure = None
+    try:
+        for path in compiler.candidates(library):
+            try:
+                result = open_library(path)
+            except Exception as error:  # each framework has its own kind
+                failure = error
+            else:
+                opened.append(path)
+                return result
+    except compiler.BuildError as error:
+        if failure is None:
+            raise
+        raise compiler.BuildError(
+            f"its {library.name} library does not load ({failure}), and to build it anew, {error}"
+        ) from error
+    raise compiler.BuildError(
+        f"its {library.name} library does not load ({failure}). "
+        "Upgrade the framework, or point CXX at the kind of compiler that it was built with"
+    )

@@ -1,0 +1,137 @@
+"""All that one optimizer holds, out of reach of Keras's and TensorFlow's attribute tracking."""
+
+import dataclasses
+import weakref
+from collections.abc import Container
+
+import keras
+import numpy as np
+
+from keras_opt import _keras
+from keras_opt._backend import tensors
+from keras_opt._base.averaging import Average
+from keras_opt._base.stock import Stock
+from keras_opt._kernels.parameter import Parameter
+from keras_opt._step.deferred_error import DeferredError
+from keras_opt._step.plan import Plan
+from keras_opt._types import KerasOptimizer, Variable
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """One variable of an optimizer's state."""
+
+    variable: Variable
+    role: str  # its name without a variable's number: "m" for "m_3"
+    category: str = "counters"  # in the memory report
+    initial_value: float = 0
+    owner: Variable | None = None  # the model's variable that it is for
+    # Whether it is a vector with a number for each of the optimizer's parameters.
+    is_per_parameter: bool = False
+
+
+class State:
+    def __init__(self, optimizer: KerasOptimizer) -> None:
+        self._optimizer = optimizer
+        self.calls = _keras.call_counter(optimizer)
+        # By their names in a saved file.
+        self.entries = {"iterations": Entry(self.calls, "iterations")}
+        # What was loaded before there were variables to hold it.
+        self.pending: dict[str, np.ndarray] | None = None
+
+        self.parameters: list[Parameter] = []  # those that it trains, itself or through others
+        self.overwritten: list[Variable] = []  # those whose "gradient" is their next value
+        self.stock: dict[str, Stock] = {}  # those that it holds, by the name of the argument
+        # The framework's own variables that were given in place of Keras's, by id.
+        self.foreign: dict[int, tuple[object, Variable]] = {}
+
+        self.average: Average | None = None
+        self.errors: list[DeferredError] = []
+        self.plan: Plan | None = None
+        # The wrappers that hold this optimizer, whose plans depend on its arguments.
+        self.holders: weakref.WeakSet[KerasOptimizer] = weakref.WeakSet()
+
+    def __getitem__(self, name: str) -> Variable:
+        return self.entries[name].variable
+
+    def add_number(self, name: str, dtype: str, initial_value: float = 0) -> Variable:
+        variable = self._new_variable(name, (), dtype, initial_value)
+        self.entries[name] = Entry(variable, name, initial_value=initial_value)
+        return variable
+
+    def add_counts(self, name: str, variables: list[Variable]) -> Variable:
+        """One count for each of `variables`, in a single vector."""
+        near = variables[0] if variables else None
+        counts = self._new_variable(name, (len(variables),), "int", near=near)
+        self.entries[name] = Entry(counts, name, is_per_parameter=True)
+        return counts
+
+    def add_for(
+        self,
+        owner: Variable,
+        role: str,
+        number: int,
+        category: str,
+        dtype: str,
+        initial_value: float = 0,
+        per_row: bool = False,
+        shape: tuple[int, ...] | None = None,
+    ) -> Variable:
+        """State for each element or row of `owner`, split over devices as that is.
+
+        With a `shape` of its own, every device holds all of it.
+        """
+        layout = None
+        if shape is None:
+            shape, layout = tuple(owner.shape), _keras.layout_of(owner)
+            if per_row:
+                shape, layout = shape[:1] or (1,), tensors.layout_of_rows(layout) if shape else None
+        name = f"{role}_{number}"
+        variable = self._new_variable(name, shape, dtype, initial_value, owner, layout)
+        self.entries[name] = Entry(variable, role, category, initial_value, owner)
+        return variable
+
+    def _new_variable(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        dtype: str,
+        initial_value: float = 0,
+        near: Variable | None = None,
+        layout: object = None,
+    ) -> Variable:
+        initializer = keras.initializers.Constant(initial_value) if initial_value else "zeros"
+        # Without a layout of its own, it would be matched against the user's by name.
+        layout = layout or _replicated(len(shape))
+        with tensors.creating_state(near):
+            return self._optimizer.add_variable(
+                shape, initializer, dtype, "only_first_replica", layout, name
+            )
+
+    def take_over(self, old: "State", except_for: Container[str] = ()) -> None:
+        """Copies each entry that `old` has for the same role and variable, but for some roles."""
+        sources = {(entry.role, id(entry.owner)): entry.variable for entry in old.entries.values()}
+        for entry in self.entries.values():
+            source = sources.get((entry.role, id(entry.owner)))
+            if source is None or entry.role in except_for:
+                continue
+            if entry.is_per_parameter:
+                old_variables = (id(parameter.variable) for parameter in old.parameters)
+                counts = dict(zip(old_variables, tensors.fetch(source), strict=True))
+                tensors.assign(
+                    entry.variable, [counts.get(id(p.variable), 0) for p in self.parameters]
+                )
+            else:
+                tensors.assign(entry.variable, tensors.read(source))
+
+    def owned(self, role: str) -> dict[int, Variable]:
+        """The entries of one role, by the id of the variable that each is for."""
+        entries = self.entries.values()
+        return {id(e.owner): e.variable for e in entries if e.role == role and e.owner is not None}
+
+
+def _replicated(rank: int) -> object:
+    distribution = keras.distribution.distribution()
+    if distribution is None:
+        return None
+    return keras.distribution.TensorLayout([None] * rank, distribution.device_mesh)

@@ -1,0 +1,137 @@
+"""Checks a path against keras.ops on a small input, before it may touch a model.
+
+Both run the rule's own formula for a few steps, one of them skipped, and measure its gradients. A
+dense formula also has one wrapper of each kind around it.
+"""
+
+from collections.abc import Iterator, Mapping
+
+import keras
+import numpy as np
+
+from keras_opt._backend import native, tensors
+from keras_opt._backend.common import Place, Rows
+from keras_opt._kernels import reference
+from keras_opt._kernels.actions import Action, Blend, Sum
+from keras_opt._kernels.parameter import Parameter
+from keras_opt._kernels.row_formula import RowFormula
+from keras_opt._kernels.slots import RowSlot, Slot, StoredSlot
+from keras_opt._kernels.update import (
+    NO_RULE,
+    Copies,
+    Formula,
+    Gradient,
+    GroupOptions,
+    MasterUse,
+    Passes,
+    StepInputs,
+    Update,
+)
+from keras_opt._types import Tensor, Variable
+
+# Odd sizes, and more than one block.
+_DENSE = {(2311,): "float32", (7, 5): "bfloat16"}
+_TABLE = (53, 38)
+_IDS = 150  # most rows are named more than once, and some never
+_FIRST_STEPS, _LATE_STEP = (1, 0, 2, 3), 1000  # 0 is a skipped step
+
+# A device may fuse and reorder the arithmetic, which can also tip a 16-bit rounding.
+_TOLERANCES = {"bfloat16": 2.0**-7}
+_TOLERANCE, _NEGLIGIBLE = 1e-4, 1e-5
+
+
+class WrongNumbers(RuntimeError):
+    """A path failed its check against keras.ops."""
+
+
+def check(passes: Passes, place: Place, formula: Formula) -> None:
+    with native.placed(place):
+        trials = _Trial(formula).run(passes, place), _Trial(formula).run(reference, place)
+        for state, expected_state in zip(*trials, strict=True):
+            for variable, expected in zip(state, expected_state, strict=True):
+                _compare(variable, expected)
+
+
+def _compare(variable: Variable, expected: Variable) -> None:
+    got, wanted = (np.array(tensors.fetch(v), "float64") for v in (variable, expected))
+    tolerance = _TOLERANCES.get(variable.dtype, _TOLERANCE)
+    if not np.allclose(got, wanted, tolerance, _NEGLIGIBLE, equal_nan=True):
+        error = np.abs(got - wanted).max()
+        raise WrongNumbers(f"'{variable.name}' is {error:.2g} away from keras.ops")
+
+
+class _Trial:
+    """Two dense variables and a table. The formula updates the kind that it is made for."""
+
+    def __init__(self, formula: Formula) -> None:
+        self.random = np.random.default_rng(0)
+        self.state: list[Variable] = []
+        self.norms = self._variable("norms", np.zeros((2, len(_DENSE) + 1)))
+        groups = [GroupOptions(rate_scale=0.5, decay=0.1, is_split=True)]
+        if isinstance(formula, RowFormula):
+            events = {t for period in formula.periods for t in (period - 1, period)}
+            self.steps = [*_FIRST_STEPS, *sorted({_LATE_STEP, *events})]
+            self.parameters = list(self._parameters({}, formula.slots))
+            self.update = Update(formula, self.parameters[-1:], groups=groups)
+        else:
+            self.steps = [*_FIRST_STEPS, _LATE_STEP]
+            slots = {f"slot_{k}": slot for k, slot in enumerate(formula.slots)}
+            self.parameters = list(self._parameters(slots, {}))
+            wrappers = [
+                self._copies(Blend, "copy"),
+                self._copies(Sum, "recent", "banked", "closed"),
+            ]
+            dense = self.parameters[:-1]
+            self.update = Update(
+                formula, dense, wrappers, groups, MasterUse.CHECKED, clip_value=1.5
+            )
+
+    def _variable(self, name: str, values: np.ndarray, dtype: str = "float32") -> Variable:
+        values = values.astype("int32" if dtype == "int" else "float32")
+        self.state.append(keras.Variable(values, dtype=dtype, name=name, trainable=False))
+        return self.state[-1]
+
+    def _parameters(
+        self, dense_slots: Mapping[str, Slot], table_slots: Mapping[str, Slot]
+    ) -> Iterator[Parameter]:
+        for i, (shape, dtype) in enumerate([*_DENSE.items(), (_TABLE, "float32")]):
+            weights = self._variable("weights", self.random.standard_normal(shape), dtype)
+            master = None if dtype == "float32" else self._variable("master", np.zeros(shape))
+            slots = table_slots if shape == _TABLE else dense_slots
+            yield Parameter(i, weights, master, [self._slot(*x, shape) for x in slots.items()])
+
+    def _slot(self, name: str, slot: Slot, shape: tuple[int, ...]) -> StoredSlot:
+        if isinstance(slot, RowSlot) and slot.is_count:  # some rows are about to reach a period
+            counts = self.random.choice(self.steps, shape[:1])
+            return StoredSlot(name, slot, self._variable(name, counts, "int"))
+        zeros = np.zeros(shape[:1] if isinstance(slot, RowSlot) else shape)
+        return StoredSlot(name, slot, self._variable(name, zeros))
+
+    def _copies(self, action: type[Action], *names: str) -> Copies:
+        copies = [tuple(self._variable(n, np.zeros(shape)) for n in names) for shape in _DENSE]
+        return Copies(action, copies)
+
+    def run(self, passes: Passes, place: Place) -> Iterator[list[Variable]]:
+        """Yields all weights and state after each step."""
+
+        def step(steps: Tensor, ids: Tensor, *values: Tensor) -> None:
+            gradients: list[Gradient] = [*values[:-1], Rows(ids, values[-1])]
+            tensors.write(self.norms, passes.measure(self.parameters, gradients, "float32"))
+            if self.update.formula is NO_RULE:
+                gradients = [None] * len(gradients)
+            t = steps[0]
+            weight = keras.ops.cast(t > 1, "float32") / 2
+            actions: list[Action] = [Blend(t == 1, weight, t == 2), Sum(t > 0, t == 2, t == 3)]
+            actions = actions[: len(self.update.wrappers)]
+            passes.update(self.update, StepInputs(gradients, steps, "float32", 0.1, 0.75, actions))
+
+        passes.prepare([self.update])
+        take_step, tensor = native.stepper(place, step, self.state), keras.ops.convert_to_tensor
+        shapes = {**_DENSE, (_IDS, _TABLE[1]): "float32"}
+        for t in self.steps:
+            take_step(
+                tensor([t] * len(self.parameters), "int32"),
+                tensor(self.random.integers(0, _TABLE[0], _IDS), "int32"),
+                *(tensor(self.random.standard_normal(s, "float32"), d) for s, d in shapes.items()),
+            )
+            yield self.state

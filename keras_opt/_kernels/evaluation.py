@@ -1,0 +1,100 @@
+"""Evaluates a trace on keras.ops. A Pallas kernel calls this too, on one block of a variable."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from keras_opt._backend import ops
+from keras_opt._kernels.scalars import as_tensor, dtype_of, is_known, real, select
+from keras_opt._kernels.step_values import StepValues
+from keras_opt._kernels.trace import Program, Trace
+from keras_opt._kernels.values import Op
+from keras_opt._types import Scalar, Tensor
+
+_LARGEST_EXPONENT = 709.0  # of a float64
+
+
+def evaluate(
+    trace: Trace, w: Tensor, g: Tensor, slots: Sequence[Tensor], h: StepValues
+) -> list[Tensor]:
+    """The new weights, then the new slots."""
+    numbers = _run(trace.numbers, [real(h.t, h.dtype), h.rate, h.decay, *trace.constants], h)
+    results = _run(trace.elements, [w, g, *slots, *numbers], h)
+    # A result that is one of the inputs needs memory of its own: a number has none, and on torch
+    # a weight or a slot is the variable itself, which is about to be overwritten.
+    return [
+        x if place >= trace.elements.input_count else ops.zeros_like(w) + x
+        for place, x in zip(trace.elements.outputs, results, strict=True)
+    ]
+
+
+def _run(program: Program, inputs: Sequence[Scalar], h: StepValues) -> list[Any]:
+    values: list[Any] = list(inputs)
+    last_reader = {x: i for i, (_, operands) in enumerate(program.instructions) for x in operands}
+    for i, (op, operands) in enumerate(program.instructions):
+        arguments = [values[x] for x in operands]
+        if op == Op.BIAS_CORRECTION:
+            values.append(h.bias_correction(arguments[0]))
+        elif op == Op.WHERE:
+            values.append(select(arguments[0], arguments[1], arguments[2], h.dtype))
+        else:
+            values.append(_FUNCTIONS[op](*arguments))
+        # In an eager step each of these is as large as the variable, so it is freed at once.
+        for x in operands:
+            if last_reader[x] == i and x not in program.outputs:
+                values[x] = None
+    return [values[x] for x in program.outputs]
+
+
+# Python's own numbers raise where a tensor gives inf or NaN. These give what the kernels give.
+
+
+def _divide(a: Scalar, b: Scalar) -> Scalar:
+    if is_known(b) and b == 0:
+        return a * math.copysign(math.inf, b)
+    return a / b
+
+
+def _sqrt(x: Scalar) -> Scalar:
+    if is_known(x):
+        return x**0.5 if x >= 0 else math.nan
+    return ops.sqrt(x)
+
+
+def _expm1(x: Scalar) -> Scalar:
+    if is_known(x):
+        return math.inf if x > _LARGEST_EXPONENT else math.expm1(x)
+    return ops.expm1(x)
+
+
+def _sign(x: Scalar) -> Scalar:
+    """Not the frameworks' own, since torch's turns a NaN into 0."""
+    return select(x > 0, 1.0, select(x < 0, -1.0, x))
+
+
+def _extreme(of_numbers: Callable[..., float], of_tensors: Callable[..., Tensor]) -> Any:
+    def extreme(a: Scalar, b: Scalar) -> Scalar:
+        if is_known(a) and is_known(b):
+            return math.nan if math.isnan(a) or math.isnan(b) else of_numbers(a, b)
+        like: Any = b if is_known(a) else a
+        return of_tensors(as_tensor(a, dtype_of(like), like), as_tensor(b, dtype_of(like), like))
+
+    return extreme
+
+
+_FUNCTIONS: dict[Op, Callable[..., Scalar]] = {
+    Op.ADD: operator.add,
+    Op.SUBTRACT: operator.sub,
+    Op.MULTIPLY: operator.mul,
+    Op.DIVIDE: _divide,
+    Op.SQRT: _sqrt,
+    Op.ABS: operator.abs,
+    Op.SIGN: _sign,
+    Op.EXPM1: _expm1,
+    Op.MAXIMUM: _extreme(max, ops.maximum),
+    Op.MINIMUM: _extreme(min, ops.minimum),
+    Op.LESS: operator.lt,
+    Op.LESS_EQUAL: operator.le,
+    Op.EQUAL: operator.eq,
+}

@@ -1,0 +1,135 @@
+"""Prints the element program of a trace as C++, compiles it once, and hands it to the core.
+
+Only the arithmetic is printed. The loop around it is in custom_ops/core/cpu_loop.h. The core finds
+a loop by its program, and interprets a program for which it has none.
+"""
+
+import ctypes
+import os
+import warnings
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from keras_opt._backend import compiler, loader
+from keras_opt._kernels.trace import Program, Trace
+from keras_opt._kernels.update import Update
+
+_SOURCE = """\
+#include "cpu_loop.h"
+
+namespace ko::cpu {{
+
+struct Formula {{
+  using T = {type};
+  static constexpr int kSlots = {slots}, kInputs = {inputs}, kValues = {values};
+  static constexpr unsigned kSmallSlots = {small_slots};
+
+  static KO_INLINE void run(T* x, T* results) {{
+{body}
+  }}
+}};
+
+KO_EXPORT void ko_loop(const Block<Formula::T>& block) {{ run_loop<Formula>(block); }}
+
+}}  // namespace ko::cpu
+"""
+
+
+class Loop(NamedTuple):
+    """All that the machine code depends on."""
+
+    program: Program
+    is_float64: bool = False
+    small_slots: int = 0  # bit k is set if slot k is stored in 16 or 8 bits
+
+
+_tried: set[Loop] = set()
+# Why some loops are interpreted, if any are.
+problem: str | None = None
+
+
+def needed_by(updates: Sequence[Update]) -> set[Loop]:
+    return {
+        Loop(
+            update.formula.elements,
+            parameter.dtype == "float64",
+            sum(slot.is_small << k for k, slot in enumerate(parameter.slots)),
+        )
+        for update in updates
+        if isinstance(update.formula, Trace) and update.formula.elements.instructions
+        for parameter in update.parameters
+    }
+
+
+def load(loops: set[Loop]) -> None:
+    """Takes each loop from the cache or compiles it. One that fails is left to the interpreter."""
+    if new := loops - _tried:
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            failures = [failure for failure in pool.map(_load, new) if failure]
+        _tried.update(new)
+        if failures:
+            _tell(failures[0])
+
+
+def _load(loop: Loop) -> compiler.BuildError | None:
+    library = compiler.loop_library(source(loop), loader.instruction_set())
+    try:
+        function = loader.load(library, lambda path: ctypes.CDLL(str(path)).ko_loop)
+    except compiler.BuildError as error:
+        return error
+    code = encoded(loop.program)
+    loader.core().ko_register_loop(
+        (ctypes.c_double * len(code))(*code), len(code), loop.is_float64, loop.small_slots, function
+    )
+    return None
+
+
+def _tell(failure: compiler.BuildError) -> None:
+    global problem
+    # A wheel is meant to work without a compiler. One that is there and fails is worth a warning.
+    if problem is None and not isinstance(failure, compiler.NoCompiler):
+        warnings.warn(
+            f"keras_opt cannot compile a rule's loop: {failure}. Its kernel interprets the rule "
+            "instead, which gives the same numbers somewhat more slowly.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    problem = str(failure)
+
+
+def status() -> str:
+    """How the core runs traces in this process."""
+    try:
+        compiler.compiler()
+    except compiler.NoCompiler as error:
+        return f"interpreted, unless the cache holds their loops ({error})"
+    return f"some are interpreted ({problem})" if problem else "compiled on first use"
+
+
+def source(loop: Loop) -> str:
+    """Holds only integers and the names of operations: no text and no number of a rule."""
+    program = loop.program
+    lines = [
+        f"x[{place}] = compute<Op::k{op.name.title().replace('_', '')}>("
+        + ", ".join(f"x[{operand}]" for operand in operands)
+        + ");"
+        for place, (op, operands) in enumerate(program.instructions, start=program.input_count)
+    ]
+    lines += [f"results[{k}] = x[{place}];" for k, place in enumerate(program.outputs)]
+    return _SOURCE.format(
+        type="double" if loop.is_float64 else "float",
+        slots=len(program.outputs) - 1,
+        inputs=program.input_count,
+        values=program.input_count + len(program.instructions),
+        small_slots=loop.small_slots,
+        body="\n".join(f"    {line}" for line in lines),
+    )
+
+
+def encoded(program: Program) -> list[float]:
+    """A program as the core reads it. Each instruction is padded to three operands."""
+    numbers: list[float] = [program.input_count, len(program.instructions)]
+    for op, operands in program.instructions:
+        numbers += (int(op), *operands, *operands[:1] * (3 - len(operands)))
+    return [*numbers, len(program.outputs), *program.outputs]

@@ -1,0 +1,67 @@
+"""What a dense update on keras.ops reads and writes: one variable, or several small ones."""
+
+import collections
+from collections.abc import Iterable, Sequence
+
+from keras_opt._backend import joining, tensors
+from keras_opt._kernels import formats
+from keras_opt._kernels.parameter import Parameter
+from keras_opt._kernels.scalars import is_known
+from keras_opt._kernels.update import Gradient, Update
+from keras_opt._types import Scalar, Tensor, Variable
+
+# Below this size an eager op costs more to call than its values cost to copy.
+_SMALL = 1 << 13
+
+
+class Memory:
+    """Whole variables. A Pallas kernel has a subclass for one block of each."""
+
+    def __init__(self, parameter: Parameter) -> None:
+        self._shape = parameter.shape
+
+    def read(self, variable: Variable) -> Tensor:
+        return tensors.read(variable)
+
+    def write(self, variable: Variable, value: Tensor) -> None:
+        tensors.write(variable, value)
+
+    def positions(self, like: Tensor) -> Tensor:
+        return formats.positions(self._shape, like)
+
+
+class JoinedMemory(Memory):
+    """Each variable of the first parameter stands for those of all, joined end to end."""
+
+    def __init__(self, update: Update, parameters: Sequence[Parameter]) -> None:
+        state = zip(*map(update.state_of, parameters), strict=True)
+        self._alike = {id(variables[0]): variables for variables in state}
+
+    def read(self, variable: Variable) -> Tensor:
+        return joining.read(self._alike[id(variable)])
+
+    def write(self, variable: Variable, value: Tensor) -> None:
+        joining.write(self._alike[id(variable)], value)
+
+
+def in_batches(
+    update: Update,
+    gradients: Sequence[Gradient],
+    steps: Sequence[Scalar],
+    factors: Sequence[Scalar],
+) -> Iterable[list[Parameter]]:
+    """The parameters, with those together that one evaluation of the trace can serve."""
+    if update.formula.is_row_wise or not (joining and steps and is_known(steps[0])):
+        return ([parameter] for parameter in update.parameters)
+    batches: dict[object, list[Parameter]] = collections.defaultdict(list)
+    for parameter in update.parameters:
+        i = parameter.index
+        can_join = (
+            0 < parameter.size < _SMALL
+            and joining.is_possible(parameter.variable)
+            and not update.depends_on_position(parameter)
+        )
+        storage = parameter.dtype, parameter.master is None, getattr(gradients[i], "dtype", None)
+        key = (storage, parameter.group, steps[i], factors[i]) if can_join else i
+        batches[key].append(parameter)
+    return batches.values()

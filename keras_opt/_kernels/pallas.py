@@ -1,0 +1,300 @@
+"""The update pass as two Pallas kernels, for dense variables and for rows.
+
+They hold no arithmetic. They load a block, trace the reference path's own functions on it, and
+store what changed. Triton wants sizes that are powers of two, so blocks are padded and masked.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeAlias
+
+from keras_opt._backend import ops, tensors
+from keras_opt._backend.common import Rows
+from keras_opt._kernels import formats, reference_rows
+from keras_opt._kernels.actions import Access, Action, is_busy
+from keras_opt._kernels.memory import Memory
+from keras_opt._kernels.parameter import Parameter
+from keras_opt._kernels.reference import conditioned, measure, stores_weights, update_dense
+from keras_opt._kernels.row_formula import RowFormula, RowState, Sweep
+from keras_opt._kernels.rows import merged
+from keras_opt._kernels.scalars import as_tensor, both, dtype_of, either
+from keras_opt._kernels.step_values import StepValues, bias_correction
+from keras_opt._kernels.update import Gradient, StepInputs, Update
+from keras_opt._types import Flag, Scalar, Tensor, Variable
+
+Launcher: TypeAlias = Any  # the JAX backend's `Pallas`
+Ref: TypeAlias = Tensor  # an array in the device's memory, inside a kernel
+
+_BLOCK = 1024  # values; a multiple of formats.INT8_BLOCK
+_WIDEST_ROW = 4096  # a row must fit one program's registers
+_MOST_INDICES = 2**31 - 2**23  # they are int32, and padding must not wrap around
+
+
+def beyond_reach(update: Update) -> str | None:
+    """Why these kernels cannot run `update`, if they cannot."""
+    is_row_wise = update.formula.is_row_wise
+    for parameter in update.parameters:
+        path = parameter.variable.path
+        if is_row_wise and parameter.width > _WIDEST_ROW:
+            return f"Pallas takes rows of up to {_WIDEST_ROW} values, not '{path}'"
+        if (parameter.rows if is_row_wise else parameter.size) > _MOST_INDICES:
+            return f"'{path}' is too large for Pallas's 32-bit indices"
+    return None
+
+
+@dataclasses.dataclass(frozen=True)
+class PallasPasses:
+    pallas: Launcher
+
+    def prepare(self, updates: Sequence[Update]) -> None:
+        """Pallas compiles its kernels along with the step."""
+
+    def measure(
+        self, parameters: Sequence[Parameter], gradients: Sequence[Gradient], dtype: str
+    ) -> Tensor:
+        # No kernel: XLA fuses these sums into one read of each gradient.
+        return measure(parameters, [self.pallas.padded(g) for g in gradients], dtype)
+
+    def update(self, update: Update, inputs: StepInputs) -> None:
+        def operand(x: Scalar) -> Tensor:
+            return ops.cast(as_tensor(x, inputs.dtype, inputs.steps), inputs.dtype)
+
+        # Operands even where they are known, so that no step compiles a kernel of its own.
+        scalars = [inputs.rate, *(x for action in inputs.actions for x in action.controls)]
+        factors = ops.reshape(operand(inputs.factors), (-1,))
+        shared = [inputs.steps, factors, ops.stack([operand(x) for x in scalars])]
+        kernel = _RowKernel if update.formula.is_row_wise else _DenseKernel
+        for parameter in update.parameters:
+            if parameter.size:
+                gradient = inputs.gradients[parameter.index]
+                kernel(self.pallas, update, parameter, gradient, shared).run()
+
+
+@dataclasses.dataclass
+class _Step:
+    """A step's scalars for one variable, inside a kernel."""
+
+    h: StepValues
+    condition: Callable[[Tensor], Tensor]
+    actions: list[Action]
+
+
+class _Kernel:
+    def __init__(
+        self,
+        pallas: Launcher,
+        update: Update,
+        parameter: Parameter,
+        gradient: Gradient,
+        shared: list[Tensor],
+    ) -> None:
+        self.pallas, self.update, self.parameter = pallas, update, parameter
+        self.gradient, self.shared = gradient, shared
+        self.group = update.groups[parameter.group]
+
+    def launch(
+        self,
+        variant: Hashable,
+        blocks: int,
+        body: Callable[[_Step, Sequence[Ref], Sequence[Ref]], None],
+        inputs: list[Tensor],
+        state: Sequence[tuple[Variable, tuple[int, ...]]],
+    ) -> None:
+        """`state` pairs each variable with the shape in which the kernel sees it."""
+        update, parameter = self.update, self.parameter
+        key = (
+            (variant, update.formula, *(wrapper.action for wrapper in update.wrappers)),
+            (update.rounds_stochastically, update.masters, update.clip_value, self.group),
+            (parameter.master is None, parameter.width),
+        )
+        scalars = [tensors.constant([parameter.index], "int32", self.shared[0]), *self.shared]
+
+        def whole_body(refs: Sequence[Ref], state_refs: Sequence[Ref]) -> None:
+            body(self._step(*refs[: len(scalars)]), refs[len(scalars) :], state_refs)
+
+        values = [ops.reshape(tensors.read(variable), shape) for variable, shape in state]
+        results = self.pallas.launch(key, blocks, whole_body, [*scalars, *inputs], values)
+        for (variable, _), result in zip(state, results, strict=True):
+            tensors.write(variable, ops.reshape(result, tuple(variable.shape)))
+
+    def _step(self, index: Ref, steps: Ref, factors: Ref, scalars: Ref) -> _Step:
+        dtype, group, i = self.parameter.wide_dtype, self.group, index[0]
+        numbers = (scalars[k] for k in range(scalars.shape[0]))
+        t, rate = steps[i], ops.cast(next(numbers), dtype) * group.rate_scale
+        correction = functools.partial(bias_correction, t, dtype)
+        width = self.parameter.width
+        h = StepValues(t, rate, group.decay, group.is_split, dtype, i, width, correction)
+        factor = factors[i if factors.shape[0] > 1 else 0]
+        actions = [
+            wrapper.action.from_controls(next(numbers), next(numbers), next(numbers))
+            for wrapper in self.update.wrappers
+        ]
+        return _Step(h, functools.partial(conditioned, self.update, factor, dtype), actions)
+
+
+class _DenseKernel(_Kernel):
+    def run(self) -> None:
+        update, parameter = self.update, self.parameter
+        self.has_gradient = self.gradient is not None
+        if not (self.has_gradient or update.wrappers or parameter.master is not None):
+            return
+        slots = parameter.slot_variables if self.has_gradient else ()
+        self.variables = [*parameter.weights, *slots, *update.copies_of(parameter)]
+        self.blocks = -(-parameter.size // _BLOCK)
+        inputs = [ops.reshape(self.gradient, (-1,))] if self.has_gradient else []
+        state = [(variable, (math.prod(variable.shape),)) for variable in self.variables]
+        self.launch("dense", self.blocks, self._body, inputs, state)
+
+    def _body(self, step: _Step, inputs: Sequence[Ref], state: Sequence[Ref]) -> None:
+        update, parameter, has_step = self.update, self.parameter, step.h.t > 0
+        stores = stores_weights(parameter, self.has_gradient, has_step, step.actions)
+        accesses = {id(weights): Access(True, stores) for weights in parameter.weights}
+        accesses |= {id(slot): Access(has_step, has_step) for slot in parameter.slot_variables}
+        of_copies = (access for action in step.actions for access in action.accesses)
+        accesses.update(zip(map(id, update.copies_of(parameter)), of_copies, strict=True))
+        refs = {id(variable): ref for variable, ref in zip(self.variables, state, strict=True)}
+
+        def visit(number: Tensor) -> None:
+            block = _Block(self.pallas, number, refs, accesses)
+            g = block.load(inputs[0], has_step) if inputs else None
+            update_dense(
+                update, step.actions, parameter, block, g, step.condition, has_step, step.h
+            )
+            self.pallas.store(block.stores)
+
+        self.pallas.for_each_block(self.blocks, either(stores, is_busy(step.actions)), visit)
+
+
+class _Block(Memory):
+    """One block of each variable. What a step does not access is masked out."""
+
+    def __init__(
+        self, pallas: Launcher, number: Tensor, refs: dict[int, Ref], accesses: dict[int, Access]
+    ) -> None:
+        self._pallas, self._number, self._refs, self._accesses = pallas, number, refs, accesses
+        self._loaded: dict[int, Tensor] = {}
+        self.stores: list[tuple[Ref, tuple[Tensor], Tensor, Tensor]] = []
+
+    def _part(self, ref: Ref, is_used: Flag) -> tuple[Ref, tuple[Tensor], Tensor]:
+        # int16 holds the top levels of 8-bit moments, one for each of their own blocks.
+        count = _BLOCK // formats.INT8_BLOCK if dtype_of(ref) == "int16" else _BLOCK
+        index = self._number * count + tensors.arange(count, self._number)
+        return ref, (index,), (index < ref.shape[0]) & is_used
+
+    def load(self, ref: Ref, is_used: Flag) -> Tensor:
+        return self._pallas.load(*self._part(ref, is_used))
+
+    def read(self, variable: Variable) -> Tensor:
+        key = id(variable)
+        if key not in self._loaded:
+            self._loaded[key] = self.load(self._refs[key], self._accesses[key].reads)
+        return self._loaded[key]
+
+    def write(self, variable: Variable, value: Tensor) -> None:
+        key = id(variable)
+        self.stores.append((*self._part(self._refs[key], self._accesses[key].writes), value))
+
+    def positions(self, like: Tensor) -> Tensor:
+        return self._number * _BLOCK + tensors.arange(_BLOCK, like)
+
+
+class _RowKernel(_Kernel):
+    """A tile is some rows, padded in width. It holds the rows named by ids, or consecutive ones."""
+
+    def run(self) -> None:
+        parameter, gradient = self.parameter, self.pallas.padded(self.gradient)
+        if gradient is None:
+            return
+        assert isinstance(self.update.formula, RowFormula)
+        self.formula = self.update.formula
+        self.columns = 1 << (parameter.width - 1).bit_length()
+        self.height = max(_BLOCK // self.columns, 1)
+        self._sweep("before", self.formula.before)
+        if not isinstance(gradient, Rows):
+            values = ops.reshape(gradient, (parameter.rows, parameter.width))
+            self._launch("all rows", parameter.rows, self._update_rows, [values])
+        elif count := gradient.ids.shape[0]:
+            ids, values, *_ = merged(gradient, parameter)
+            self._launch("some rows", count, self._update_rows, [values, ops.cast(ids, "int32")])
+        self._sweep("after", self.formula.after)
+
+    def _launch(self, variant: str, rows: int, body: Any, inputs: list[Tensor]) -> None:
+        parameter, self.blocks = self.parameter, -(-rows // self.height)
+        shapes = [(parameter.rows, width) for width in reference_rows.widths(parameter)]
+        state = list(zip([parameter.variable, *parameter.slot_variables], shapes, strict=True))
+        self.launch(variant, self.blocks, body, inputs, state)
+
+    def _rows_of(self, block: Tensor) -> Tensor:
+        return block * self.height + tensors.arange(self.height, block)[:, None]
+
+    def _part(
+        self, ref: Ref, rows: Tensor, is_used: Flag, start: int = 0, width: int | None = None
+    ) -> tuple[Ref, tuple[Tensor, Tensor], Tensor]:
+        columns = tensors.arange(1 if ref.shape[1] == 1 else self.columns, rows)[None, :]
+        is_inside = (rows < ref.shape[0]) & (columns < (width or ref.shape[1]))
+        return ref, (rows, columns + start), is_inside & is_used
+
+    def _update_rows(self, step: _Step, inputs: Sequence[Ref], state: Sequence[Ref]) -> None:
+        def visit(block: Tensor) -> None:
+            rows = self._rows_of(block)
+            raw = self.pallas.load(*self._part(inputs[0], rows, True))
+            if len(inputs) == 1:
+                is_touched = ops.max(ops.cast(raw != 0, "int32"), axis=1, keepdims=True) > 0
+            else:
+                is_touched = rows < inputs[1].shape[0]
+                rows = self.pallas.load(inputs[1], (rows,), is_touched)
+            g = step.condition(raw)
+            parts = [self._part(ref, rows, is_touched) for ref in state]
+            self._change(
+                parts,
+                formats.WEIGHTS_STREAM,
+                step,
+                lambda w, s: self.formula.update(w, g, s, step.h),
+            )
+
+        self.pallas.for_each_block(self.blocks, step.h.t > 0, visit)
+
+    def _sweep(self, variant: str, sweep: Sweep | None) -> None:
+        if sweep is None or (sweep.is_on_halves and not self.group.is_split):
+            return
+
+        def body(step: _Step, inputs: Sequence[Ref], state: Sequence[Ref]) -> None:
+            def change(w: Tensor, rest: RowState) -> tuple[Tensor, RowState]:
+                if not sweep.is_on_halves:
+                    return sweep.apply(w, rest, step.h)
+                return sweep.apply(w, (ops.cast(rest[0], self.parameter.wide_dtype),), step.h)[
+                    0
+                ], rest
+
+            def visit(block: Tensor) -> None:
+                rows, half = self._rows_of(block), self.parameter.width // 2
+                if sweep.is_on_halves:
+                    parts = [self._part(state[0], rows, True, start, half) for start in (half, 0)]
+                else:
+                    parts = [self._part(ref, rows, True) for ref in state]
+                self._change(parts, formats.SWEEP_STREAM, step, change)
+
+            self.pallas.for_each_block(self.blocks, both(step.h.t > 0, sweep.is_due(step.h)), visit)
+
+        self._launch(variant, self.parameter.rows, body, [])
+
+    def _change(
+        self, parts: list[Any], stream: int, step: _Step, change: reference_rows.Change
+    ) -> None:
+        parameter, (rows, columns) = self.parameter, parts[0][1]
+        old = [self.pallas.load(*part) for part in parts]
+        new = reference_rows.changed(
+            self.update,
+            parameter,
+            step.h,
+            old,
+            lambda: rows * parameter.width + columns,
+            stream,
+            change,
+        )
+        changes = zip(parts, old, new, strict=True)
+        self.pallas.store(
+            [(*part, after) for part, before, after in changes if after is not before]
+        )

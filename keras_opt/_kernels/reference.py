@@ -1,0 +1,205 @@
+"""The two passes on keras.ops: the fallback, and the judge of the other paths."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+
+from keras_opt._backend import joining, ops, tensors
+from keras_opt._backend.common import Rows
+from keras_opt._kernels import formats, reference_rows
+from keras_opt._kernels.actions import Action, is_busy
+from keras_opt._kernels.evaluation import evaluate
+from keras_opt._kernels.memory import JoinedMemory, Memory, in_batches
+from keras_opt._kernels.parameter import Parameter
+from keras_opt._kernels.rows import merged
+from keras_opt._kernels.scalars import (
+    always,
+    any_of,
+    both,
+    entries,
+    is_known,
+    never,
+    real,
+    select,
+)
+from keras_opt._kernels.step_values import BiasCorrections, StepValues
+from keras_opt._kernels.trace import Trace
+from keras_opt._kernels.update import SHRINK, Gradient, MasterUse, StepInputs, Update
+from keras_opt._types import Flag, Scalar, Tensor
+
+
+def prepare(updates: Sequence[Update]) -> None:
+    """keras.ops needs nothing ahead of a step."""
+
+
+def measure(parameters: Sequence[Parameter], gradients: Sequence[Gradient], dtype: str) -> Tensor:
+    given = next(gradient for gradient in gradients if gradient is not None)
+    zero = tensors.constant(0.0, dtype, given.values if isinstance(given, Rows) else given)
+    squares, shrunk = [zero] * len(parameters), [zero] * len(parameters)
+    for parameter, gradient in zip(parameters, gradients, strict=True):
+        if gradient is not None:
+            g = merged(gradient, parameter).values if isinstance(gradient, Rows) else gradient
+            g = ops.cast(g, dtype)
+            squares[parameter.index] = ops.sum_of_squares(g)
+            shrunk[parameter.index] = ops.sum_of_squares(g * SHRINK)
+    return ops.stack([ops.stack(squares), ops.stack(shrunk)])
+
+
+def update(update: Update, inputs: StepInputs) -> None:
+    parameters = update.parameters
+    if update.masters == MasterUse.NONE and all(g is None for g in inputs.gradients):
+        # Only wrappers can act. Their copies may be tables, which a `where` would sweep every step.
+        written = [copy for parameter in parameters for copy in update.copies_of(parameter)]
+        if not all(never(action.write_back) for action in inputs.actions):
+            written += [parameter.variable for parameter in parameters]
+        tensors.when(is_busy(inputs.actions), written, lambda: _update(update, inputs))
+    elif (
+        tensors.BRANCHES_ON_DEVICE
+        and inputs.is_update is not None
+        and not update.formula.is_row_wise
+    ):
+        # With a `where` on each result instead, XLA copies the moments before it updates them.
+        written = [variable for parameter in parameters for variable in update.state_of(parameter)]
+        certain = dataclasses.replace(inputs, is_update=True)
+        tensors.when(inputs.is_update, written, lambda: _update(update, certain))
+    else:
+        _update(update, inputs)
+
+
+def _update(update: Update, inputs: StepInputs) -> None:
+    steps, corrections = entries(inputs.steps), BiasCorrections(inputs.steps)
+    factors = _for_each_variable(inputs.factors, len(steps))
+    rate = tensors.known(inputs.rate)
+    rates = {
+        dtype: [real(rate, dtype) * group.rate_scale for group in update.groups]
+        for dtype in {parameter.wide_dtype for parameter in update.parameters}
+    }
+    is_certain = inputs.is_update is not None and always(inputs.is_update)
+    for batch in in_batches(update, inputs.gradients, steps, factors):
+        parameter = batch[0]
+        i, dtype, group = parameter.index, parameter.wide_dtype, update.groups[parameter.group]
+        h = StepValues(
+            steps[i],
+            rates[dtype][parameter.group],
+            group.decay,
+            group.is_split,
+            dtype,
+            i,
+            parameter.width,
+            functools.partial(corrections.of, i, dtype),
+        )
+        gradient = inputs.gradients[i]
+        has_step = gradient is not None if is_certain else h.t > 0
+        condition = functools.partial(conditioned, update, factors[i], dtype)
+        if not isinstance(update.formula, Trace):
+            reference_rows.update_table(update, parameter, gradient, condition, has_step, h)
+            continue
+        assert not isinstance(gradient, Rows)
+        memory = Memory(parameter)
+        if len(batch) > 1:
+            memory = JoinedMemory(update, batch)
+            if gradient is not None:
+                gradient = joining.joined([inputs.gradients[each.index] for each in batch])
+        update_dense(update, inputs.actions, parameter, memory, gradient, condition, has_step, h)
+
+
+def _for_each_variable(values: Scalar, count: int) -> list[Scalar]:
+    if is_known(values) or len(values.shape) == 0:
+        return [tensors.known(values)] * count
+    return entries(values)
+
+
+def conditioned(update: Update, factor: Scalar, dtype: str, g: Tensor) -> Tensor:
+    """The gradient as the rule sees it: widened, unscaled and clipped."""
+    g = ops.cast(g, dtype)
+    if not (is_known(factor) and factor == 1):
+        g = g * real(factor, dtype)
+    if not (limit := update.clip_value):
+        return g
+    # Two constants, since Pallas cannot lower the negation of one.
+    return ops.clip(g, tensors.constant(-limit, dtype, g), tensors.constant(limit, dtype, g))
+
+
+def update_dense(
+    update: Update,
+    actions: Sequence[Action],
+    parameter: Parameter,
+    memory: Memory,
+    gradient: Tensor | None,
+    condition: Callable[[Tensor], Tensor],
+    has_step: Flag,
+    h: StepValues,
+) -> None:
+    """The rule and then the wrappers, on what `memory` holds of one variable."""
+    runs_rule = both(gradient is not None, has_step)
+    stores = stores_weights(parameter, gradient is not None, has_step, actions)
+    if never(stores) and not actions:
+        return
+
+    stored = memory.read(parameter.variable)
+    master = None if parameter.master is None else memory.read(parameter.master)
+    if master is None:
+        old_w = ops.cast(stored, parameter.wide_dtype)
+    elif update.masters == MasterUse.TRUSTED:
+        old_w = master
+    else:
+        old_w = formats.checked_master(master, stored)
+
+    w = old_w
+    if gradient is not None and not never(runs_rule):
+        moved = _run_rule(update, parameter, memory, w, condition(gradient), runs_rule, h)
+        w = select(runs_rule, moved, w)
+
+    for wrapper, action in zip(update.wrappers, actions, strict=True):
+        variables = wrapper.by_index[parameter.index]
+        old_copies = [memory.read(variable) for variable in variables]
+        w, new_copies = action.apply(w, old_w, old_copies, parameter.wide_dtype)
+        for variable, old, new in zip(variables, old_copies, new_copies, strict=True):
+            if new is not old:
+                memory.write(variable, new)
+
+    if never(stores):
+        return
+    rounded = ops.cast(w, parameter.dtype)
+    if parameter.master is not None and master is not None:
+        memory.write(parameter.master, select(stores, w, master))
+        rounded = select(stores, rounded, stored)
+    elif update.rounds_weights_stochastically(parameter) and not never(runs_rule):
+        noise = formats.noise(h.index, h.t, formats.WEIGHTS_STREAM, memory.positions(w))
+        rounded = select(runs_rule, formats.narrowed(w, parameter.dtype, noise), rounded)
+    memory.write(parameter.variable, rounded)
+
+
+def stores_weights(
+    parameter: Parameter, has_gradient: bool, has_step: Flag, actions: Sequence[Action]
+) -> Flag:
+    """Whether a dense update writes the variable and its master."""
+    by_step = both(has_gradient or parameter.master is not None, has_step)
+    return any_of([by_step, *(action.write_back for action in actions)])
+
+
+def _run_rule(
+    update: Update,
+    parameter: Parameter,
+    memory: Memory,
+    w: Tensor,
+    g: Tensor,
+    runs_rule: Flag,
+    h: StepValues,
+) -> Tensor:
+    """Stores the new slots where `runs_rule` is set, and returns the new weights."""
+    assert isinstance(update.formula, Trace)
+    stored = [[memory.read(variable) for variable in slot.variables] for slot in parameter.slots]
+    old_slots = [
+        formats.decode_slot(slot, values, h.dtype)
+        for slot, values in zip(parameter.slots, stored, strict=True)
+    ]
+    w, *new_slots = evaluate(update.formula, w, g, old_slots, h)
+    for k, (slot, value) in enumerate(zip(parameter.slots, new_slots, strict=True)):
+        encoded: Sequence[Tensor] = (value,)
+        if slot.is_small:
+            noise = formats.moment_noise(h.index, h.t, k, memory.positions(value))
+            encoded = formats.encode_small_slot(slot, value, noise)
+        for variable, old, new in zip(slot.variables, stored[k], encoded, strict=True):
+            memory.write(variable, select(runs_rule, new, old))
+    return w

@@ -1,0 +1,48 @@
+"""Sums the rows of a sparse gradient by id, on keras.ops."""
+
+from keras_opt._backend import ops, shards
+from keras_opt._backend.common import Rows
+from keras_opt._kernels.parameter import Parameter
+from keras_opt._kernels.scalars import select
+from keras_opt._types import Tensor
+
+
+def _inside(ids: Tensor, parameter: Parameter) -> Tensor:
+    """All ids that are dropped become the one just past the table."""
+    return select((ids >= 0) & (ids < parameter.rows), ids, parameter.rows)
+
+
+def _sum_by_row(ids: Tensor, values: Tensor, parameter: Parameter) -> Tensor:
+    if shards.split_axes(parameter.variable):
+        return shards.sum_rows(parameter.variable, _inside(ids, parameter), values)
+    return ops.segment_sum(values, _inside(ids, parameter), parameter.rows + 1)[:-1]
+
+
+def densified(rows: Rows, parameter: Parameter) -> Tensor:
+    return _sum_by_row(rows.ids, ops.cast(rows.per_id(ops), parameter.wide_dtype), parameter)
+
+
+def merged(rows: Rows, parameter: Parameter) -> Rows:
+    """Distinct ids with their sums as a matrix. Zeros past the table keep the shape fixed."""
+    ids = _inside(rows.ids, parameter)
+    values = ops.cast(ops.reshape(rows.values, (-1, parameter.width)), parameter.wide_dtype)
+    if ids.shape[0] == 0:
+        return Rows(ids, values)
+    order = ops.argsort(ids)
+    ids, values = ops.take(ids, order, axis=0), ops.take(values, order // rows.bag, axis=0)
+    is_first = ids != ops.concatenate([ids[:1] - 1, ids])[:-1]
+    segments, count = ops.cumsum(ops.cast(is_first, "int32")) - 1, ops.shape(ids)[0]
+    ids = (
+        ops.segment_sum(select(is_first, ids - parameter.rows, 0), segments, count) + parameter.rows
+    )
+    sums = ops.segment_sum(values, segments, count)
+    return Rows(ids, select((ids < parameter.rows)[:, None], sums, 0.0))
+
+
+def touched_rows(gradient: Tensor | Rows, parameter: Parameter) -> Tensor:
+    """A positive number for each row that the gradient touches, else 0."""
+    if isinstance(gradient, Rows):
+        ones = ops.cast(gradient.ids == gradient.ids, "float32")
+        return _sum_by_row(gradient.ids, ones, parameter)
+    rows = ops.reshape(gradient, (parameter.rows, parameter.width))
+    return ops.cast(ops.any(rows != 0, axis=1), "float32")

@@ -1,0 +1,96 @@
+"""Arithmetic for deciding a step, on values that may be Python's or on the device.
+
+Where reading a value is free, as in an eager step on a CPU, counts and flags are Python numbers and
+deciding costs next to nothing. Elsewhere the same code builds tensors and never waits for one.
+A value is *known* if it is a Python number.
+"""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import keras
+
+from keras_opt._backend import ops, tensors
+from keras_opt._types import Flag, Scalar, Tensor, Variable
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeIs
+
+_PYTHON_DTYPES = {bool: "bool", int: "int32", float: "float32"}
+
+
+def is_known(value: Scalar) -> "TypeIs[float]":
+    return isinstance(value, bool | int | float)
+
+
+def always(flag: Flag) -> bool:
+    """Whether `flag` is known to be set. Of a tensor, Python cannot tell."""
+    return flag is True
+
+
+def never(flag: Flag) -> bool:
+    """Whether `flag` is known to be clear."""
+    return flag is False
+
+
+def dtype_of(tensor: Tensor | Variable) -> str:
+    return keras.backend.standardize_dtype(tensor.dtype)
+
+
+def value_of(variable: Variable) -> Scalar:
+    return tensors.known(tensors.read(variable))
+
+
+def entries(vector: Tensor) -> list[Scalar]:
+    values = tensors.known(vector)
+    return values if isinstance(values, list) else list(ops.unstack(values))
+
+
+def real(value: Scalar, dtype: str = "float32") -> Scalar:
+    return float(value) if is_known(value) else ops.cast(value, dtype)
+
+
+def as_tensor(value: Scalar, dtype: str, like: Tensor) -> Tensor:
+    """A known value gets `dtype` and the device of `like`. A tensor stays as it is."""
+    return tensors.constant(value, dtype, like) if is_known(value) else value
+
+
+def both(a: Flag, b: Flag) -> Flag:
+    if isinstance(a, bool):
+        return b if a else False
+    return both(b, a) if isinstance(b, bool) else a & b
+
+
+def either(a: Flag, b: Flag) -> Flag:
+    if isinstance(a, bool):
+        return True if a else b
+    return either(b, a) if isinstance(b, bool) else a | b
+
+
+def all_of(flags: Iterable[Flag]) -> Flag:
+    result: Flag = True
+    for flag in flags:
+        result = both(result, flag)
+    return result
+
+
+def any_of(flags: Iterable[Flag]) -> Flag:
+    result: Flag = False
+    for flag in flags:
+        result = either(result, flag)
+    return result
+
+
+def negated(flag: Flag) -> Flag:
+    return not flag if isinstance(flag, bool) else ~flag
+
+
+def select(flag: Flag, yes: Scalar, no: Scalar, dtype: str | None = None) -> Any:
+    """`yes` where `flag` is set, else `no`. `dtype` is for the case that both are known."""
+    if isinstance(flag, bool):
+        return yes if flag else no
+    if yes is no and not is_known(yes):
+        return yes
+    typed = [choice for choice in (yes, no) if not is_known(choice)]
+    dtype = dtype_of(typed[0]) if typed else dtype or _PYTHON_DTYPES[type(yes)]
+    return ops.where(flag, as_tensor(yes, dtype, flag), as_tensor(no, dtype, flag))

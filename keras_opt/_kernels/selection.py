@@ -1,0 +1,186 @@
+"""Chooses for each device between the fused paths and keras.ops, and remembers why."""
+
+import contextlib
+import dataclasses
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from keras_opt import _checks
+from keras_opt._backend import compiler, loader, native
+from keras_opt._backend.common import Obstacle, Path, Place
+from keras_opt._kernels import check, pallas, reference, sharded
+from keras_opt._kernels.native import NativePasses, has_cuda_kernel
+from keras_opt._kernels.update import NO_RULE, Formula, Passes, Update
+from keras_opt._types import Variable
+
+_SILENCE = "KERAS_OPT_KERNELS=reference selects keras.ops without this message."
+NO_CUDA_KERNEL = "of the dense rules, only FusedAdam has a CUDA kernel"
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    path: Path | None  # None is keras.ops
+    reasons: Sequence[str] = ()  # why the paths before it were passed over
+    is_alarming: bool = False  # worth a warning, or an error under `fused`
+
+
+class Selector:
+    def __init__(self) -> None:
+        setting = os.environ.get("KERAS_OPT_KERNELS") or "auto"
+        self.mode = _checks.choice("KERAS_OPT_KERNELS", setting, ("auto", "fused", "reference"))
+        self.problem: str | None = None  # why nothing is loaded
+        self.obstacles_met: list[str] = []
+        self.is_switched_off = False
+        self._told: set[str] = set()
+        self._passed: set[tuple[Place, str, object]] = set()
+        self._failed: dict[tuple[Place, str], Choice] = {}
+        self._this_thread = threading.local()
+        if self.mode == "reference":
+            self.problem = "KERAS_OPT_KERNELS=reference"
+            return
+        try:
+            loader.core()
+            loader.load(native.library(), native.open_library)
+        except (compiler.BuildError, OSError) as error:
+            self.problem = str(error)
+            self.tell(Choice(None, [self.problem], is_alarming=True))
+
+    def choose(
+        self,
+        variables: Sequence[Variable],
+        updates: Sequence[Update] = (),
+        checks_formulas: bool = True,
+    ) -> Choice:
+        """The first path that can run `updates` on `variables`, here and in the present trace."""
+        if self.problem:
+            return Choice(None, [self.problem])
+        if forced := getattr(self._this_thread, "choice", None):
+            return forced
+        place = native.survey(variables)
+        if isinstance(place, Obstacle):
+            return Choice(None, [place.reason], not place.is_documented)
+        formulas = [update.formula for update in updates if checks_formulas]
+        passed_over: list[Choice] = []
+        for path in native.paths(place):
+            if limit := _limit_of(path, updates):
+                passed_over.append(Choice(None, [limit]))
+            elif failure := self._failure(path, place, formulas):
+                passed_over.append(failure)
+            else:
+                reasons = [choice.reasons[0] for choice in passed_over]
+                return Choice(path, reasons, any(choice.is_alarming for choice in passed_over))
+        return Choice(None, [choice.reasons[0] for choice in passed_over], is_alarming=True)
+
+    def passes(self, path: Path | None, is_sharded: bool = False) -> Passes:
+        """The code that runs a step on `path`."""
+        if path is None:
+            return reference
+        if path.pallas:
+            return pallas.PallasPasses(path.pallas)
+        core = NativePasses(path.on_cuda)
+        return sharded.ShardedPasses(core, self._note_obstacle) if is_sharded else core
+
+    def _failure(self, path: Path, place: Place, formulas: Sequence[Formula]) -> Choice | None:
+        """Opens and checks `path` as far as this process has not. One failure rules it out."""
+        key = place, path.name
+        if key not in self._failed and (path.open or path.needs_check):
+            untried = {
+                formula.structure: formula
+                for formula in (NO_RULE, *formulas)
+                if (*key, formula.structure) not in self._passed
+            }
+            try:
+                if untried:
+                    _outside_any_trace(lambda: self._try(path, place, list(untried.values())))
+            except Exception as error:  # each framework has its own kinds
+                self._failed[key] = _explained(path, error)
+        return self._failed.get(key)
+
+    def _try(self, path: Path, place: Place, formulas: Sequence[Formula]) -> None:
+        if path.open:
+            path.open()
+        for formula in formulas:
+            if path.needs_check:
+                check.check(self.passes(path), place, formula)
+            self._passed.add((place, path.name, formula.structure))
+
+    @contextlib.contextmanager
+    def using(self, path: Path | None) -> Iterator[None]:
+        """Optimizers that this thread builds in this context take `path`, unchecked."""
+        before = getattr(self._this_thread, "choice", None)
+        self._this_thread.choice = Choice(path)
+        try:
+            yield
+        finally:
+            self._this_thread.choice = before
+
+    @contextlib.contextmanager
+    def switched_off(self) -> Iterator[None]:
+        """Steps in this context run on keras.ops, so that one process can compare the two."""
+        before, self.is_switched_off = self.is_switched_off, True
+        try:
+            yield
+        finally:
+            self.is_switched_off = before
+
+    def _note_obstacle(self, reason: str) -> None:
+        if reason not in self.obstacles_met:
+            self.obstacles_met.append(reason)
+
+    def tell(self, choice: Choice) -> None:
+        """Notes why a choice is not the first, and warns of it once."""
+        reason = "; ".join(choice.reasons)
+        if reason and not choice.path:
+            self._note_obstacle(reason)
+        if not choice.is_alarming or reason in self._told:
+            return
+        instead = f"its {choice.path.name}" if choice.path else "keras.ops"
+        if self.mode == "fused":
+            raise RuntimeError(
+                f"KERAS_OPT_KERNELS=fused, but keras_opt cannot use its native kernels: {reason}. "
+                f"With KERAS_OPT_KERNELS=auto it runs on {instead} instead."
+            )
+        self._told.add(reason)
+        if not choice.path:
+            instead += ", which gives the same numbers more slowly"
+        warnings.warn(
+            f"keras_opt cannot use its native kernels: {reason}. It runs on {instead}. {_SILENCE}",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+
+
+def _limit_of(path: Path, updates: Sequence[Update]) -> str | None:
+    """Why `path` is not made for `updates`, if it is not."""
+    if path.on_cuda and not all(has_cuda_kernel(update.formula) for update in updates):
+        return NO_CUDA_KERNEL
+    if not path.pallas:
+        return None
+    if any(sharded.is_split(parameter) for update in updates for parameter in update.parameters):
+        return "Pallas takes no variable that is split over devices"
+    return next(filter(None, map(pallas.beyond_reach, updates)), None)
+
+
+def _outside_any_trace(action: Callable[[], None]) -> None:
+    """Traces, strategies, streams and Keras's scopes all belong to a thread: a new one has none."""
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(action).result()
+
+
+def _explained(path: Path, error: Exception) -> Choice:
+    if isinstance(error, compiler.BuildError):
+        return Choice(None, [str(error)])
+    first_line = str(error).strip().partition("\n")[0][:300]
+    is_wrong = isinstance(error, check.WrongNumbers)
+    fault = "gives wrong numbers" if is_wrong else "does not run"
+    reason = (
+        f"its {path.name} {fault} here ({first_line}). Upgrade the framework and the driver, "
+        f"delete {compiler.cache_folder()}, and report this if it stays"
+    )
+    return Choice(None, [reason], is_alarming=is_wrong)
+
+
+selector = Selector()

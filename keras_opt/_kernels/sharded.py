@@ -1,0 +1,80 @@
+"""The two passes on the C++ core, where some variables are split over devices."""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Sequence
+
+from keras_opt._backend import shards
+from keras_opt._backend.common import SPLIT_AND_DITHERED, SPLIT_WITHIN_ROWS, Rows
+from keras_opt._kernels import loops, reference
+from keras_opt._kernels.native import NativePasses
+from keras_opt._kernels.parameter import Parameter
+from keras_opt._kernels.update import Gradient, StepInputs, Update
+from keras_opt._types import Tensor
+
+
+@dataclasses.dataclass(frozen=True)
+class ShardedPasses:
+    native: NativePasses
+    note_obstacle: Callable[[str], None]  # is told why a variable was left to keras.ops
+
+    def prepare(self, updates: Sequence[Update]) -> None:
+        if not self.native.on_cuda:
+            loops.load(loops.needed_by(updates))
+
+    def measure(
+        self, parameters: Sequence[Parameter], gradients: Sequence[Gradient], dtype: str
+    ) -> Tensor:
+        def measure_shard(parameter: Parameter, shard: Tensor) -> Tensor:
+            return self.native.measure(parameters, _alone(parameter, shard, len(parameters)), dtype)
+
+        whole, sums = list(gradients), []
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            # Every device has all of a sparse gradient.
+            if gradient is not None and not isinstance(gradient, Rows) and is_split(parameter):
+                of_shard = functools.partial(measure_shard, parameter)
+                sums.append(shards.sum_over_shards(parameter.variable, gradient, of_shard))
+                whole[parameter.index] = None
+        if any(gradient is not None for gradient in whole):
+            sums.append(self.native.measure(parameters, whole, dtype))
+        return functools.reduce(operator.add, sums)
+
+    def update(self, update: Update, inputs: StepInputs) -> None:
+        whole, beyond_kernels = [], []
+        for parameter in update.parameters:
+            if not is_split(parameter):
+                whole.append(parameter)
+            elif reason := _obstacle(update, parameter):
+                beyond_kernels.append(parameter)
+                self.note_obstacle(reason)
+            else:
+                self._update_shards(update, inputs, parameter)
+        if whole:
+            self.native.update(update.only(whole), inputs)
+        if beyond_kernels:
+            reference.update(update.only(beyond_kernels), inputs)
+
+    def _update_shards(self, update: Update, inputs: StepInputs, parameter: Parameter) -> None:
+        def update_shard(gradient: Gradient) -> None:
+            gradients = _alone(parameter, gradient, len(inputs.gradients))
+            own = dataclasses.replace(inputs, gradients=gradients, all_dense=False)
+            self.native.update(update.only([parameter]), own)
+
+        gradient = inputs.gradients[parameter.index]
+        shards.update_each(update.state_of(parameter), gradient, update_shard)
+
+
+def is_split(parameter: Parameter) -> bool:
+    return bool(shards.split_axes(parameter.variable))
+
+
+def _obstacle(update: Update, parameter: Parameter) -> str | None:
+    """Why a kernel that took a shard for the whole variable would give other numbers."""
+    if update.formula.is_row_wise and shards.split_axes(parameter.variable) != (0,):
+        return SPLIT_WITHIN_ROWS
+    return SPLIT_AND_DITHERED if update.depends_on_position(parameter) else None
+
+
+def _alone(parameter: Parameter, gradient: Gradient, count: int) -> list[Gradient]:
+    return [gradient if i == parameter.index else None for i in range(count)]

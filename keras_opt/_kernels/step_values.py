@@ -1,0 +1,46 @@
+"""The numbers of one variable's update, where it runs on keras.ops or in a Pallas kernel."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+
+from keras_opt._backend import ops
+from keras_opt._kernels.scalars import entries
+from keras_opt._types import Scalar, Tensor
+
+
+@dataclasses.dataclass
+class StepValues:
+    """A trace is evaluated with these, and a row-wise rule gets them as `h`."""
+
+    t: Scalar
+    rate: Scalar
+    decay: float
+    is_split: bool  # whether the variable is a table with a fast and a slow half
+    dtype: str  # of the arithmetic
+    index: Scalar  # the variable's, which seeds its rounding noise
+    width: int  # of its rows
+    bias_correction: Callable[[float], Scalar]  # from beta to 1 - beta^t
+
+    def row_mean(self, x: Tensor) -> Tensor:
+        """Not `ops.mean`: a Pallas kernel pads its rows with zeros."""
+        return ops.sum(x, axis=1, keepdims=True) / self.width
+
+
+def bias_correction(steps: Tensor, dtype: str, beta: float) -> Tensor:
+    # Through expm1, as 1 - 0.999**t would keep only four digits in float32.
+    t = ops.cast(ops.maximum(steps, 1), dtype)
+    return -ops.expm1(t * (math.log(beta) if beta else -1e4))
+
+
+class BiasCorrections:
+    """Works each bias correction out for all variables at once."""
+
+    def __init__(self, steps: Tensor) -> None:
+        self._steps = steps
+        self._done: dict[tuple[float, str], list[Scalar]] = {}
+
+    def of(self, index: int, dtype: str, beta: float) -> Scalar:
+        if (beta, dtype) not in self._done:
+            self._done[beta, dtype] = entries(bias_correction(self._steps, dtype, beta))
+        return self._done[beta, dtype][index]

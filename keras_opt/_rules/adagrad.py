@@ -1,0 +1,61 @@
+"""Adagrad with an accumulator for each element."""
+
+import keras
+
+from keras_opt._base.rule import (
+    LearningRate,
+    Rule,
+    Slot,
+    SlotValues,
+    StepInfo,
+    Value,
+    argument,
+    ops,
+)
+
+
+@keras.saving.register_keras_serializable("keras_opt")
+class FusedAdagrad(Rule):
+    """Adagrad with the numbers of `torch.optim.Adagrad`.
+
+        g += weight_decay * w
+        s += g * g
+        w -= rate / (1 + (t - 1) * learning_rate_decay) * g / (sqrt(s) + epsilon)
+
+    Keras's own Adagrad has `epsilon` under the root. For embedding tables, see `RowwiseAdagrad`.
+
+    >>> w = keras.Variable([1.0, 2.0])
+    >>> ko.FusedAdagrad(0.25).apply([np.array([3.0, -3.0])], [w])
+    >>> w.numpy().astype(float).round(4).tolist()
+    [0.75, 2.25]
+
+    Args:
+        learning_rate: A number, a schedule, or a callable of no arguments.
+        learning_rate_decay: How fast the rate falls with the variable's count of updates.
+        initial_accumulator_value: Where `s` starts.
+        epsilon: Added to the root of the accumulator.
+        weight_decay: The factor of the weights that is added to the gradient (L2).
+        state_dtype: How `s` is stored: "float32", "bfloat16" or "int8".
+        master_weights: Whether a 16-bit variable has a float32 master.
+        **kwargs: `groups`, and Keras's own optimizer arguments.
+
+    State:
+        4 bytes a parameter.
+
+    Reference:
+        Duchi et al., "Adaptive Subgradient Methods for Online Learning" (2011).
+    """
+
+    learning_rate: LearningRate = argument(1e-2)
+    learning_rate_decay: float = argument(0.0)
+    initial_accumulator_value: float = argument(0.0, fixed=True)
+    epsilon: float = argument(1e-10)
+
+    def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
+        return {"s": Slot(small="positive", start=self.initial_accumulator_value)}
+
+    def update(self, w: Value, g: Value, s: SlotValues, h: StepInfo) -> Value:
+        g = g + h.decay * w
+        s.s = s.s + g * g
+        rate = h.rate / (1 + (h.t - 1) * self.learning_rate_decay)
+        return w - rate * g / (ops.sqrt(s.s) + self.epsilon)

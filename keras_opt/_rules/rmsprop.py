@@ -1,0 +1,73 @@
+"""RMSprop, with momentum and centering."""
+
+import keras
+
+from keras_opt._base.rule import (
+    LearningRate,
+    Rule,
+    Slot,
+    SlotValues,
+    StepInfo,
+    Value,
+    argument,
+    ops,
+)
+
+
+@keras.saving.register_keras_serializable("keras_opt")
+class FusedRMSprop(Rule):
+    """RMSprop with the numbers of `torch.optim.RMSprop`, whose `alpha` is `rho` here.
+
+        g += weight_decay * w
+        v = rho * v + (1 - rho) * g * g
+        a = rho * a + (1 - rho) * g                     if centered, and else 0
+        b = momentum * b + g / (sqrt(max(v - a * a, 0)) + epsilon)
+        w -= rate * b
+
+    torch has no `max`, and gives NaN once a steady gradient rounds `v - a * a` below 0. Keras's own
+    RMSprop has `epsilon` under the root, and the rate inside `b`.
+
+    >>> w = keras.Variable([1.0, 2.0])
+    >>> ko.FusedRMSprop(0.025).apply([np.array([3.0, -3.0])], [w])
+    >>> w.numpy().astype(float).round(4).tolist()
+    [0.75, 2.25]
+
+    Args:
+        learning_rate: A number, a schedule, or a callable of no arguments.
+        rho: The decay of `v` and `a`.
+        momentum: The decay of `b`. With 0, `b` is not stored.
+        epsilon: Added to the root.
+        centered: Whether to divide by the gradient's spread rather than by its size. `v` and `a`
+            then stay in float32, since rounding would swamp their difference.
+        weight_decay: The factor of the weights that is added to the gradient (L2).
+        state_dtype: How `v` and `b` are stored: "float32", "bfloat16" or "int8".
+        master_weights: Whether a 16-bit variable has a float32 master.
+        **kwargs: `groups`, and Keras's own optimizer arguments.
+
+    State:
+        4 bytes a parameter, and 4 more for each of `momentum` and `centered`.
+
+    Reference:
+        Graves, "Generating Sequences With Recurrent Neural Networks" (2013), after Hinton (2012).
+    """
+
+    learning_rate: LearningRate = argument(1e-2)
+    rho: float = argument(0.99, "[0, 1)")
+    momentum: float = argument(0.0, "[0, 1]")
+    epsilon: float = argument(1e-8)
+    centered: bool = argument(False)
+
+    def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
+        averages = {"v": Slot(), "a": Slot()} if self.centered else {"v": Slot(small="positive")}
+        return averages | ({"b": Slot(small="signed")} if self.momentum else {})
+
+    def update(self, w: Value, g: Value, s: SlotValues, h: StepInfo) -> Value:
+        g = g + h.decay * w
+        s.v = variance = self.rho * s.v + (1 - self.rho) * g * g
+        if self.centered:
+            s.a = self.rho * s.a + (1 - self.rho) * g
+            variance = ops.maximum(s.v - s.a * s.a, 0)
+        step = g / (ops.sqrt(variance) + self.epsilon)
+        if self.momentum:
+            s.b = step = self.momentum * s.b + step
+        return w - h.rate * step

@@ -1,0 +1,71 @@
+"""Stochastic gradient descent with momentum."""
+
+import keras
+
+from keras_opt._base.rule import (
+    LearningRate,
+    Rule,
+    Slot,
+    SlotValues,
+    StepInfo,
+    Value,
+    argument,
+    ops,
+)
+
+
+@keras.saving.register_keras_serializable("keras_opt")
+class FusedSGD(Rule):
+    """SGD with momentum, with the numbers of `torch.optim.SGD`.
+
+        g += weight_decay * w
+        b = momentum * b + (1 - dampening) * g          b = g at the first update
+        w -= rate * b                                   or g + momentum * b, with nesterov
+
+    Keras's own SGD keeps the rate inside `b`, so the two part as soon as the rate changes. Its
+    decay is also apart from the gradient.
+
+    >>> w = keras.Variable([1.0, 2.0])
+    >>> ko.FusedSGD(0.25, momentum=0.9).apply([np.array([3.0, -3.0])], [w])
+    >>> w.numpy().astype(float).round(4).tolist()
+    [0.25, 2.75]
+
+    Args:
+        learning_rate: A number, a schedule, or a callable of no arguments.
+        momentum: The decay of `b`. With 0 there is no `b`, and the step is along `g`.
+        dampening: The share of each later gradient that is left out of `b`.
+        nesterov: Whether to use Nesterov's momentum. It needs a momentum and no dampening.
+        weight_decay: The factor of the weights that is added to the gradient (L2).
+        state_dtype: How `b` is stored: "float32", "bfloat16" or "int8".
+        master_weights: Whether a 16-bit variable has a float32 master.
+        **kwargs: `groups`, and Keras's own optimizer arguments.
+
+    State:
+        4 bytes a parameter; none without momentum.
+
+    Reference:
+        Sutskever et al., "On the importance of initialization and momentum in deep learning"
+        (2013).
+    """
+
+    learning_rate: LearningRate = argument(1e-3)
+    momentum: float = argument(0.0, "[0, 1]")
+    dampening: float = argument(0.0, "[0, 1]")
+    nesterov: bool = argument(False)
+
+    def _check_arguments(self) -> None:
+        if self.nesterov and (self.dampening or not self.momentum):
+            raise ValueError(
+                "`nesterov=True` needs a `momentum` above 0 and no `dampening`. "
+                f"Received: momentum={self.momentum}, dampening={self.dampening}."
+            )
+
+    def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
+        return {"b": Slot(small="signed")} if self.momentum else {}
+
+    def update(self, w: Value, g: Value, s: SlotValues, h: StepInfo) -> Value:
+        g = g + h.decay * w
+        if not self.momentum:
+            return w - h.rate * g
+        s.b = ops.where(h.t == 1, g, self.momentum * s.b + (1 - self.dampening) * g)
+        return w - h.rate * (g + self.momentum * s.b if self.nesterov else s.b)

@@ -1,0 +1,35 @@
+"""The counts and other small numbers that a step changes."""
+
+from keras_opt._backend import tensors
+from keras_opt._kernels.scalars import select, value_of
+from keras_opt._types import Flag, Scalar, Variable
+
+
+class Counters:
+    """Holds new values back until the weights and their copies are updated.
+
+    So a step that is cut short never leaves a count that claims work which was not done.
+    """
+
+    def __init__(self) -> None:
+        self._new: dict[int, tuple[Variable, Scalar]] = {}
+
+    def get(self, counter: Variable) -> Scalar:
+        """Its value as this step has left it so far."""
+        return self._new[id(counter)][1] if id(counter) in self._new else value_of(counter)
+
+    def set(self, counter: Variable, value: Scalar) -> None:
+        # Every step sets a counter before it changes a weight, so this check guards those too.
+        tensors.check_writable(counter)
+        self._new[id(counter)] = counter, value
+
+    def advance(self, counter: Variable, flag: Flag) -> Scalar:
+        """Counts one more if `flag` is set, and returns the count."""
+        count = self.get(counter)
+        count = select(flag, count + 1, count)
+        self.set(counter, count)
+        return count
+
+    def write(self) -> None:
+        for counter, value in self._new.values():
+            tensors.write(counter, value)

@@ -1,0 +1,122 @@
+"""Turns every kind of gradient into a dense tensor, Rows or None, and checks it."""
+
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+
+from keras_opt._backend import ops, sparse, tensors
+from keras_opt._backend.common import Found, Rows, check_id_range
+from keras_opt._kernels.formats import FLOATS, wide_dtype
+from keras_opt._kernels.scalars import dtype_of
+from keras_opt._kernels.update import Gradient
+from keras_opt._types import Tensor, Variable
+
+
+class SparseRows(NamedTuple):
+    """A gradient for some rows of a table, on every backend. Repeated indices add up.
+
+    `tf.IndexedSlices` and torch's sparse tensors mean the same.
+
+    >>> table = keras.Variable(np.zeros((10, 2), "float32"))
+    >>> ko.RowwiseAdagrad(0.5).apply([ko.SparseRows([3, 3], np.ones((2, 2)))], [table])
+    >>> table.numpy()[3].tolist()
+    [-0.5, -0.5]
+
+    Args:
+        indices: Integers in `[0, rows)`.
+        values: One row for each index.
+    """
+
+    indices: Any
+    values: Any
+
+
+def gather(gradient: Any, variable: Variable) -> Gradient:
+    if gradient is None:
+        return None
+    if isinstance(gradient, SparseRows):
+        found: Found | None = Found((Rows(*gradient),), is_checked=False)
+    else:
+        found = sparse.find_rows(gradient)
+    if found is None:
+        return _dense(gradient, variable)
+    if not found.is_checked:
+        parts = [_checked_rows(part, variable) for part in found.parts]
+    else:
+        parts = list(found.parts)
+    if not isinstance(gradient, SparseRows):
+        _check_sparse_shape(gradient, variable)
+    if len(parts) == 1:
+        return parts[0]
+    id_dtype = max(dtype_of(part.ids) for part in parts)
+    return Rows(
+        ops.concatenate([ops.cast(part.ids, id_dtype) for part in parts]),
+        ops.concatenate([part.per_id(ops) for part in parts]),
+    )
+
+
+def fits(shape: Any, expected: tuple[Any, ...]) -> bool:
+    """TensorFlow leaves some sizes open until the step runs."""
+    return len(shape) == len(expected) and all(
+        a is None or b is None or a == b for a, b in zip(shape, expected, strict=True)
+    )
+
+
+def _wrong_shape(shape: Any, variable: Variable) -> ValueError:
+    return ValueError(
+        f"The gradient of '{variable.path}' has shape {tuple(shape)}, but the variable has shape "
+        f"{tuple(variable.shape)}. Pass gradients in the order of their variables."
+    )
+
+
+def _check_sparse_shape(gradient: Any, variable: Variable) -> None:
+    shape = sparse.dense_shape(gradient)
+    if shape is not None and not fits(shape, tuple(variable.shape)):
+        raise _wrong_shape(shape, variable)
+
+
+def _floats(values: Any, variable: Variable) -> Tensor:
+    tensor = tensors.as_tensor(values)
+    dtype = dtype_of(tensor)
+    if dtype.startswith("complex") or dtype == "string":
+        raise ValueError(f"The gradient of '{variable.path}' must be real. Received: {dtype}.")
+    return tensor if dtype in FLOATS else ops.cast(tensor, wide_dtype(variable.dtype))
+
+
+def _dense(gradient: Any, variable: Variable) -> Tensor:
+    tensor, shape = _floats(gradient, variable), tuple(variable.shape)
+    if getattr(tensor.shape, "rank", 0) is not None and not fits(tensor.shape, shape):
+        raise _wrong_shape(tensor.shape, variable)
+    return tensors.with_shape(tensor, shape)
+
+
+def as_ids(ids: Any, rows: int, table: str) -> Tensor:
+    """int32 or int64 ids that lie in the table, or that a compiled step will drop."""
+    if isinstance(ids, list | tuple | np.ndarray):
+        ids = np.asarray(ids) if np.size(ids) else np.zeros(np.shape(ids), "int32")
+        if ids.size and ids.dtype.kind in "iu":  # before a conversion can wrap them to 32 bits
+            check_id_range(ids.min(), ids.max(), table, rows)
+    ids = tensors.as_tensor(ids)
+    if not keras.backend.is_int_dtype(dtype_of(ids)):
+        raise ValueError(f"The indices for '{table}' must be integers. Received: {dtype_of(ids)}.")
+    if dtype_of(ids) not in ("int32", "int64"):
+        ids = ops.cast(ids, "int64" if dtype_of(ids) == "uint64" else "int32")
+    return sparse.checked_ids(ids, rows, table)
+
+
+def _checked_rows(rows: Rows, variable: Variable) -> Rows:
+    shape = tuple(variable.shape)
+    if not shape:
+        raise ValueError(f"'{variable.path}' is a scalar and has no rows. Pass a dense gradient.")
+    ids, values = as_ids(rows.ids, shape[0], variable.path), _floats(rows.values, variable)
+    is_empty = tuple(ids.shape) == tuple(values.shape) == (0,)
+    if not is_empty and not fits(values.shape, (*ids.shape, *shape[1:])):
+        raise ValueError(
+            f"The sparse gradient of '{variable.path}' has indices of shape {tuple(ids.shape)} and "
+            f"values of shape {tuple(values.shape)}, but the variable has shape {shape}. "
+            f"Pass values of shape {(*ids.shape, *shape[1:])}: one row for each index."
+        )
+    if len(ids.shape) == 1 and not is_empty:
+        return Rows(ids, values)
+    return Rows(ops.reshape(ids, (-1,)), ops.reshape(values, (-1, *shape[1:])))

@@ -1,0 +1,101 @@
+"""The step of a partition whose optimizer is not ours. It gets true gradients through `apply`."""
+
+from collections.abc import Sequence
+
+from keras_opt import _keras
+from keras_opt._backend import ops, sparse, tensors
+from keras_opt._backend.common import Rows
+from keras_opt._kernels.actions import Action, Blend
+from keras_opt._kernels.parameter import Parameter
+from keras_opt._kernels.rows import densified
+from keras_opt._kernels.scalars import both, is_known, never, real, select, value_of
+from keras_opt._kernels.update import Gradient, MasterUse
+from keras_opt._step.counters import Counters
+from keras_opt._step.partition_step import PartitionStep, without_seeding
+from keras_opt._step.plan import Partition
+from keras_opt._types import KerasOptimizer, Scalar, Tensor
+
+
+class KerasStep(PartitionStep):
+    def __init__(
+        self,
+        partition: Partition,
+        gradients: list[Gradient],
+        counters: Counters,
+        dtype: str,
+        static_scale: float,
+    ) -> None:
+        super().__init__(partition, gradients, counters, dtype)
+        self.stock, self.static_scale = partition.stock, static_scale
+        (self.update,) = partition.updates
+
+    def begin(self) -> None:
+        if never(self.is_admitted):
+            return
+        if self.partition.parameters:
+            self._seed_copies_and_masters()
+        before = self._updates_so_far()
+        self._apply()
+        # It may only have accumulated, or have skipped the step itself.
+        self.is_update = self._updates_so_far() != before
+
+    def finish(self, actions: Sequence[Action]) -> None:
+        if not never(self.is_admitted) and self.partition.parameters:
+            masters = MasterUse.TRUSTED if self.update.masters else MasterUse.NONE
+            self._run_wrappers(self.update, without_seeding(actions), self.steps, masters)
+
+    def _seed_copies_and_masters(self) -> None:
+        variables = self.partition.variables
+        ones = tensors.constant([1] * len(variables), "int32", tensors.read(variables[0]))
+        self.steps = select(self.is_admitted, ones, 0)
+        seeding = [
+            Blend(seed=both(self.is_admitted, wrapper.needs_seed(self.counters)))
+            if wrapper.action is Blend
+            else wrapper.action()
+            for wrapper in self.partition.wrappers
+        ]
+        self._run_wrappers(self.update, seeding, self.steps, self.update.masters)
+
+    def _apply(self) -> None:
+        pairs = [
+            (self._true_gradient(gradient, parameter), parameter.weights[-1])
+            for gradient, parameter in zip(self.gradients, self.partition.parameters, strict=True)
+        ]
+        pairs += zip(self.overwrites, self.partition.overwritten, strict=True)
+        given = [(gradient, variable) for gradient, variable in pairs if gradient is not None]
+        if not given:  # it would raise, but in a nesting one part may well have nothing to do
+            calls = _keras.call_counter(_innermost(self.stock))
+            tensors.write(calls, select(self.is_admitted, value_of(calls) + 1, value_of(calls)))
+            return
+        # MultiOptimizer insists on all its variables; the others warn about each None.
+        passed = pairs if hasattr(self.stock, "optimizers") else given
+        gradients, variables = [g for g, _ in passed], [v for _, v in passed]
+        tensors.apply_stock(self.is_admitted, self.stock, gradients, variables)
+
+    def _updates_so_far(self) -> Scalar:
+        stock = _innermost(self.stock)
+        parts = map(_innermost, getattr(stock, "optimizers", None) or [stock])
+        return sum(
+            value_of(_keras.call_counter(part)) // (part.gradient_accumulation_steps or 1)
+            for part in parts
+        )
+
+    def _true_gradient(self, gradient: Gradient, parameter: Parameter) -> Gradient:
+        if not isinstance(gradient, Rows):
+            return None if gradient is None else self._true_values(gradient, parameter)
+        rows = gradient._replace(values=self._true_values(gradient.values, parameter))
+        if (kept_sparse := sparse.sparse_for_stock(rows, parameter.shape)) is not None:
+            return kept_sparse
+        return ops.cast(densified(rows, parameter), parameter.weights[-1].dtype)
+
+    def _true_values(self, values: Tensor, parameter: Parameter) -> Tensor:
+        factor = self.factors * self.static_scale  # it divides by its `loss_scale_factor` itself
+        if not (is_known(factor) and factor == 1):
+            values = ops.cast(values, parameter.wide_dtype) * real(factor, parameter.wide_dtype)
+        return ops.cast(values, parameter.weights[-1].dtype)
+
+
+def _innermost(stock: KerasOptimizer) -> KerasOptimizer:
+    """The optimizer whose counter moves. SparseDense's own stands still."""
+    inner = getattr(stock, "inner_optimizer", None) or getattr(stock, "dense", None)
+    return stock if inner is None else _innermost(inner)

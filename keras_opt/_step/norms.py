@@ -1,0 +1,50 @@
+"""Norms and clipping factors, from the two sums of squares that measuring gives."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from keras_opt._backend import ops
+from keras_opt._kernels.scalars import entries, select
+from keras_opt._kernels.update import SHRINK
+from keras_opt._types import Flag, Scalar, Tensor
+
+# Smaller numbers are flushed to zero on some devices, and the gradient would vanish.
+_SMALLEST_FACTOR = 2.0**-126
+
+
+class Squares(NamedTuple):
+    """A sum of squares, or one for each variable."""
+
+    plain: Scalar
+    shrunk: Scalar  # that of the gradient times SHRINK, for when the plain one overflows
+
+
+def total(measurements: Sequence[Tensor | None]) -> Squares:
+    sums = [entries(ops.sum(squares, axis=1)) for squares in measurements if squares is not None]
+    plain, shrunk = sums[0] if sums else (0.0, 0.0)
+    for more_plain, more_shrunk in sums[1:]:
+        plain, shrunk = plain + more_plain, shrunk + more_shrunk
+    return Squares(plain, shrunk)
+
+
+def is_finite(squares: Squares) -> Flag:
+    """Whether every element of the gradient is."""
+    return squares.shrunk < math.inf
+
+
+def norm(squares: Squares) -> Scalar:
+    return select(squares.plain < math.inf, squares.plain**0.5, squares.shrunk**0.5 / SHRINK)
+
+
+def clipped(factor: Scalar, squares: Squares, limit: float) -> Scalar:
+    """`factor`, lowered so that the gradient times it has a norm of at most `limit`."""
+    overflows = squares.plain == math.inf
+    root = select(overflows, squares.shrunk, squares.plain) ** 0.5
+    if isinstance(root, float) and root == 0:
+        return factor
+    allowed = limit / root
+    allowed = select(overflows, allowed * SHRINK, allowed)
+    allowed = select(allowed < _SMALLEST_FACTOR, _SMALLEST_FACTOR, allowed)
+    # In this order a NaN norm gives a NaN factor, as in Keras and torch.
+    return select(allowed >= factor, factor, allowed)

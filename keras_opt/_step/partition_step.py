@@ -1,0 +1,76 @@
+"""One partition's share of one step. `step.run` moves all partitions forward together."""
+
+import abc
+import dataclasses
+from collections.abc import Sequence
+
+from keras_opt._kernels.actions import Action, Blend, is_busy
+from keras_opt._kernels.scalars import never
+from keras_opt._kernels.update import NO_RULE, Gradient, MasterUse, StepInputs, Update
+from keras_opt._step import norms
+from keras_opt._step.counters import Counters
+from keras_opt._step.plan import Partition
+from keras_opt._types import Flag, Scalar, Tensor
+
+
+class PartitionStep(abc.ABC):
+    """Its methods are called in the order in which they stand here."""
+
+    def __init__(
+        self, partition: Partition, gradients: list[Gradient], counters: Counters, dtype: str
+    ) -> None:
+        self.partition, self.counters, self.dtype = partition, counters, dtype
+        self.passes = partition.passes()
+        count = len(partition.parameters)
+        self.gradients, self.overwrites = gradients[:count], gradients[count:]
+        self.is_admitted: Flag = True  # the call is not skipped
+        self.is_update: Flag = True  # it is admitted, and does more than accumulate
+        self.unscale: Scalar = 1.0  # makes `gradients` the true ones
+        self.factors: Scalar = 1.0  # unscaling and clipping together
+        self.is_measured = False
+        self._squares: Tensor | None = None
+
+    def squares(self) -> Tensor | None:
+        """The read pass over `gradients`, made at most once. None if there is no gradient."""
+        if not self.is_measured and any(g is not None for g in self.gradients):
+            self._squares = self._measure()
+        self.is_measured = True
+        return self._squares
+
+    def _measure(self) -> Tensor:
+        return self.passes.measure(self.partition.parameters, self.gradients, self.dtype)
+
+    def admit(self, is_admitted: Flag, unscale: Scalar) -> None:
+        """Learns whether the call runs, and accumulates if the rule does."""
+        self.is_admitted = self.is_update = is_admitted
+        self.unscale = self.factors = unscale
+
+    def clip(self, squares: norms.Squares, limit: float) -> None:
+        self.factors = norms.clipped(self.factors, squares, limit)
+
+    @abc.abstractmethod
+    def begin(self) -> None:
+        """Does all that the wrappers' decisions depend on. Afterwards `is_update` is final."""
+
+    @abc.abstractmethod
+    def finish(self, actions: Sequence[Action]) -> None:
+        """Does the rest, with one action for each of the partition's wrappers."""
+
+    def _run_wrappers(
+        self, update: Update, actions: Sequence[Action], steps: Tensor, masters: MasterUse
+    ) -> None:
+        """A pass over the variables of `update` without its rule, if there is anything to do."""
+        busy = [k for k, action in enumerate(actions) if not never(is_busy([action]))]
+        if update.parameters and (busy or masters != MasterUse.NONE):
+            parameters = [parameter.without_slots() for parameter in update.parameters]
+            wrappers = [update.wrappers[k] for k in busy]
+            no_gradients = [None] * len(self.partition.parameters)
+            self.passes.update(
+                Update(NO_RULE, parameters, wrappers, masters=masters),
+                StepInputs(no_gradients, steps, self.dtype, actions=[actions[k] for k in busy]),
+            )
+
+
+def without_seeding(actions: Sequence[Action]) -> list[Action]:
+    """For a pass that follows the rule's, when the weights from before it are gone."""
+    return [dataclasses.replace(a, seed=False) if isinstance(a, Blend) else a for a in actions]

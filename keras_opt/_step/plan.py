@@ -1,0 +1,157 @@
+"""A nesting laid flat. It is made when the optimizer is built, and again when an argument is set.
+
+The optimizers describe themselves in these records, and a step reads nothing else.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+
+from keras_opt._backend import native, tensors
+from keras_opt._kernels import sharded
+from keras_opt._kernels.actions import Action
+from keras_opt._kernels.parameter import Parameter
+from keras_opt._kernels.selection import selector
+from keras_opt._kernels.update import NO_RULE, Copies, MasterUse, Passes, Update
+from keras_opt._step.accumulation import Accumulator
+from keras_opt._step.counters import Counters
+from keras_opt._step.deferred_error import DeferredError
+from keras_opt._types import Flag, KerasOptimizer, Scalar, Variable
+
+
+@dataclasses.dataclass(frozen=True)
+class RulePlan:
+    """One of our rules."""
+
+    updates: Sequence[Update]  # one for each distinct formula among its variables
+    is_row_wise: bool
+    learning_rate: Callable[[], Scalar]
+    calls: Variable  # counts the calls that were not skipped
+    steps: Variable  # each variable's count of updates
+    accumulator: Accumulator | None
+    clipnorm: float | None
+    global_clipnorm: float | None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class WrapperPlan:
+    """A wrapper that keeps copies of the weights. One around `SparseDense` is in two partitions."""
+
+    action: type[Action]
+    copies: Mapping[int, tuple[Variable, ...]]  # by the id of the variable
+    # Counts the call if the flag says that it is an update, and returns what to do in it. The
+    # string is the type for any tensor of real numbers.
+    decide: Callable[[Flag, Counters, str], Action]
+    # Whether the copies must take the weights from before the next update.
+    needs_seed: Callable[[Counters], Flag] = lambda counters: False
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class JointClip:
+    """A limit on one norm across all partitions that share this object."""
+
+    limit: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Enclosure:
+    """What the optimizers around a rule add to it."""
+
+    wrappers: tuple[WrapperPlan, ...] = ()  # from the inside out
+    joint_clip: JointClip | None = None
+
+    def with_innermost(self, wrapper: WrapperPlan) -> "Enclosure":
+        return dataclasses.replace(self, wrappers=(wrapper, *self.wrappers))
+
+
+@dataclasses.dataclass(frozen=True)
+class ScalerPlan:
+    """A dynamic loss scale. It is in no partition, so its place in a nesting is no matter."""
+
+    scale: Variable
+    # From whether the gradients are finite and the call is admitted, moves the scale. Returns
+    # whether it has reached its minimum.
+    adjust: Callable[[Flag, Flag, Counters], Flag]
+    error: DeferredError
+    state: Sequence[Variable]  # all that `adjust` sets
+
+
+class Partition:
+    """One rule or stock optimizer, with its variables, its wrappers and its path."""
+
+    def __init__(
+        self,
+        optimizer: RulePlan | KerasOptimizer,
+        parameters: Sequence[Parameter],
+        overwritten: Sequence[Variable],
+        enclosure: Enclosure,
+    ) -> None:
+        self.rule = optimizer if isinstance(optimizer, RulePlan) else None
+        self.stock: KerasOptimizer = None if self.rule else optimizer
+        self.parameters = parameters
+        self.variables = [parameter.variable for parameter in parameters]
+        self.overwritten = overwritten  # those whose "gradient" is their next value
+        self.wrappers, self.joint_clip = enclosure.wrappers, enclosure.joint_clip
+
+        copies = [
+            Copies(wrapper.action, [wrapper.copies[id(variable)] for variable in self.variables])
+            for wrapper in self.wrappers
+        ]
+        own = self.rule.updates if self.rule else [Update(NO_RULE, parameters)]
+        self.updates = [
+            dataclasses.replace(update, wrappers=copies, masters=_master_use(update.parameters))
+            for update in own
+        ]
+        self._passes: Passes | None = None
+        self._whereabouts: object = None
+
+    def passes(self) -> Passes:
+        """Those of its path, which is chosen anew if the first variable has moved."""
+        if selector.problem or selector.is_switched_off or not self.variables:
+            return selector.passes(None)
+        whereabouts = native.whereabouts(self.variables[0])
+        if self._passes is None or (whereabouts is not None and whereabouts != self._whereabouts):
+            self._passes, self._whereabouts = self._choose_path(), whereabouts
+        return self._passes
+
+    def _choose_path(self) -> Passes:
+        accumulator = self.rule.accumulator if self.rule else None
+        updates = [*self.updates, *(accumulator.updates if accumulator else ())]
+        choice = selector.choose(self.variables, updates)
+        selector.tell(choice)
+        passes = selector.passes(choice.path, any(map(sharded.is_split, self.parameters)))
+        passes.prepare(updates)
+        return passes
+
+
+def _master_use(parameters: Sequence[Parameter]) -> MasterUse:
+    has_masters = any(parameter.master is not None for parameter in parameters)
+    return MasterUse.CHECKED if has_masters else MasterUse.NONE
+
+
+@dataclasses.dataclass
+class Plan:
+    variables: Sequence[Variable]  # in the order of the gradients
+    partitions: Sequence[Partition]
+    scaler: ScalerPlan | None
+    errors: Sequence[DeferredError]
+    norm: Variable | None  # where the gradient's norm goes when a step measures it
+
+    def __post_init__(self) -> None:
+        self.positions = {id(variable): i for i, variable in enumerate(self.variables)}
+        self.all_positions = list(self.positions.values())
+        # A custom loop may also name a variable by the framework's own object.
+        for i, variable in enumerate(self.variables):
+            self.positions.update((id(alias), i) for alias in tensors.aliases(variable))
+        # For each partition, the positions of its variables and then of its overwritten ones.
+        self.shares = [
+            [self.positions[id(variable)] for variable in (*each.variables, *each.overwritten)]
+            for each in self.partitions
+        ]
+        self.shapes = [tuple(variable.shape) for variable in self.variables]
+        is_double = any(variable.dtype == "float64" for variable in self.variables)
+        self.dtype = "float64" if is_double else "float32"  # of the step's scalars
+
+    def choose_paths(self) -> None:
+        """Now, so that no step has to build or check a kernel."""
+        for partition in self.partitions:
+            partition.passes()

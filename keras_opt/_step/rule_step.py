@@ -1,0 +1,142 @@
+"""The step of a partition whose optimizer is one of our rules."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from keras_opt import _keras
+from keras_opt._backend import ops, tensors
+from keras_opt._backend.common import Rows
+from keras_opt._kernels.actions import Action, Blend
+from keras_opt._kernels.parameter import Parameter
+from keras_opt._kernels.rows import densified
+from keras_opt._kernels.scalars import always, both, dtype_of, entries, never, select
+from keras_opt._kernels.update import Gradient, StepInputs, Update
+from keras_opt._step import tables
+from keras_opt._step.counters import Counters
+from keras_opt._step.partition_step import PartitionStep, without_seeding
+from keras_opt._step.plan import Partition
+from keras_opt._types import Flag, Scalar, Tensor
+
+
+class RuleStep(PartitionStep):
+    def __init__(
+        self, partition: Partition, gradients: list[Gradient], counters: Counters, dtype: str
+    ) -> None:
+        super().__init__(partition, gradients, counters, dtype)
+        assert partition.rule is not None
+        self.rule = partition.rule
+        self.rate = self.rule.learning_rate()
+        # With accumulation: 1 for each variable that is updated in this call, and else 0.
+        self.updated: Tensor | None = None
+        kinds = set(map(type, self.gradients))
+        self.has_all_gradients = type(None) not in kinds
+        if self.rule.is_row_wise:
+            tables.warn_of_dense_gradients(partition.variables, self.gradients)
+        elif Rows in kinds:
+            pairs = zip(self.gradients, partition.parameters, strict=True)
+            self.gradients = [densified(g, p) if isinstance(g, Rows) else g for g, p in pairs]
+
+    def _measure(self) -> Tensor:
+        if self.rule.accumulator is None or self.updated is None:
+            return super()._measure()
+        sums = self.rule.accumulator.sums()
+        squares = self.passes.measure(self.partition.parameters, sums, self.dtype)
+        # A variable that has had no gradient since the last update still holds that update's sum.
+        return select(self.updated > 0, squares, 0.0)
+
+    def admit(self, is_admitted: Flag, unscale: Scalar) -> None:
+        super().admit(is_admitted, unscale)
+        calls = self.counters.advance(self.rule.calls, is_admitted)
+        if (accumulator := self.rule.accumulator) is None:
+            return
+        self.is_update = is_update = both(is_admitted, calls % accumulator.period == 0)
+        self.updated = accumulator.add(
+            self.passes, self.gradients, unscale, is_admitted, is_update, self.counters, self.dtype
+        )
+        # From here on the sums stand in for the gradients.
+        self.gradients = [] if never(is_update) else accumulator.gradients()
+        self.has_all_gradients = True
+        self.unscale = self.factors = 1 / accumulator.period
+        self.is_measured, self._squares = False, None
+
+    def begin(self) -> None:
+        pairs = zip(self.partition.overwritten, self.overwrites, strict=True)
+        for k, (variable, given) in enumerate(pairs):
+            if given is None:
+                continue
+            value = ops.cast(given, variable.dtype)
+            if accumulator := self.rule.accumulator:
+                value = accumulator.largest(k, value, self.is_admitted, self.is_update)
+            tensors.write(variable, select(self.is_update, value, tensors.read(variable)))
+
+    def finish(self, actions: Sequence[Action]) -> None:
+        if never(self.is_update) or not self.partition.parameters:
+            return
+        inputs = StepInputs(
+            self.gradients,
+            self._count_steps(),
+            self.dtype,
+            self.rate,
+            self.factors,
+            actions,
+            is_update=self.is_update if self.updated is None else None,
+            all_dense=self.has_all_gradients and not self.rule.is_row_wise,
+        )
+        constrained = set(_keras.constrained(self.partition.variables))
+        for update in self.partition.updates:
+            if self.rule.is_row_wise:  # it visits some rows, and the wrappers visit all
+                self._update_then_run_wrappers(update, inputs)
+            elif not constrained:
+                self.passes.update(update, inputs)
+            else:
+                with_constraint = [p for p in update.parameters if p.index in constrained]
+                without = [p for p in update.parameters if p.index not in constrained]
+                self._update_then_run_wrappers(update.only(with_constraint), inputs)
+                self.passes.update(update.only(without), inputs)
+
+    def _count_steps(self) -> Tensor:
+        """Counts the update of each variable that has one. Returns its count, and 0 for others."""
+        counts = tensors.read(self.rule.steps)
+        updated = self.updated
+        if updated is None and self.has_all_gradients:
+            stepped = counts + 1
+            self.counters.set(self.rule.steps, select(self.is_update, stepped, counts))
+            return select(self.is_update, stepped, 0)
+        if updated is None:
+            has_gradient = [int(g is not None) for g in self.gradients]
+            updated = select(
+                self.is_update, tensors.constant(has_gradient, dtype_of(counts), counts), 0
+            )
+        stepped = counts + updated
+        self.counters.set(self.rule.steps, stepped)
+        return stepped * updated
+
+    def _update_then_run_wrappers(self, update: Update, inputs: StepInputs) -> None:
+        """For variables where the rule and the wrappers cannot share one pass."""
+        seeding = [
+            Blend(seed=a.seed) if isinstance(a, Blend) else type(a)() for a in inputs.actions
+        ]
+        self._run_wrappers(update, seeding, inputs.steps, update.masters)
+        rule_alone = dataclasses.replace(update, wrappers=())
+        self.passes.update(rule_alone, dataclasses.replace(inputs, actions=()))
+        self._constrain(update.parameters, inputs)
+        self._run_wrappers(update, without_seeding(inputs.actions), inputs.steps, update.masters)
+
+    def _constrain(self, parameters: Sequence[Parameter], inputs: StepInputs) -> None:
+        constrained = [p for p in parameters if p.variable.constraint is not None]
+        is_certain = inputs.is_update is not None and always(inputs.is_update)
+        steps = entries(inputs.steps) if constrained and not is_certain else None
+        for parameter in constrained:
+            has_step = steps is None or steps[parameter.index] > 0
+            if self.gradients[parameter.index] is not None and not never(has_step):
+                _apply_constraint(parameter, has_step)
+
+
+def _apply_constraint(parameter: Parameter, has_step: Flag) -> None:
+    assert parameter.variable.constraint is not None
+    most_exact = ops.cast(tensors.read(parameter.weights[-1]), parameter.wide_dtype)
+    w = parameter.variable.constraint(most_exact)
+    for variable in reversed(parameter.weights):
+        # Not under a conditional, for which torch would have to wait for its device.
+        kept = select(has_step, ops.cast(w, variable.dtype), tensors.read(variable))
+        tensors.write(variable, kept)

@@ -1,0 +1,86 @@
+"""One step of a plan, top to bottom: admit, clip, decide, update, count."""
+
+from collections.abc import Sequence
+
+from keras_opt._backend import ops, tensors
+from keras_opt._kernels.actions import Action
+from keras_opt._kernels.scalars import all_of, always, both, never, real, select, value_of
+from keras_opt._kernels.update import Gradient
+from keras_opt._step import norms
+from keras_opt._step.counters import Counters
+from keras_opt._step.keras_step import KerasStep
+from keras_opt._step.partition_step import PartitionStep
+from keras_opt._step.plan import Plan
+from keras_opt._step.rule_step import RuleStep
+from keras_opt._types import Flag, Scalar
+
+
+def run(plan: Plan, gradients: list[Gradient], static_scale: float) -> None:
+    """`gradients` are checked, and in the order of the plan's variables."""
+    gradients, counters = tensors.sum_over_replicas(gradients, list(plan.variables)), Counters()
+    steps: list[PartitionStep] = []
+    for partition, positions in zip(plan.partitions, plan.shares, strict=True):
+        arguments = partition, [gradients[i] for i in positions], counters, plan.dtype
+        steps.append(
+            RuleStep(*arguments) if partition.rule else KerasStep(*arguments, static_scale)
+        )
+
+    is_admitted = all_of([error.admits_step() for error in plan.errors])
+    unscale: Scalar = 1 / static_scale
+    scale_fails: Flag = False
+    if plan.scaler:
+        unscale = 1 / real(value_of(plan.scaler.scale), plan.dtype)
+        is_finite = norms.is_finite(norms.total([step.squares() for step in steps]))
+        scale_fails = plan.scaler.adjust(is_finite, is_admitted, counters)
+        is_admitted = both(is_admitted, is_finite)
+    for step in steps:
+        step.admit(is_admitted, unscale)
+
+    _clip(steps)
+    _record_norm(plan, steps, counters)
+    for step in steps:
+        step.begin()
+    actions = _decide_actions(steps, counters, plan.dtype)
+    for step in steps:
+        step.finish([actions[id(wrapper)] for wrapper in step.partition.wrappers])
+    counters.write()
+
+    for error in plan.errors:
+        fails = scale_fails if plan.scaler and error is plan.scaler.error else False
+        error.finish_step(fails, plan.scaler.state if plan.scaler else ())
+
+
+def _clip(steps: Sequence[PartitionStep]) -> None:
+    for step in steps:
+        if never(step.is_update):
+            continue
+        if joint := step.partition.joint_clip:
+            squares = [other.squares() for other in steps if other.partition.joint_clip is joint]
+            step.clip(norms.total(squares), joint.limit)
+        rule = step.partition.rule
+        if rule and rule.global_clipnorm:
+            step.clip(norms.total([step.squares()]), rule.global_clipnorm)
+        elif rule and rule.clipnorm and (of_each := step.squares()) is not None:
+            step.clip(norms.Squares(of_each[0], of_each[1]), rule.clipnorm)
+
+
+def _record_norm(plan: Plan, steps: Sequence[PartitionStep], counters: Counters) -> None:
+    measured = [step for step in steps if step.is_measured]
+    if plan.norm is None or not measured or never(is_update := measured[0].is_update):
+        return
+    norm = norms.norm(norms.total([step.squares() for step in measured])) * measured[0].unscale
+    if not always(is_update):
+        norm = select(is_update, norm, ops.cast(tensors.read(plan.norm), plan.dtype))
+    counters.set(plan.norm, norm)
+
+
+def _decide_actions(
+    steps: Sequence[PartitionStep], counters: Counters, dtype: str
+) -> dict[int, Action]:
+    """By the id of each wrapper. One around several partitions decides once, for all of them."""
+    actions: dict[int, Action] = {}
+    for step in sorted(steps, key=lambda step: step.partition.rule is None):  # our rules first
+        for wrapper in step.partition.wrappers:
+            if id(wrapper) not in actions:
+                actions[id(wrapper)] = wrapper.decide(step.is_update, counters, dtype)
+    return actions

@@ -1,0 +1,59 @@
+"""What this package uses of the frameworks' objects. Keras ships no types, so these describe it."""
+
+from collections.abc import Callable
+from typing import Any, Protocol, TypeAlias
+
+
+class Tensor:
+    """Stands for a tensor of the backend in use, in annotations. It is never made."""
+
+    shape: tuple[int, ...]
+    ndim: int
+    dtype: object
+
+    def _with_other(self, other: "Tensor | float") -> "Tensor":
+        raise NotImplementedError
+
+    def _alone(self) -> "Tensor":
+        raise NotImplementedError
+
+    def __len__(self) -> int:
+        raise NotImplementedError
+
+    def __getitem__(self, index: object) -> "Tensor":
+        raise NotImplementedError
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _with_other
+    __truediv__ = __rtruediv__ = __floordiv__ = __mod__ = __pow__ = _with_other
+    __and__ = __rand__ = __or__ = __ror__ = __xor__ = _with_other
+    __lt__ = __le__ = __gt__ = __ge__ = _with_other
+    __eq__ = __ne__ = _with_other  # type: ignore[assignment]
+    __neg__ = __abs__ = __invert__ = _alone
+
+
+class Variable(Protocol):
+    """A `keras.Variable`."""
+
+    name: str
+    path: str
+    shape: tuple[int, ...]
+    ndim: int
+    dtype: str
+    value: Tensor
+    trainable: bool
+    overwrite_with_gradient: bool
+    constraint: Callable[[Tensor], Tensor] | None
+
+    def assign(self, value: object) -> Tensor: ...
+
+
+# A step decides with Python's numbers where reading a value is free, and with tensors elsewhere.
+Scalar: TypeAlias = float | Tensor
+Flag: TypeAlias = bool | Tensor
+
+# Any `keras.optimizers.Optimizer`. Their attributes differ from class to class.
+KerasOptimizer: TypeAlias = Any
+# A number, a `LearningRateSchedule`, or a callable of no arguments. Read back, it is a variable.
+LearningRate: TypeAlias = Any
+# A config, as `get_config` returns it.
+Config: TypeAlias = dict[str, Any]
