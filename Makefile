@@ -51,7 +51,7 @@ lint: setup
 	$(BIN)/mypy
 
 format: setup
-	$(BIN)/ruff check --fix .
+	$(BIN)/ruff check --fix-only --quiet .
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(NATIVE_SOURCES)
 

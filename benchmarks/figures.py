@@ -66,16 +66,34 @@ def pretrained_job(subject: str, title: str, *figures: Figure, **options: Any) -
     return Job(f"pretrained {subject}", title, figures, needs_keras_hub=True, **options)
 
 
+def rule_job(rule: str, title: str, *figures: Figure) -> Job:
+    shared = (
+        against("floor", off_tensorflow(1.15, 1.35)),
+        against("best_peer", off_tensorflow(0.9, 1.1)),
+        *figures,
+        Figure("interpreted / compiled", "interpreted", "ours"),
+        Figure("first use, seconds more", "first_use", None, everywhere(2.0)),
+    )
+    return Job(f"rule_step {rule}", title, shared)
+
+
+def off_tensorflow(bar: float, on_tensorflow: float) -> dict[str, float]:
+    return {**everywhere(bar), "tensorflow": on_tensorflow}
+
+
 PEERS = {
     "torch_fused": "torch fused",
     "keras": "stock Keras",
     "optax": "optax",
     "floor": "memory floor",
     "empty_call": "empty call",
+    "release": "hand-written Adam",
+    "best_peer": "best other peer",
     "fbgemm": "FBGEMM",
     "keras_overhead": "stock Keras on 100 rows",
 }
 NO_SLOWER_THAN_STOCK = against("keras", everywhere(1.0))
+NEAR_TORCHS_FUSED = against("torch_fused", off_tensorflow(1.05, 1.3))
 CALL_OVERHEAD = Figure("empty call / memory floor", "empty_call", "floor")
 SMALL_STATES = tuple(
     Figure(f"{dtype} state / float32 state", f"{dtype}_state", "ours", everywhere(1.0))
@@ -153,6 +171,21 @@ PARTS = {
         step_job(
             "stack", "many", against("torch_fused", {"torch": 0.5}), against("keras", compiled(1.0))
         ),
+    ),
+    "rules": (
+        rule_job("sgd", "SGD with momentum", NEAR_TORCHS_FUSED),
+        rule_job("rmsprop", "RMSprop"),
+        rule_job("adagrad", "Adagrad", NEAR_TORCHS_FUSED),
+        rule_job("lion", "Lion"),
+        rule_job("radam", "RAdam"),
+        rule_job("adabelief", "AdaBelief"),
+        rule_job("ademamix", "AdEMAMix"),
+        rule_job("adan", "Adan"),
+    ),
+    "release": tuple(
+        step_job(work, size, against("release", everywhere(1.1)))
+        for work in ("adam", "stack")
+        for size in ("big", "many")
     ),
     "reference": tuple(
         step_job(work, size, NO_SLOWER_THAN_STOCK, path="reference")

@@ -16,6 +16,7 @@ from collections.abc import Callable, Sequence
 import keras
 import torch
 
+from benchmarks import release
 from benchmarks.keras_steps import (
     AVERAGE_DECAY,
     CLIP_NORM,
@@ -52,24 +53,30 @@ SIZES = {"big": 8 * TRANSFORMER_BLOCK, "many": 100 * [*dense_layer(32, 32), (32,
 FLOATS_MOVED = {"adam": 7, "stack": 10}
 
 
-def torch_step(work: str, shapes: Shapes) -> Step:
+def torch_parameters(shapes: Shapes) -> list[torch.nn.Parameter]:
     weights, gradients = weights_and_gradients(shapes)
     parameters = [torch.nn.Parameter(torch.from_numpy(weight)) for weight in weights]
     for parameter, gradient in zip(parameters, gradients, strict=True):
         parameter.grad = torch.from_numpy(gradient)
-    return fused_step(work, parameters)
+    return parameters
 
 
 def optax_step(work: str, shapes: Shapes) -> Step:
+    import optax
+
+    transform = optax.adamw(1e-3, weight_decay=WEIGHT_DECAY)
+    if work == "stack":
+        clipped = optax.chain(optax.clip_by_global_norm(CLIP_NORM), transform)
+        transform = optax.apply_if_finite(clipped, max_consecutive_errors=10)
+    return jitted_optax(transform, shapes, has_average=work == "stack")
+
+
+def jitted_optax(transform: object, shapes: Shapes, has_average: bool = False) -> Step:
     import jax
     import optax
 
     weights, gradients = jax.tree.map(jax.numpy.array, weights_and_gradients(shapes))
-    transform, averages = optax.adamw(1e-3, weight_decay=WEIGHT_DECAY), None
-    if work == "stack":
-        clipped = optax.chain(optax.clip_by_global_norm(CLIP_NORM), transform)
-        transform = optax.apply_if_finite(clipped, max_consecutive_errors=10)
-        averages = [weight.copy() for weight in weights]
+    averages = [weight.copy() for weight in weights] if has_average else None
 
     def pure(carried: tuple, gradients: list) -> tuple:
         weights, state, averages = carried
@@ -80,7 +87,7 @@ def optax_step(work: str, shapes: Shapes) -> Step:
         return weights, state, averages
 
     update = jax.jit(pure, donate_argnums=0)
-    carried = (weights, transform.init(weights), averages)
+    carried = (weights, jax.tree.map(jax.numpy.copy, transform.init(weights)), averages)
 
     def step() -> None:
         nonlocal carried
@@ -89,9 +96,9 @@ def optax_step(work: str, shapes: Shapes) -> Step:
     return step
 
 
-def memory_floor(work: str, shapes: Shapes) -> Step:
+def adding_in_place(floats_moved: int, shapes: Shapes) -> Step:
     """An in-place add, which moves three floats a value, over as many bytes as the step moves."""
-    length = sum(map(math.prod, shapes)) * FLOATS_MOVED[work] // 3
+    length = sum(map(math.prod, shapes)) * floats_moved // 3
     total, term = torch.rand(length), torch.rand(length)
     return lambda: total.add_(term)
 
@@ -102,14 +109,15 @@ def our_step(**options: object) -> Callable[[str, Shapes], Step]:
 
 CONTENDERS = {
     "ours": our_step(),
+    "release": lambda work, shapes: our_step(ko=release.package())(work, shapes),
     "bfloat16_state": our_step(state_dtype="bfloat16"),
     "int8_state": our_step(state_dtype="int8"),
     "lookahead": our_step(lookahead=True),
     "keras": lambda work, shapes: keras_step(stock_optimizer(work), shapes),
     "empty_call": lambda work, shapes: keras_step(Idle(our_optimizer(work)), shapes),
-    "torch_fused": torch_step,
+    "torch_fused": lambda work, shapes: fused_step(work, torch_parameters(shapes)),
     "optax": optax_step,
-    "floor": memory_floor,
+    "floor": lambda work, shapes: adding_in_place(FLOATS_MOVED[work], shapes),
 }
 ONLY_ON = {"optax": ("jax",), "empty_call": ("jax", "tensorflow")}
 

@@ -9,6 +9,8 @@ os.environ.setdefault("KERAS_OPT_KERNELS", "fused")
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 # Several test processes share the cores, so an idle thread must not spin.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+# Only oneDNN's allocator counts memory, and TensorFlow turns it on by the processor's model.
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 import hypothesis

@@ -20,13 +20,15 @@ def evaluate(
 ) -> list[Tensor]:
     """The new weights, then the new slots."""
     numbers = _run(trace.numbers, [real(h.t, h.dtype), h.rate, h.decay, *trace.constants], h)
-    results = _run(trace.elements, [w, g, *slots, *numbers], h)
-    # A result that is one of the inputs needs memory of its own: a number has none, and on torch
-    # a weight or a slot is the variable itself, which is about to be overwritten.
-    return [
-        x if place >= trace.elements.input_count else ops.zeros_like(w) + x
-        for place, x in zip(trace.elements.outputs, results, strict=True)
-    ]
+    given = [w, g, *slots]
+
+    def in_memory_of_its_own(x: Scalar) -> Tensor:
+        # A number has none, and on torch an input is the variable that is about to be overwritten.
+        if is_known(x) or len(x.shape) != len(w.shape) or any(x is each for each in given):
+            return ops.zeros_like(w) + x
+        return x
+
+    return [in_memory_of_its_own(x) for x in _run(trace.elements, [*given, *numbers], h)]
 
 
 def _run(program: Program, inputs: Sequence[Scalar], h: StepValues) -> list[Any]:
