@@ -4,9 +4,11 @@ What cannot be built now is built on first use. With KERAS_OPT_RELEASE=1 it is a
 """
 
 import importlib.util
+import json
 import os
 import platform
 import re
+import subprocess
 import sys
 import sysconfig
 import tempfile
@@ -17,6 +19,13 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 # manylinux_2_<key> also promises libstdc++'s symbols up to GLIBCXX_3.4.<value>.
 _LIBSTDCXX_BY_TAG = {28: 24, 31: 28, 34: 29, 35: 30}
+
+_PRINT_LOOPS = """
+import json
+from keras_opt import _built_in
+from keras_opt._kernels import loops
+print(json.dumps([loops.source(loop) for loop in _built_in.default_loops()]))
+"""
 
 
 def _load_compiler(root: Path) -> Any:
@@ -58,6 +67,8 @@ class NativeLibraries(BuildHookInterface):
             if source.parent.name != "tests" and source.suffix in (".h", ".cc", ".cu", ".cuh"):
                 included[str(source)] = f"keras_opt/{source.relative_to(compiler.SOURCES.parent)}"
         libraries = self._build(compiler, is_release)
+        if is_release:
+            libraries += self._build_loops(compiler)
         for path in libraries:
             included[str(path)] = f"keras_opt/{compiler.PREBUILT.name}/{path.name}"
         if libraries:
@@ -84,6 +95,16 @@ class NativeLibraries(BuildHookInterface):
                     self.app.abort(f"keras_opt: the wheel would lack a library: {error}.")
                 self.app.display_info(f"keras_opt: a library is left for first use: {error}.")
         return paths
+
+    def _build_loops(self, compiler: Any) -> list[Path]:
+        """So that the usual settings need neither a compiler nor the interpreter."""
+        environment = {**os.environ, "KERAS_BACKEND": "jax", "KERAS_OPT_KERNELS": "reference"}
+        command = [sys.executable, "-B", "-c", _PRINT_LOOPS]
+        sources = json.loads(subprocess.check_output(command, cwd=self.root, env=environment))
+        sets = ("AVX2", "AVX-512") if platform.machine() == "x86_64" else ("baseline",)
+        libraries = [compiler.loop_library(source, each) for source in sources for each in sets]
+        folder = Path(self._folder.name)
+        return [compiler.build(library, folder, compiler.compiler()) for library in libraries]
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
         self._folder.cleanup()

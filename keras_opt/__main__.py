@@ -3,12 +3,10 @@
 import argparse
 import sys
 
-from keras_opt import kernel_report
+from keras_opt import _built_in, kernel_report
 from keras_opt._backend import compiler, loader, native
 from keras_opt._kernels import loops
 from keras_opt._kernels.selection import selector
-from keras_opt._kernels.trace import Trace
-from keras_opt._reports import built_in_rules
 
 
 def build() -> None:
@@ -20,7 +18,9 @@ def build() -> None:
         raise compiler.BuildError(selector.problem)
     _check_kept()
     native.build_ahead()
-    _build_default_loops()
+    loops.load(_built_in.default_loops())
+    if loops.problem:
+        print(f"Left out: the rules' loops, which the core can also interpret: {loops.problem}.")
     if cuda is not False:
         try:
             loader.load_cuda_core()
@@ -31,15 +31,6 @@ def build() -> None:
     _check_kept()
     for path in loader.opened:
         print(f"Ready: {path}")
-
-
-def _build_default_loops() -> None:
-    """Those of the dense rules on float32 state, with and without decay. Others take a second."""
-    rules = built_in_rules()
-    formulas = [rule._formula((), has_decay) for rule in rules for has_decay in (False, True)]
-    loops.load({loops.Loop(each.elements) for each in formulas if isinstance(each, Trace)})
-    if loops.problem:
-        print(f"Left out: the rules' loops, which the kernel can also interpret: {loops.problem}.")
 
 
 def _check_kept() -> None:

@@ -6,10 +6,9 @@ import math
 import keras
 import numpy as np
 
-from keras_opt import _backend
+from keras_opt import _backend, _built_in
 from keras_opt._backend import loader, native
 from keras_opt._backend.common import SPREAD
-from keras_opt._base.base_rule import BaseRule
 from keras_opt._base.optimizer import all_of_ours
 from keras_opt._kernels import loops
 from keras_opt._kernels.selection import Choice, selector
@@ -28,7 +27,7 @@ def kernel_report() -> str:
     variable = keras.Variable(0.0)
     lines = [f"Backend {_backend.NAME} on {native.device()}, KERAS_OPT_KERNELS={selector.mode}"]
     choices = {}
-    for rule in built_in_rules():
+    for rule in _built_in.rules():
         update = Update(rule._formula((), has_decay=False), ())
         # Checking every rule would take a minute on a GPU, so a rule's own check is left to it.
         choices[rule.name] = selector.choose([variable], [update], checks_formulas=False)
@@ -49,17 +48,6 @@ def _describe(choice: Choice) -> str:
         return f"keras.ops ({'; '.join(choice.reasons)})"
     details = "" if choice.path.needs_check else f", {loader.instruction_set()}"
     return f"fused ({choice.path.name}{details})"
-
-
-def built_in_rules() -> list[BaseRule]:
-    """One of each, with its default arguments, and named after its class."""
-    classes, found = [BaseRule], []
-    while classes:
-        cls = classes.pop()
-        classes += cls.__subclasses__()
-        if cls.__module__ == "keras_opt":  # as all that is exported
-            found.append(cls(name=cls.__name__))
-    return found
 
 
 def memory_report(optimizer: KerasOptimizer) -> dict[str, int]:

@@ -97,12 +97,12 @@ def from_git(user):
     written = user.cache.stat().st_mtime_ns  # as root writes despite the mode
     user.cache.chmod(0o555)
     found = ready(user.python("-m", "keras_opt", "--build", **cuda, **NO_COMPILER))
-    require(found == built, f"--build left {built}, but a later process finds {found}")
+    require(set(found) == set(built), f"--build left {built}, but a later process finds {found}")
     # torch.compile needs a compiler for its own code.
     user.python(TRAIN, *["--jit-compile"] * (user.backend != "torch"), **NO_COMPILER)
     require(user.cache.stat().st_mtime_ns == written, "a run after --build wrote to the cache")
     user.cache.chmod(0o755)
-    names = sorted(path.name.split("-")[0] for path in built)
+    names = sorted({path.name.split("-")[0] for path in built})
     if cuda == {} and shutil.which("nvcc") and os.environ.get("KERAS_OPT_BUILD_CUDA") != "0":
         require("cuda" in names, "--build left out the CUDA library, although nvcc is there")
     return f"--build left {', '.join(names)}"
@@ -121,10 +121,13 @@ def check_release(wheel, scratch):
         for folder in (ROOT, Path(sys.prefix), Path(tempfile.gettempdir())):
             is_named = os.fsencode(f"{folder}/") in library.read_bytes()
             require(not is_named, f"{library.name} holds a path under {folder}")
-        if platform.machine() == "x86_64":
+        # A loop is built for one instruction set, and is looked for by that set's name.
+        if platform.machine() == "x86_64" and not library.name.startswith("loop-"):
             stray = [name for name in users_of_avx(library) if not DISPATCHED.search(name)]
             require(not stray, f"{library.name} uses AVX without asking the processor: {stray}")
-    print(f"{wheel.name}: {', '.join(library.name.split('-')[0] for library in libraries)}")
+    kinds = sorted({library.name.split("-")[0] for library in libraries})
+    require("loop" in kinds, "the wheel holds no rule's loop")
+    print(f"{wheel.name}: {', '.join(kinds)}")
 
 
 def users_of_avx(library):

@@ -11,6 +11,7 @@ import keras
 import numpy as np
 
 import keras_opt as ko
+from keras_opt._backend import loader
 from keras_opt._kernels import reference
 
 
@@ -37,6 +38,7 @@ def train(jit_compile):
     model.compile(ko.ExponentialAverage(rules, decay=0.9), "mse", jit_compile=jit_compile)
     losses = model.fit(ids, targets, epochs=8, verbose=0).history["loss"]
     assert losses[-1] < losses[0] / 10, f"it does not learn: {losses}"
+    assert loader.core().ko_interpreted_chunks() == 0, "the step was interpreted"
     assert jit_compile == "auto" or model.jit_compile, "Keras turned compilation off"
 
 
