@@ -201,8 +201,12 @@ class TileUpdate {
   bool stores_;
 };
 
+// Left to itself (0), ptxas spills a few registers of the float64 kernels to fit one more block.
+template <class T>
+constexpr int kLeastBlocks = std::is_same_v<T, double> ? 1 : 0;
+
 template <class Rule, class T>
-__global__ void __launch_bounds__(kThreadsPerBlock)
+__global__ void __launch_bounds__(kThreadsPerBlock, kLeastBlocks<T>)
     update_tiles(const __grid_constant__ Launch<Rule, T> launch) {
   Share share;
   if (!launch.deal.find(share)) return;
