@@ -17,8 +17,10 @@ def rules() -> list[BaseRule]:
 
 
 def default_loops() -> set[Loop]:
-    """Those of the dense rules' default arguments, with and without decay and small state."""
-    formulas = [rule._formula((), has_decay) for rule in rules() for has_decay in (False, True)]
+    """Those of the default arguments, with and without decay, small state and a momentum."""
+    usual = rules()
+    usual += [type(rule)(momentum=0.9) for rule in usual if "momentum" in rule._arguments]
+    formulas = [rule._formula((), has_decay) for rule in usual for has_decay in (False, True)]
     return {
         Loop(trace.elements, small_slots=small_slots)
         for trace in formulas

@@ -58,15 +58,18 @@ class Rule(BaseRule):
 
     def _check_each_group(self) -> None:
         """Raises what tracing would, so that a refused build leaves no state behind."""
-        for group in (None, *range(len(self._matcher.groups))):
-            rule = self._for_group(group)
+        groups = self._matcher.groups
+        rules = [self, *map(self._for_group, range(len(groups)))]
+        for rule in rules:
             rule._check_arguments()
             rule._formula((), has_decay=True)
-        if self.state_dtype != "float32" and not any(s.small for s in self.slots(()).values()):
-            raise ValueError(
-                f"With these arguments {self._kind} has no state that can be stored in fewer bits. "
-                f"Received: state_dtype={self.state_dtype!r}. Leave it out."
-            )
+        inheriting = [self]
+        for k, (group, rule) in enumerate(zip(groups, rules[1:], strict=True)):
+            if "state_dtype" in group:
+                _check_state_dtype(f"groups[{k}]['state_dtype']", [rule])
+            else:
+                inheriting.append(rule)
+        _check_state_dtype("state_dtype", inheriting)
 
     def _group_options(self) -> dict[str, Check]:
         own = {
@@ -90,3 +93,13 @@ class Rule(BaseRule):
             if name in _RESERVED_NAMES or name.endswith("_tops"):
                 raise ValueError(f"Saved files use the name '{name}'. Give that slot another.")
         return trace(self.update, slots, shape, has_decay, self._cuda_kernel())
+
+
+def _check_state_dtype(name: str, rules: list[Rule]) -> None:
+    """`rules` share this `state_dtype`, which must make a difference to one of them."""
+    has_small_slot = any(slot.small for rule in rules for slot in rule.slots(()).values())
+    if rules[0].state_dtype != "float32" and not has_small_slot:
+        raise ValueError(
+            f"With these arguments {rules[0]._kind} has no state that can be stored in fewer bits. "
+            f"Received: {name}={rules[0].state_dtype!r}. Leave it out."
+        )
