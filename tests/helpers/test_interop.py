@@ -288,3 +288,23 @@ def test_carried_state_is_a_copy_that_fit_cannot_take_from_the_old_optimizer():
     fit(model, x, y)
     assert_same(old.variables, before)
     Loop(adamw).train(gradients(3)).fit(x, y).check(new, model.weights)
+
+
+def test_carry_state_to_another_period_of_accumulation_starts_a_new_sum():
+    variables = make_variables()
+    old = ko.FusedSGD(1.0, gradient_accumulation_steps=2)
+    new = ko.FusedSGD(1.0, gradient_accumulation_steps=3)
+    train(old, variables, gradients(3))
+    before = snapshot(variables)
+    ko.carry_state(old, new, variables)
+    train(new, variables, [draw(7)] * 3)
+    assert_close(variables, [w - g for w, g in zip(before, draw(7), strict=True)])
+    assert number(new.iterations) == 2
+
+
+def test_carry_state_refuses_a_group_with_other_slots():
+    variables = make_variables()
+    old, new = ko.FusedSGD(groups=[{"match": "w1", "momentum": 0.9}]), ko.FusedSGD()
+    train(old, variables, gradients(1))
+    with pytest.raises(ValueError, match=r"cannot be carried for 'w1'"):
+        ko.carry_state(old, new, variables)

@@ -221,3 +221,10 @@ def test_a_norm_beyond_float32_is_clipped_and_reported_as_infinite():
     optimizer.apply([tensor([3e38, -3e38])], [w])
     np.testing.assert_allclose(to_numpy(w), [-0.5, 0.5], rtol=1e-6)
     assert to_numpy(optimizer.gradient_norm) == np.inf
+
+
+def test_a_clipping_factor_too_small_for_float32_does_not_erase_the_gradient():
+    """The factor would be 1e-50. Lion takes only the sign of what is left."""
+    w = variable(np.zeros(4))
+    ko.FusedLion(1.0, global_clipnorm=1e-12).apply([tensor([5e37, -5e37, 5e37, 0])], [w])
+    assert_same([w], [np.array([-1.0, 1.0, -1.0, 0.0])])

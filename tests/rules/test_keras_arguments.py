@@ -293,3 +293,16 @@ def test_swap_ema_weights_validates_with_the_average(wrappers):
 def test_name_is_kept():
     assert ko.FusedAdam(name="rule").name == "rule"
     assert ko.Lookahead(ko.FusedAdam(), name="outer").get_config()["name"] == "outer"
+
+
+def test_a_skipped_call_adds_nothing_to_an_overwritten_variables_maximum():
+    rule = adam(gradient_accumulation_steps=2)
+    _, statistic, step = with_overwritten(lambda o: o.FP16Optimizer(rule(o)))
+    for grad, value in [(1.0, 2.0), (np.inf, 9.0), (1.0, 3.0)]:
+        step(np.full((3, 4), grad), np.full(4, value))
+    assert_same([statistic], [np.full(4, 3.0)])
+
+
+def test_the_norm_leaves_out_a_sum_from_an_earlier_update():
+    pair = Pair(adam(gradient_accumulation_steps=2, global_clipnorm=0.5)).train(gradients(2))
+    pair.train([[kernel, None] for kernel, _ in gradients(2, start=3)]).check()

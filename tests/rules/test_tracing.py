@@ -252,6 +252,7 @@ def test_an_argument_that_needs_other_state_is_refused_and_training_goes_on(
         (lambda: ko.FusedSGD(groups=[{"match": "w", "nesterov": True}]), "needs a `momentum`"),
         (lambda: ko.FusedSGD(state_dtype="int8"), "no state that can be stored in fewer bits"),
         (lambda: ko.FusedRMSprop(centered=True, state_dtype="bfloat16"), "fewer bits"),
+        (lambda: ko.FusedSGD(groups=[{"match": "w", "state_dtype": "int8"}]), r"bits.*groups\[0\]"),
         (lambda: ko.FusedRMSprop(alpha=0.9), "Use rho"),
         (lambda: ko.Adan(groups=[{"match": "w", "beta_3": 1.0}]), r"groups\[0\]\['beta_3'\]"),
         (lambda: ko.Adan(groups=[{"match": "w", "clipnorm": 1.0}]), "unknown key 'clipnorm'"),
@@ -260,6 +261,13 @@ def test_an_argument_that_needs_other_state_is_refused_and_training_goes_on(
 def test_arguments_that_do_not_go_together_are_refused(make, complaint):
     with pytest.raises(ValueError, match=complaint):
         make()
+
+
+@once
+def test_small_state_may_serve_a_group_alone():
+    optimizer = ko.FusedSGD(state_dtype="bfloat16", groups=[{"match": "w1", "momentum": 0.9}])
+    optimizer.build([variable(np.zeros(4096), name=f"w{i}") for i in range(2)])
+    assert [v.dtype for v in optimizer.variables if v.shape == (4096,)] == ["bfloat16"]
 
 
 def test_centered_rmsprop_survives_a_steady_gradient():
@@ -302,3 +310,42 @@ def test_a_subclass_with_its_own_constructor_keeps_the_released_kind():
     assert (optimizer.beta_1, optimizer.weight_decay, optimizer.note) == (0.5, 0.0, "mine")
     optimizer.save_own_variables(file)
     assert bytes(file["kind"]) == b"FusedAdam"
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.uses_interpreter  # a formula that computes nothing has no loop
+@only("torch")
+@pytest.mark.parametrize("operate", [operator.add, operator.sub, operator.truediv])
+def test_no_decay_counts_as_zero_on_either_side(operate):
+    def formula(w, g, s, h):
+        s.left, s.right = operate(h.decay * w, g), operate(g, h.decay * w)
+        return w
+
+    optimizer, g = rule_of(formula, {"left": Slot(), "right": Slot()}), np.array([3.0])
+    optimizer.apply([tensor(g)], [variable([2.0])])
+    assert_same(optimizer.variables[-2:], [operate(0, g), operate(g, 0)])
+
+
+@only("torch")
+@pytest.mark.parametrize("extreme", [ops.maximum, ops.minimum])
+def test_a_number_that_is_nan_wins_a_maximum_or_minimum(extreme):
+    w = variable([2.0])
+    rule_of(lambda w, g, s, h: w + extreme(h.t, ops.sqrt(-h.t))).apply([tensor([1.0])], [w])
+    assert np.isnan(to_numpy(w)).all()
+
+
+def test_adan_keeps_the_last_gradient_exact_beside_small_state():
+    """Its rounding error would pass for a change of the gradient."""
+    optimizer, g = ko.Adan(state_dtype="bfloat16"), np.linspace(0.1, 3, 4096, dtype="float32")
+    optimizer.apply([tensor(g)], [variable(g)])
+    assert_same([v for v in optimizer.variables if v.name == "last_0"], [g])
+
+
+@once
+def test_a_subclass_with_another_formula_does_not_take_adams_cuda_kernel():
+    class Halved(ko.FusedAdam):
+        def update(self, w, g, s, h):
+            return super().update(w, g / 2, s, h)
+
+    assert Halved()._formula((4,), has_decay=False).cuda_kernel is None
+    assert ko.FusedAdam()._formula((4,), has_decay=False).cuda_kernel.name == "adam"

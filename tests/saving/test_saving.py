@@ -35,6 +35,7 @@ from tests.support import (
     assert_same,
     reference_path,
     snapshot,
+    to_numpy,
     variable,
 )
 
@@ -378,3 +379,18 @@ if __name__ == "__main__":
         if backend == BACKEND and not saved_file(name).exists():
             saved_file(name).parent.mkdir(exist_ok=True)
             stopped_in_mid_run(nest, dtype)[0].save(saved_file(name))
+
+
+def test_a_file_from_before_the_first_step_puts_state_back_to_where_it_starts():
+    def rule():
+        return ko.RowwiseAdagrad(0.1, initial_accumulator_value=0.25)
+
+    fresh, trained, file = rule(), rule(), {}
+    fresh.save_own_variables(file)
+    variables = make_variables()
+    fresh.build(variables)
+    train(trained, variables, gradients(2))
+    trained.load_own_variables(
+        {k: x if isinstance(x, np.ndarray) else to_numpy(x) for k, x in file.items()}
+    )
+    assert_same(trained.variables, fresh.variables)

@@ -250,3 +250,43 @@ def test_a_nesting_with_no_average_says_so(nest):
     with pytest.raises(ValueError, match="ExponentialAverage"):
         optimizer.assign_average()
     assert_same(variables[:1], [before])
+
+
+def test_a_long_sum_is_set_aside_before_it_swallows_new_terms():
+    """The state is put where 16,383 updates leave it, if the weight's mean was 1,024."""
+    w, before = variable([0.5]), 16383
+    optimizer = ko.ModelAverage(
+        ko.FusedSGD(), min_average_window=before + 3, max_average_window=before + 3
+    )
+    optimizer.build([w])
+    state = {v.name: v for v in optimizer.variables if v.path.startswith(optimizer.name)}
+    state["recent_0"].assign(tensor([before * 1024]))
+    state["open_samples"].assign(before)
+    optimizer._state.calls.assign(before)
+
+    train(optimizer, [w], [[[0.0]]] * 2)
+    assert_same([state["recent_0"]], [np.array([0.5])])  # beside the long sum it would be lost
+    train(optimizer, [w], [[[0.0]]] * 2)  # the window closes, and the next one opens
+    assert_close(averages(optimizer, [w]), [np.array([(before * 1024 + 2) / (before + 4)])])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_decay_of_zero_forgets_a_far_larger_average_exactly(dtype):
+    w, optimizer = variable([1e30], dtype), ko.ExponentialAverage(ko.FusedSGD(), decay=0.0)
+    train(optimizer, [w], [[[0.0]]])
+    w.assign(tensor([1.0], dtype))
+    train(optimizer, [w], [[[0.0]]])
+    assert_same(averages(optimizer, [w]), [np.array([1.0])])
+
+
+@fused_only
+def test_an_average_that_is_nan_does_not_cost_the_training_weights():
+    nest = lambda o: o.ExponentialAverage(o.FusedAdam(0.05))  # noqa: E731
+    model, plain, (x, y) = make_model(nest(ours)), make_model(nest(ours)), make_data()
+    fit(model, x, y)
+    (average,) = (v for v in model.optimizer.variables if v.name == "average_1")
+    average.assign(tensor(np.full(4, np.nan)))
+    fit(model, x, y, callbacks=[ko.callbacks.UseAverage()])
+    assert np.isnan(to_numpy(model.weights[1])).all()
+    history = fit(model, x, y, callbacks=[ko.callbacks.UseAverage()])
+    assert_close(history["loss"], fit(plain, x, y, epochs=3)["loss"][2:])

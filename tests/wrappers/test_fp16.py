@@ -259,3 +259,19 @@ def test_train_on_batch_stops_at_the_minimum():
     with pytest.raises(Exception, match="loss scale"):
         model.train_on_batch(x, y)
     assert_same(model.weights, draw(0))
+
+
+def test_with_no_minimum_the_scale_stops_while_its_inverse_is_finite():
+    variables = make_variables()
+    optimizer = ko.FP16Optimizer(ko.FusedSGD(1.0), 1e-30, scale_factor=1e4, min_loss_scale=0.0)
+    train(optimizer, variables, [overflowing()])
+    with pytest.raises(FloatingPointError, match="fell to its minimum"):
+        train(optimizer, variables, [overflowing()])
+    assert number(optimizer.loss_scale) == pytest.approx(1e-34, abs=0, rel=1e-6)
+
+
+def test_masters_cannot_be_given_up_once_they_exist():
+    pair = Pair(lambda o: o.FP16Optimizer(o.FusedAdam(0.05))).train(gradients(1))
+    with pytest.warns(UserWarning, match="`memory_efficient` cannot change"):
+        pair.optimizer.memory_efficient = True
+    assert pair.optimizer.get_config()["memory_efficient"] is False
