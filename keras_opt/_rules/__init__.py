@@ -2,8 +2,8 @@
 
 In the formulas, `w` is a variable, or one row of it, and `g` is its gradient. `t` is the variable's
 own count of updates, 1 at the first. `rate` is the learning rate times the group's scale. State
-starts at zero. A `None` gradient leaves a variable, its state and its count alone; a gradient of
-zeros is an ordinary step.
+starts at zero, unless an argument says otherwise. A `None` gradient leaves a variable, its state
+and its count alone; a gradient of zeros is an ordinary step.
 
 `RowwiseAdagrad`, its two subclasses, `LazyAdam` and `PartialRowwiseAdam` are row-wise, and the
 others are dense. A dense rule takes a sparse gradient as one that is zero in all other rows.
