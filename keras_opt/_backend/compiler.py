@@ -3,6 +3,7 @@
 The build hook loads this file by its path, so it imports the standard library alone.
 """
 
+import contextlib
 import dataclasses
 import hashlib
 import importlib.util
@@ -11,10 +12,10 @@ import platform
 import re
 import shlex
 import shutil
-import struct
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -35,6 +36,12 @@ _COMMON_FLAGS = ("-std=c++17", "-fPIC", "-fvisibility=hidden", "-DNDEBUG")
 # The core chooses its wider instructions when it runs.
 _BASELINE = ("-march=x86-64",) if platform.machine() == "x86_64" else ()
 _SYMBOLS_FOUND_AT_LOAD = ("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ()
+
+_HASH_LENGTH = 16
+_SCRATCH = "building-"
+# Of each library, the cache keeps enough for several releases and frameworks side by side.
+_KEPT_BUILDS, _KEPT_LOOPS = 16, 1024
+_LONGEST_BUILD_SECONDS = 24 * 60 * 60
 
 
 class BuildError(RuntimeError):
@@ -79,7 +86,7 @@ class Library:
             headers -= set(SOURCES.glob("core/*.h")) - {SOURCES / "core" / h for h in _API_HEADERS}
         for path in [*self.sources, *sorted(headers)]:
             digest.update(path.read_bytes())
-        return f"{self.name}-{digest.hexdigest()[:16]}.so"
+        return f"{self.name}-{digest.hexdigest()[:_HASH_LENGTH]}.so"
 
 
 _API_HEADERS = ("api.h", "pool.h")
@@ -183,7 +190,9 @@ def candidates(library: Library) -> Iterator[Path]:
     if not library.printed_source:  # a loop takes too little time to be worth a line
         _say(f"compiling its {library.name} library, once.")
     if _is_writable(cache_folder()):
-        yield build(library, cache_folder(), command)
+        built = build(library, cache_folder(), command)
+        _prune(cache_folder(), library)
+        yield built
         return
     _say(f"cannot keep its {library.name} library in {cache_folder()}; set KERAS_OPT_CACHE.")
     with tempfile.TemporaryDirectory() as folder:
@@ -194,17 +203,33 @@ def _say(message: str) -> None:
     print(f"keras_opt: {message}", file=sys.stderr, flush=True)
 
 
+def seal(path: Path) -> None:
+    """Appends a hash of the file to it. Loading a damaged library would crash rather than fail."""
+    with path.open("r+b") as file:
+        file.write(hashlib.sha256(file.read()).digest())
+        file.flush()
+        os.fsync(file.fileno())
+
+
 def _is_whole(path: Path) -> bool:
-    """Loading an ELF file that was cut short would crash the process rather than fail."""
     try:
-        with path.open("rb") as file:
-            header = file.read(64)
+        content = path.read_bytes()
     except OSError:  # missing, or in another user's home
         return False
-    if not header.startswith(b"\x7fELF\x02") or len(header) < 64:
-        return True  # the loader judges it
-    table, entry_size, entries = struct.unpack("=40xQ10xHH2x", header)
-    return path.stat().st_size >= table + entry_size * entries  # the section table comes last
+    size = hashlib.sha256().digest_size
+    return hashlib.sha256(content[:-size]).digest() == content[-size:]
+
+
+def _prune(folder: Path, library: Library) -> None:
+    """Removes the oldest builds of `library`'s kind, and what killed builds have left."""
+    with contextlib.suppress(OSError):  # another process may be doing the same
+        builds = folder.glob(f"{library.name}-{'[0-9a-f]' * _HASH_LENGTH}.so")
+        newest_first = sorted(builds, key=os.path.getmtime, reverse=True)
+        for path in newest_first[_KEPT_LOOPS if library.printed_source else _KEPT_BUILDS :]:
+            path.unlink()
+        for scratch in folder.glob(f"{_SCRATCH}*"):
+            if time.time() - scratch.stat().st_mtime > _LONGEST_BUILD_SECONDS:
+                shutil.rmtree(scratch)
 
 
 def _is_writable(folder: Path) -> bool:
@@ -216,21 +241,30 @@ def _is_writable(folder: Path) -> bool:
     return True
 
 
+def _command_in(setting: str) -> list[str]:
+    """The words of an environment variable. A blank one counts as unset."""
+    try:
+        return shlex.split(os.environ.get(setting, ""))
+    except ValueError as error:
+        raise BuildError(
+            f"{setting}={os.environ[setting]!r} is not a command ({error}). Correct it"
+        ) from error
+
+
 def compiler() -> list[str]:
-    chosen = os.environ.get("CXX")
-    for command in [shlex.split(chosen)] if chosen else [["c++"], ["g++"], ["clang++"]]:
+    chosen = _command_in("CXX")
+    for command in [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]:
         if shutil.which(command[0]):
             return command
-    missing = f"CXX={chosen!r} was not found" if chosen else "no C++ compiler was found"
+    missing = f"CXX={os.environ['CXX']!r} was not found" if chosen else "no C++ compiler was found"
     raise NoCompiler(f"{missing}. Install g++ or clang++, or point CXX at one")
 
 
 def nvcc() -> list[str]:
     fix = "Install the CUDA toolkit, 12.1 or later, and point CUDA_HOME or NVCC at it"
-    if chosen := os.environ.get("NVCC"):
-        command = shlex.split(chosen)
+    if command := _command_in("NVCC"):
         if not shutil.which(command[0]):
-            raise BuildError(f"NVCC={chosen!r} was not found. {fix}")
+            raise BuildError(f"NVCC={os.environ['NVCC']!r} was not found. {fix}")
         return command
     home = os.environ.get("CUDA_HOME")
     found = (home and shutil.which(Path(home, "bin", "nvcc"))) or shutil.which("nvcc")
@@ -249,7 +283,7 @@ def cuda_choice() -> bool | None:
 
 def has_nvcc() -> bool:
     try:
-        return bool(os.environ.get("NVCC") or nvcc())  # a mistyped NVCC is worth an error
+        return bool(os.environ.get("NVCC", "").strip() or nvcc())  # a mistyped one gets an error
     except BuildError:
         return False
 
@@ -271,7 +305,7 @@ def compile_flags(library: Library) -> list[str]:
 
 def build(library: Library, folder: Path, command: Sequence[str]) -> Path:
     """Builds aside and renames, so that no process ever sees a half-written library."""
-    with tempfile.TemporaryDirectory(dir=folder, prefix="building-") as scratch:
+    with tempfile.TemporaryDirectory(dir=folder, prefix=_SCRATCH) as scratch:
         flags, sources = compile_flags(library), library.sources
         if library.printed_source:
             sources = [Path(scratch, f"{library.name}.cc")]
@@ -287,11 +321,15 @@ def build(library: Library, folder: Path, command: Sequence[str]) -> Path:
         linked = Path(scratch, library.file_name)
         link_flags = [*library.link_flags, *_SYMBOLS_FOUND_AT_LOAD]
         _run([*command, "-shared", *objects, *link_flags, "-o", str(linked)], library)
+        seal(linked)
         return linked.replace(folder / linked.name)
 
 
 def _run(command: Sequence[str], library: Library) -> None:
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    except OSError as error:  # as for a script with no `#!` line
+        done = subprocess.CompletedProcess(command, 1, "", str(error))
     if done.returncode:
         errors = [line for line in done.stderr.splitlines() if "error" in line]
         detail = errors[0] if errors else done.stderr.strip()[-300:] or f"status {done.returncode}"

@@ -121,6 +121,11 @@ def test_a_release_that_would_lack_a_library_is_refused(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+def write_intact(path):
+    path.touch()
+    compiler.seal(path)
+
+
 @once
 def test_a_jax_binding_is_taken_from_an_older_interface_but_never_a_newer(monkeypatch, tmp_path):
     binding = compiler.jax_binding()
@@ -131,10 +136,10 @@ def test_a_jax_binding_is_taken_from_an_older_interface_but_never_a_newer(monkey
     )
     monkeypatch.setenv("KERAS_OPT_CACHE", str(tmp_path))
     monkeypatch.setenv("CXX", "no-such-compiler")
-    newer.touch()
+    write_intact(newer)
     with pytest.raises(compiler.BuildError, match="no-such-compiler"):
         next(compiler.candidates(binding))
-    older.touch()
+    write_intact(older)
     assert next(compiler.candidates(binding)) == older
 
 
@@ -142,10 +147,41 @@ def test_a_jax_binding_is_taken_from_an_older_interface_but_never_a_newer(monkey
 def test_a_library_that_does_not_load_is_blamed_beside_the_missing_compiler(monkeypatch, tmp_path):
     monkeypatch.setenv("KERAS_OPT_CACHE", str(tmp_path))
     monkeypatch.setenv("CXX", "no-such-compiler")
-    (tmp_path / compiler.CORE.file_name).touch()
+    write_intact(tmp_path / compiler.CORE.file_name)
 
     def refuse(path):
         raise OSError("GLIBC_2.99 not found")
 
     with pytest.raises(compiler.BuildError, match=r"GLIBC_2\.99.*no-such-compiler"):
         loader.load(compiler.CORE, refuse)
+
+
+@once
+@pytest.mark.parametrize("blank", ["", " ", "\t"])
+def test_a_blank_compiler_setting_counts_as_unset(blank, monkeypatch):
+    monkeypatch.delenv("CXX", raising=False)
+    usual = compiler.compiler()
+    monkeypatch.setenv("CXX", blank)
+    assert compiler.compiler() == usual
+
+
+@once
+def test_a_compiler_setting_that_is_no_command_is_named(monkeypatch):
+    monkeypatch.setenv("CXX", "g++ '-O2")
+    with pytest.raises(compiler.BuildError, match=r"CXX=.*not a command"):
+        compiler.compiler()
+
+
+@once
+def test_the_cache_keeps_only_the_newest_builds(monkeypatch, tmp_path):
+    monkeypatch.setenv("KERAS_OPT_CACHE", str(tmp_path))
+    monkeypatch.setattr(compiler, "_KEPT_LOOPS", 3)
+    library = compiler.loop_library("int unused;", loader.instruction_set())
+    old = [tmp_path / f"{library.name}-{age:016x}.so" for age in range(5)]
+    others = [tmp_path / "notes.txt", tmp_path / "building-killed"]
+    others[1].mkdir()
+    for age, path in enumerate([*old, *others]):
+        path.touch()
+        os.utime(path, (1000 - age, 1000 - age))
+    built = next(compiler.candidates(library))
+    assert set(tmp_path.iterdir()) == {built, *old[:2], others[0]}

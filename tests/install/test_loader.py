@@ -121,14 +121,15 @@ def test_two_processes_can_build_at_once(cache):
 
 
 @pytest.mark.once
-def test_half_written_and_stale_files_in_the_cache_are_built_anew(cache):
+@pytest.mark.parametrize("rest", [b"", b"\0"], ids=["cut short", "zeroed"])
+def test_half_written_and_stale_files_in_the_cache_are_built_anew(cache, rest):
     binding = copy_built(compiler.jax_binding(), cache)
     whole = binding.read_bytes()
-    binding.write_bytes(whole[: len(whole) // 2])
+    binding.write_bytes(damaged := whole[: len(whole) // 2] + rest * (len(whole) // 2))
     (cache / "jax-0000000000000000.so").write_bytes(b"of an older release")
     (cache / "building-interrupted").mkdir()
     assert "FusedAdam: fused" in outcome(start(KERAS_OPT_CACHE=cache))["report"]
-    assert binding.stat().st_size > len(whole) // 2
+    assert binding.read_bytes() != damaged
 
 
 @pytest.mark.once
