@@ -32,6 +32,8 @@ QUICK_TESTS := $(addprefix tests/, \
 	rules/test_keras_arguments.py::test_swap_ema_weights_validates_with_the_average[2] \
 	rules/test_keras_arguments.py::test_groups_match_the_path_of_the_variable_and_not_of_its_master \
 	saving/test_saved_format.py::test_a_weights_file_and_a_config_go_on_to_the_recorded_numbers \
+	saving/test_whose_state.py::test_a_refused_load_changes_no_level \
+	saving/test_other_ways.py::test_a_state_tree_taken_during_fit_holds_the_training_weights \
 	saving/test_saving.py::test_a_mixed_float16_model_loads_without_a_second_scaler \
 	tables/test_sparse_training.py::test_padding_touches_no_row_under_fit \
 	helpers/test_weight_helpers.py::test_refreshed_statistics_are_those_of_the_data_under_the_average \

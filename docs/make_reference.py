@@ -32,6 +32,7 @@ CHAPTERS = {"Rules": BaseRule, "Wrappers": Optimizer, "Layers": keras.Layer}  # 
 SHARED_MEMBERS = [
     "apply",
     "stateless_apply",
+    "stateless_scale_loss",
     "averaged",
     "assign_average",
     "loss_scale",

@@ -124,7 +124,7 @@ def _check_same_slots(old: State, new: State) -> None:
 def _training_weights(states: Sequence[tuple[State, State]]) -> Iterator[None]:
     """Hides the averages that are shown. Afterwards both optimizers show them."""
     averages = [(old.average, new.average) for old, new in states]
-    shown = [(a, b, a.parked_entries()) for a, b in averages if a and b and a.is_shown()]
+    shown = [(a, b, a.parked_weights()) for a, b in averages if a and b and a.is_shown()]
     for old, _, _ in shown:
         old.hide()
     try:

@@ -35,10 +35,14 @@ _OTHER_NAMES = {
 }
 
 
+def our_names_for(other_name: str, own: Container[str]) -> list[str]:
+    return [name for name, others in _OTHER_NAMES.items() if other_name in others and name in own]
+
+
 def no_others(kind: str, unknown: Mapping[str, object], own: Container[str], advice: str) -> None:
     """Refuses `unknown` arguments. `advice` is for one that is no other name for one in `own`."""
     for key, value in unknown.items():
-        meant = [name for name, others in _OTHER_NAMES.items() if key in others and name in own]
+        meant = our_names_for(key, own)
         hint = f"Use {' and '.join(meant)}." if meant else advice
         if key == "decay" and meant:  # in old Keras it lowered the learning rate
             hint = "Use weight_decay, or a schedule as learning_rate."

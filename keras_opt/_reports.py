@@ -74,7 +74,7 @@ def memory_report(optimizer: KerasOptimizer) -> dict[str, int]:
         category = categories.get(id(variable), "stock optimizer" if variable.ndim else "counters")
         report[category] += _size(variable)
     for average in (state.average for state in states if state.average):
-        for weights in average.parked_entries().values():
+        for weights in average.parked_weights():
             report["parked weights"] += _size(weights)
     return dict(report)
 

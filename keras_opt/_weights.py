@@ -11,6 +11,7 @@ import numpy as np
 
 from keras_opt import _checks, _keras
 from keras_opt._backend import ops, tensors
+from keras_opt._base import averaging
 from keras_opt._kernels.formats import FLOATS, NARROW, checked_master, wide_dtype
 from keras_opt._types import Tensor, Variable
 
@@ -39,7 +40,8 @@ def refresh_batch_norm(model: keras.Model, x: Any, batch_size: int = 32) -> None
 
     Averaged weights need this, since the stored statistics belong to the training weights. The new
     ones are the mean and variance over all of `x`, with no trace of the old. Frozen layers and all
-    other state, such as dropout's seeds, stay as they are.
+    other state, such as dropout's seeds, stay as they are. If the model is showing an average, the
+    old statistics come back with the training weights.
 
     >>> model = keras.Sequential([keras.Input((1,)), keras.layers.BatchNormalization()])
     >>> ko.refresh_batch_norm(model, np.array([[1.0], [2.0], [6.0]]), batch_size=2)
@@ -74,6 +76,8 @@ def refresh_batch_norm(model: keras.Model, x: Any, batch_size: int = 32) -> None
             batches += 1
     if not batches:
         raise ValueError("`x` holds no data. Pass some of the training inputs.")
+    for average in averaging.shown_in(model.weights):
+        average.park_statistics(_keras.statistics_of(model))
     for layer, moments in found:
         if moments.count:
             layer.moving_mean.assign(moments.mean)

@@ -10,6 +10,7 @@ import keras
 from keras_opt import _keras
 from keras_opt._base.averaging import Average
 from keras_opt._base.optimizer import outermost_of_ours
+from keras_opt._keras import callers
 
 __all__ = ["UseAverage"]
 
@@ -34,7 +35,7 @@ class UseAverage(keras.callbacks.Callback):
     def set_model(self, model: keras.Model) -> None:
         super().set_model(model)
         self._averages()
-        callbacks = _keras.calling_callback_list(self)
+        callbacks = callers.callback_list(self)
         if callbacks is None:
             return
         # The weights must be swapped before any other callback looks at them.
@@ -63,6 +64,9 @@ class UseAverage(keras.callbacks.Callback):
         optimizer = self.model.optimizer
         if self.model.built and any(part._state.pending for part in outermost_of_ours(optimizer)):
             optimizer.build(self.model.trainable_variables)
+        for part in outermost_of_ours(optimizer):
+            if part.built:
+                part._plan()  # which checks restored state against the weights, before they change
 
     def _show(self) -> list[Average]:
         """Returns those that were not shown before."""

@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections.abc import Mapping, Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -43,7 +44,8 @@ def load_torch_state(
     Args:
         optimizer: A `FusedAdam`, or a nesting with one. It is built for `variables` if need be.
         state_dict: What the torch optimizer's `state_dict()` returned.
-        variables: One for each parameter, in the order of the checkpoint's groups.
+        variables: One for each parameter, in the order of the checkpoint's groups. Frozen ones are
+            passed over. You may also leave out all those that the checkpoint has no state for.
         transpose: A pattern for the paths of matrices that torch stores the other way round, as it
             does those of `Linear`. Pass "" if there are none; with None, a square matrix gets a
             warning. Permute the moments of other shapes, such as a convolution's, yourself.
@@ -51,6 +53,7 @@ def load_torch_state(
     variables = list(variables)
     rule = _the_adam(optimizer)
     entries = _entries(state_dict, variables)
+    variables, entries = _without_frozen(rule, variables, entries)
     is_flipped = _flipped(variables, transpose)
     moments = [
         _moments(entry, variable, flips)
@@ -65,6 +68,7 @@ def load_torch_state(
             "as Linear does. Pass `transpose`: a pattern for such matrices, or '' for none.",
             stacklevel=2,
         )
+    _warn_of_unused_maxima(rule, entries)
     if not optimizer.built:
         optimizer.build(variables)
         _check_known(rule, variables)
@@ -126,6 +130,9 @@ def _entries(state_dict: Any, variables: Sequence[Variable]) -> list[tuple[Any, 
         # DeepSpeed kept one count per group at first, and later only that of its last tensor.
         shared = max([int(group.get("step", 0)), *steps])
         entries += [(e, (t or shared) if e else 0) for e, t in zip(found, steps, strict=True)]
+    with_state = [(entry, t) for entry, t in entries if entry]
+    if len(with_state) == len(variables):
+        return with_state
     if len(entries) != len(variables):
         extra = variables[len(entries) :]
         first = f"; '{extra[0].path}' is the first without one" if extra else ""
@@ -134,6 +141,29 @@ def _entries(state_dict: Any, variables: Sequence[Variable]) -> list[tuple[Any, 
             "Pass one variable for each. A ZeRO checkpoint must be unflattened first."
         )
     return entries
+
+
+def _without_frozen(
+    rule: FusedAdam, variables: Sequence[Variable], entries: Sequence[tuple[Any, int]]
+) -> tuple[list[Variable], list[tuple[Any, int]]]:
+    known = {id(parameter.variable) for parameter in rule._state.parameters}
+    is_kept = [variable.trainable or id(variable) in known for variable in variables]
+    rows = zip(variables, entries, is_kept, strict=True)
+    if dropped := [variable.path for variable, (entry, _), kept in rows if entry and not kept]:
+        warnings.warn(
+            f"'{dropped[0]}' is frozen, so the checkpoint's state for it is dropped.", stacklevel=3
+        )
+    return list(compress(variables, is_kept)), list(compress(entries, is_kept))
+
+
+def _warn_of_unused_maxima(rule: FusedAdam, entries: Sequence[tuple[Any, int]]) -> None:
+    has_maxima = any(entry and entry.get(_MOMENTS[2]) is not None for entry, _ in entries)
+    if has_maxima and not rule.amsgrad:
+        warnings.warn(
+            f"The checkpoint holds '{_MOMENTS[2]}', which this FusedAdam does not use, so its "
+            "steps will differ from the original's. Make it with `amsgrad=True`.",
+            stacklevel=3,
+        )
 
 
 def _flipped(variables: Sequence[Variable], transpose: str | None) -> list[bool]:

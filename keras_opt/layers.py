@@ -1,12 +1,13 @@
 """Embedding layers whose gradients stay sparse on every backend."""
 
+import inspect
 from typing import Any
 
 import keras
 
 from keras_opt import _checks
 from keras_opt._backend import ops, sparse
-from keras_opt._base.saving import FORMAT_VERSION, check_version
+from keras_opt._base.saving import check_version
 from keras_opt._kernels.formats import wide_dtype
 from keras_opt._kernels.scalars import dtype_of, select
 from keras_opt._step import tables
@@ -14,6 +15,9 @@ from keras_opt._step.gradients import as_ids, fits
 from keras_opt._types import Tensor
 
 __all__ = ["FastSlowEmbedding", "SparseEmbedding"]
+
+_FORMAT_VERSION = 1  # the one in which the layers last changed
+_EMBEDDING_ARGUMENTS = list(inspect.signature(keras.layers.Embedding.__init__).parameters)[3:-1]
 
 
 @keras.saving.register_keras_serializable("keras_opt")
@@ -27,9 +31,10 @@ class SparseEmbedding(keras.layers.Embedding):
         "mean"      sum(weights * embeddings[ids]) / sum(weights)
         "sqrtn"     sum(weights * embeddings[ids]) / sqrt(sum(weights * weights))
 
+    The first axis is the batch and is never pooled, so each id of a vector is a bag of its own.
     Masked ids count in no combiner and touch no row, and an empty bag gives zeros. With a stock
-    optimizer it trains as `keras.layers.Embedding` does. It cannot be quantized or take ragged ids;
-    pad with 0 and set `mask_zero`.
+    optimizer it trains as `keras.layers.Embedding` does. It has no `quantize`, and takes no sparse
+    or ragged ids; pad with 0 and set `mask_zero`.
 
     >>> table = np.array([[9.0], [1.0], [2.0], [3.0]])
     >>> layer = ko.layers.SparseEmbedding(4, 1, weights=[table], mask_zero=True, combiner="mean")
@@ -49,6 +54,8 @@ class SparseEmbedding(keras.layers.Embedding):
     State:
         `input_dim * output_dim` values.
     """
+
+    _is_split = False
 
     def __init__(
         self,
@@ -71,7 +78,8 @@ class SparseEmbedding(keras.layers.Embedding):
             return
         super().build(input_shape)
         if self._is_plain():
-            tables.mark(self.embeddings, is_split=False)
+            tables.mark(self.embeddings, self._is_split, self.mask_zero)
+            sparse.lay_out_by_rows(self.embeddings)
 
     def _is_plain(self) -> bool:
         """With LoRA or quantization, the table is computed and not a variable."""
@@ -81,6 +89,7 @@ class SparseEmbedding(keras.layers.Embedding):
         return self._embed(ids, weights, trains=True, columns=None)
 
     def _embed(self, ids: Tensor, weights: Tensor | None, trains: bool, columns: Any) -> Tensor:
+        _check_dense(ids, weights)
         if not keras.backend.is_int_dtype(dtype_of(ids)):
             ids = ops.cast(ids, "int32")  # as Keras does: a model's inputs are float by default
         if self.combiner and len(ids.shape) == 0:
@@ -90,6 +99,8 @@ class SparseEmbedding(keras.layers.Embedding):
         is_weighted = weights is not None
         if is_weighted:
             self._check_weights(weights, ids)
+        if self.combiner and len(ids.shape) == 1:
+            ids, weights = ids[:, None], None if weights is None else weights[:, None]
         ids = as_ids(ids, self.input_dim, self.path or self.name)
         rows = self._lookup(ids, bool(self.combiner) and not is_weighted, trains)
         if columns is not None:
@@ -136,9 +147,11 @@ class SparseEmbedding(keras.layers.Embedding):
         return None if self.combiner else super().compute_mask(inputs, mask)
 
     def compute_output_shape(self, input_shape: Any) -> tuple[Any, ...]:
-        return (*(input_shape[:-1] if self.combiner else input_shape), self.output_dim)
+        is_pooled = self.combiner and len(input_shape) > 1
+        return (*(input_shape[:-1] if is_pooled else input_shape), self.output_dim)
 
     def compute_output_spec(self, ids: Any, weights: Any = None) -> Any:
+        _check_dense(ids, weights)
         if weights is not None:
             self._check_weights(weights, ids)
         return keras.KerasTensor(self.compute_output_shape(ids.shape), self.compute_dtype)
@@ -156,12 +169,16 @@ class SparseEmbedding(keras.layers.Embedding):
         return super().metrics
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "combiner": self.combiner, "format_version": FORMAT_VERSION}
+        return {
+            **super().get_config(),
+            "combiner": self.combiner,
+            "format_version": _FORMAT_VERSION,
+        }
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "SparseEmbedding":
         config = dict(config)
-        check_version(config.pop("format_version", FORMAT_VERSION), "config")
+        check_version(config.pop("format_version", _FORMAT_VERSION), "config")
         return super().from_config(config)
 
 
@@ -193,9 +210,17 @@ class FastSlowEmbedding(SparseEmbedding):
         `2 * input_dim * output_dim` values.
     """
 
+    _is_split = True
+
     def __init__(self, input_dim: int, output_dim: int, *args: Any, **kwargs: Any) -> None:
+        kwargs |= dict(zip(_EMBEDDING_ARGUMENTS, args, strict=False))
         table = kwargs.pop("weights", None)
-        super().__init__(input_dim, output_dim, *args, **kwargs)
+        super().__init__(input_dim, output_dim, **kwargs)
+        if self.quantization_mode:
+            raise ValueError(
+                f"FastSlowEmbedding cannot be quantized. Received: the dtype policy "
+                f"{self.dtype_policy.name!r}. Use a floating one."
+            )
         if self.lora_rank:
             self.enable_lora(self.lora_rank)
         if table is not None:
@@ -222,10 +247,6 @@ class FastSlowEmbedding(SparseEmbedding):
             )
         return table
 
-    def build(self, input_shape: Any = None) -> None:
-        super().build(input_shape)
-        tables.mark(self.embeddings, is_split=True)
-
     def enable_lora(self, *args: Any, **kwargs: Any) -> None:
         raise ValueError(
             "FastSlowEmbedding has no LoRA, which would freeze it. Use SparseEmbedding."
@@ -238,6 +259,16 @@ class FastSlowEmbedding(SparseEmbedding):
 
     def compute_output_spec(self, ids: Any, slow: bool = False, weights: Any = None) -> Any:  # type: ignore[override]
         return super().compute_output_spec(ids, weights)
+
+
+def _check_dense(ids: Any, weights: Any) -> None:
+    for name, given in (("ids", ids), ("weights", weights)):
+        is_symbolic = isinstance(given, keras.KerasTensor)
+        if (given.sparse or given.ragged) if is_symbolic else sparse.is_sparse(given):
+            raise ValueError(
+                f"`{name}` must be a dense tensor. Received: a sparse or ragged one. Pad each bag "
+                "with the id 0, and set `mask_zero=True`."
+            )
 
 
 def _is_wrapped(table: Any) -> bool:

@@ -29,6 +29,9 @@ hypothesis.settings.register_profile(
     database=None,
     suppress_health_check=list(hypothesis.HealthCheck),
 )
+hypothesis.settings.register_profile(
+    "long", hypothesis.settings.get_profile("quick"), max_examples=300, derandomize=False
+)
 hypothesis.settings.load_profile("quick")
 
 

@@ -88,6 +88,8 @@ class Zeros:
     """A variable's state, in which everything starts at 0."""
 
     def __getattr__(self, name):
+        if name.startswith("__"):  # as `copy` asks for
+            raise AttributeError(name)
         return 0
 
 

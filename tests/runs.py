@@ -1,6 +1,6 @@
 """Six short runs that hold every public class between them, and stop in the middle of everything.
 
-The files in `saved/v1` were written from these. Add runs, but change none.
+The files in `saved/v1` and `saved/v2` were written from these. Add runs, but change none.
 """
 
 import math

@@ -1,8 +1,10 @@
 #include "api.h"
 
 #include <atomic>
+#include <cstring>
 #include <exception>
 #include <string>
+#include <vector>
 
 #include "cpu.h"
 #include "row_rules.h"
@@ -28,6 +30,15 @@ const char* reporting_errors(const Body& body) {
     message = std::string("The keras_opt kernel refused its arguments: ") + error.what() + ".";
     return message.c_str();
   }
+}
+
+// A framework that compiles a call for each distinct attribute passes the program as an input.
+std::vector<double> take_program_from(Span<Buffer>& inputs) {
+  if (inputs.size == 0 || inputs.data[inputs.size - 1].dtype != DType::kInt32) return {};
+  const Buffer& last = inputs.data[--inputs.size];
+  std::vector<double> program(last.size / 2);
+  if (!program.empty()) std::memcpy(program.data(), last.data, program.size() * sizeof(double));
+  return program;
 }
 
 cpu::InstructionSet widest_instruction_set() {
@@ -68,6 +79,11 @@ const char* ko_update(const char* rule, ko::Span<double> program, ko::Span<ko::B
     return on_device ? on_device(rule, program, state, inputs, executor) : ko::kNoCuda;
   }
   return ko::reporting_errors([&] {
+    std::vector<double> passed;
+    if (program.size == 1 && program.data[0] == -1) {
+      passed = ko::take_program_from(inputs);
+      program = ko::span_of(passed);
+    }
     const ko::Signature* row_rule = ko::signature_of(ko::RowRules{}, rule);
     const ko::Update update = ko::read_update(rule, row_rule, row_rule, program, state, inputs);
     (row_rule ? ko::cpu::update_rows : ko::cpu::update_dense)(update, executor);

@@ -50,10 +50,10 @@ KO_INLINE T compute(T a, [[maybe_unused]] T b = 0, [[maybe_unused]] T c = 0) {
 // Unscales and clips a gradient. A NaN stays one.
 template <class T>
 struct Conditioner {
-  T factor, limit;
+  T shrink, factor, limit;  // the product of the first two may be too small for a T
 
   KO_INLINE T operator()(T g) const {
-    g *= factor;
+    g = g * shrink * factor;
     g = g > limit ? limit : g;
     return g < -limit ? -limit : g;
   }

@@ -8,6 +8,7 @@
 //                    (variable, group, GradientKind) per target
 //           inputs:  steps, rate, factors; three controls per wrapper; gradients as for measure
 //           state:   weights, master if any, slots, the wrappers' copies, per target
+//           On a CPU the program may be just -1. Then the last input holds its bytes, as int32.
 //
 // formula   of a handwritten rule: argument count, arguments
 //           of the rule "trace":   slot count, SlotKinds; constant count, constants; two Programs
@@ -65,15 +66,19 @@ struct Target {
   Gradient gradient;
 };
 
+constexpr double kShrink = 0x1p-80, kShrinkSquared = kShrink * kShrink;
+
 // What all targets of a call share. The buffers change from step to step and may be on a device.
 struct Control {
   double arguments[kMaxArguments];  // of a handwritten rule
   double clip_value;                // infinite for none
   MasterUse masters;
   bool rounds_stochastically;
-  Buffer steps;    // each variable's step count after this update, or 0 if it has none
-  Buffer rate;     // a scalar
-  Buffer factors;  // what each gradient is multiplied by: one per variable, or one for all
+  Buffer steps;  // each variable's step count after this update, or 0 if it has none
+  Buffer rate;   // a scalar
+  // What each gradient is multiplied by: one per variable, or one for all. A negative one stands
+  // for its magnitude times kShrink.
+  Buffer factors;
 
   KO_INLINE StepInfo step_info(int64_t variable, const GroupOptions& group) const {
     return {arguments, integer_at(steps.data, steps.dtype, variable),
@@ -83,7 +88,8 @@ struct Control {
   template <class T>
   KO_INLINE Conditioner<T> conditioner(int64_t variable) const {
     const double factor = number_at(factors.data, factors.dtype, factors.size > 1 ? variable : 0);
-    return {static_cast<T>(factor), static_cast<T>(clip_value)};
+    return {static_cast<T>(factor < 0 ? kShrink : 1), static_cast<T>(std::fabs(factor)),
+            static_cast<T>(clip_value)};
   }
 };
 
@@ -99,8 +105,6 @@ struct Update {
 // An id and the number of its row of values fit one 64-bit word.
 constexpr int kSourceBits = 31;
 constexpr int64_t kMaxTableRows = int64_t{1} << (64 - kSourceBits);
-
-constexpr double kShrinkSquared = 0x1p-160;
 
 // Both throw std::invalid_argument.
 std::vector<Measured> read_measure(Span<double> program, Span<Buffer> inputs, const Buffer& result);

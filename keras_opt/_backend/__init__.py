@@ -5,6 +5,7 @@ Each backend has the same three modules with the same names; JAX's docstrings ex
   sparse   lookups and sparse gradients
   native   the binding to the kernels
 Only JAX splits variables over devices. There `shards` works on them one shard at a time.
+Only TensorFlow has checkpoints of its own. There `checkpoints` shows them the state.
 Only torch steps eagerly under `fit`. There `joining` lets small variables share their ops.
 """
 
@@ -26,13 +27,15 @@ NAME: str = keras.backend.backend()
 joining: Any = None
 
 if TYPE_CHECKING or NAME == "jax":
+    from keras_opt._backend import no_checkpoints as checkpoints
     from keras_opt._backend.jax import native, shards, sparse, tensors
 elif NAME == "torch":
+    from keras_opt._backend import no_checkpoints as checkpoints
     from keras_opt._backend import unsharded as shards
     from keras_opt._backend.torch import joining, native, sparse, tensors
 elif NAME == "tensorflow":
     from keras_opt._backend import unsharded as shards
-    from keras_opt._backend.tensorflow import native, sparse, tensors
+    from keras_opt._backend.tensorflow import checkpoints, native, sparse, tensors
 else:
     raise ImportError(
         f"keras_opt cannot train on the {NAME!r} backend. "
@@ -41,4 +44,4 @@ else:
 
 ops = tensors.ops
 
-__all__ = ["NAME", "joining", "native", "ops", "shards", "sparse", "tensors"]
+__all__ = ["NAME", "checkpoints", "joining", "native", "ops", "shards", "sparse", "tensors"]

@@ -1,6 +1,7 @@
 """Puts an average into the variables, and the training weights back."""
 
-from collections.abc import Callable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -8,12 +9,16 @@ import numpy as np
 from keras_opt._backend import ops, tensors
 from keras_opt._kernels.parameter import Parameter
 from keras_opt._step.deferred_error import DeferredError
+from keras_opt._step.interrupts import uninterrupted
 from keras_opt._types import Tensor, Variable
 
 PARKED = "parked_"  # in a saved file, followed by the variable's number
 
-# Each parameter with its average, which is None before the first sample.
-Averages: TypeAlias = Sequence[tuple[Parameter, Tensor | None]]
+# Each parameter's average, which is None before the first sample.
+Averages: TypeAlias = Sequence[Tensor | None]
+Values: TypeAlias = Tensor | np.ndarray
+
+_all: "weakref.WeakSet[Average]" = weakref.WeakSet()
 
 
 class Average:
@@ -23,63 +28,113 @@ class Average:
     variables, by training or by assigning, makes those the training weights.
     """
 
-    def __init__(self, calls: Variable, values: Callable[[], Averages]) -> None:
-        """`calls` is a counter that moves with every update."""
-        self._calls, self._values = calls, values
-        self._parked: list[Tensor | np.ndarray] | None = None
-        self._parked_at = 0
+    def __init__(
+        self,
+        name: str,
+        calls: Variable,
+        parameters: Sequence[Parameter],
+        values: Callable[[], Averages],
+        warn_if_unsound: Callable[[], None],
+    ) -> None:
+        """`calls` moves with every update, and the build fills `parameters`."""
+        self.parameters = parameters
+        self._calls, self._values, self._warn_if_unsound = calls, values, warn_if_unsound
+        self._parked: list[Values | None] = []  # None for a variable whose average is itself
+        self._parked_at: int | None = None
+        # The model's normalization statistics as training left them, by the id of each.
+        self._statistics: dict[int, tuple[Variable, Tensor]] = {}
         self.error = DeferredError(
+            name,
             "averaged",
             RuntimeError,
             "A training step was taken inside `averaged()`, and was skipped: it would have trained "
             "the average. Leave the `with` block first, or call `assign_average()`.",
         )
+        _all.add(self)
 
     def is_shown(self) -> bool:
-        if self._parked is not None and not self.error.forbids_steps:
-            # Before the first sample, the training weights themselves are shown.
-            is_untouched = tensors.fetch(self._calls) == self._parked_at and all(
-                _holds(parameter, tensors.as_tensor(self._parked[i]) if value is None else value)
-                for i, (parameter, value) in enumerate(self._values())
+        if self._parked and not self.error.forbids_steps and not self._is_untouched():
+            self._forget()
+        return bool(self._parked)
+
+    def _is_untouched(self) -> bool:
+        if self._parked_at not in (None, tensors.fetch(self._calls)):
+            return False
+        # Before the first sample, the training weights themselves are shown.
+        return all(
+            _holds(parameter, tensors.as_tensor(parked) if value is None else value)
+            for parameter, parked, value in zip(
+                self.parameters, self._parked, self._values(), strict=True
             )
-            if not is_untouched:
-                self._parked = None
-        return self._parked is not None
+            if parked is not None
+        )
+
+    def _forget(self) -> None:
+        self._parked, self._parked_at, self._statistics = [], None, {}
 
     def show(self) -> bool:
         """Returns whether it had to."""
         if self.is_shown():
             return False
+        self._warn_if_unsound()
         values = self._values()
-        self._parked = [tensors.copy(tensors.read(parameter.variable)) for parameter, _ in values]
-        self._parked_at = tensors.fetch(self._calls)
-        for parameter, value in values:
-            if value is not None:
-                tensors.assign(parameter.variable, ops.cast(value, parameter.dtype))
+        with uninterrupted():
+            self._parked = [tensors.copy(tensors.read(p.variable)) for p in self.parameters]
+            self._parked_at = tensors.fetch(self._calls)
+            for parameter, value in zip(self.parameters, values, strict=True):
+                if value is not None:
+                    tensors.assign(parameter.variable, ops.cast(value, parameter.dtype))
         return True
 
+    def park_statistics(self, variables: Iterable[Variable]) -> None:
+        """They get their present values back along with the training weights."""
+        for variable in variables:
+            if id(variable) not in self._statistics:
+                self._statistics[id(variable)] = variable, tensors.copy(tensors.read(variable))
+
     def hide(self) -> None:
-        if self.is_shown() and self._parked is not None:
-            for (parameter, _), value in zip(self._values(), self._parked, strict=True):
-                tensors.assign(parameter.variable, value)
-        self._parked = None
+        with uninterrupted():
+            if self.is_shown():
+                weights = zip((p.variable for p in self.parameters), self._parked, strict=True)
+                for variable, value in (*weights, *self._statistics.values()):
+                    if value is not None:
+                        tensors.assign(variable, value)
+            self._forget()
 
     def keep(self) -> dict[int, Tensor]:
         """Makes the average the training weights. Returns them by the id of their variable."""
-        self._parked = None
-        kept = [(p, p.current() if value is None else value) for p, value in self._values()]
-        for parameter, value in kept:
-            parameter.assign(value)
-        return {id(parameter.variable): value for parameter, value in kept}
+        self._warn_if_unsound()
+        self._forget()
+        kept = {}
+        for parameter, value in zip(self.parameters, self._values(), strict=True):
+            kept[id(parameter.variable)] = parameter.current() if value is None else value
+            parameter.assign(kept[id(parameter.variable)])
+        return kept
 
-    def parked_entries(self) -> dict[str, Tensor | np.ndarray]:
-        parked = self._parked if self.is_shown() else None
-        return {f"{PARKED}{i}": value for i, value in enumerate(parked or ())}
+    def parked_weights(self) -> list[Values]:
+        """Empty unless the average is shown."""
+        pairs = zip(self.parameters, self._parked, strict=True) if self.is_shown() else ()
+        return [tensors.read(parameter.variable) if x is None else x for parameter, x in pairs]
 
-    def load_parked(self, entries: Mapping[str, Tensor | np.ndarray]) -> None:
-        self._parked = [entries[f"{PARKED}{i}"] for i in range(len(entries))] or None
-        if self._parked:
-            self._parked_at = tensors.fetch(self._calls)
+    def parked_entries(self) -> dict[str, Values]:
+        return {f"{PARKED}{i}": value for i, value in enumerate(self.parked_weights())}
+
+    def load_parked(self, weights: Sequence[Values | None]) -> None:
+        """Takes the training weights of a run that was saved with its average shown, if it was."""
+        self._forget()
+        self._parked = list(weights)
+
+    def park(self, i: int, weights: Values) -> None:
+        """As `load_parked`, one variable at a time."""
+        self._parked = self._parked or [None] * len(self.parameters)
+        self._parked[i] = tensors.copy(tensors.as_tensor(weights))
+
+
+def shown_in(variables: Iterable[Variable]) -> list[Average]:
+    """The averages that any of `variables` holds now."""
+    ids = set(map(id, variables))
+    sharing = (a for a in list(_all) if any(id(p.variable) in ids for p in a.parameters))
+    return [average for average in sharing if average.is_shown()]
 
 
 def _holds(parameter: Parameter, value: Tensor) -> bool:

@@ -1,7 +1,9 @@
 """What dense and row-wise rules share: Keras's own arguments, groups, and the state of formulas."""
 
+import dataclasses
 import functools
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -12,8 +14,10 @@ from keras_opt import _checks, _keras
 from keras_opt._backend import ops, tensors
 from keras_opt._base.arguments import Check, Place, argument
 from keras_opt._base.configurable import KerasBase
-from keras_opt._base.groups import Group, Matcher, Membership, checked_groups
+from keras_opt._base.groups import Group, checked_groups, editable
+from keras_opt._base.matching import Matcher, Membership
 from keras_opt._base.optimizer import Optimizer
+from keras_opt._base.saving import Identity
 from keras_opt._kernels import formats
 from keras_opt._kernels.actions import Blend
 from keras_opt._kernels.parameter import Parameter
@@ -100,6 +104,9 @@ class BaseRule(Optimizer):
     def _split_tables(self, variables: Sequence[Variable]) -> list[bool]:
         return [False] * len(variables)
 
+    def _check_tables(self, variables: Sequence[Variable]) -> None:
+        """Raises if the rule finds none of the tables that it is meant for."""
+
     def _slot_category(self, name: str, slot: Slot) -> str:
         """Under which heading the memory report lists it."""
         return "moments"
@@ -118,6 +125,7 @@ class BaseRule(Optimizer):
     def learning_rate(self, learning_rate: Any) -> None:
         if callable(learning_rate):
             self._state.entries.pop("learning_rate", None)
+            self._warn_if_compiled("learning_rate")
         elif not isinstance(_keras.rate_source(self), keras.Variable):
             raise TypeError(
                 "The learning rate comes from a schedule or a callable, so it cannot be set to a "
@@ -132,17 +140,55 @@ class BaseRule(Optimizer):
         rate = source if isinstance(source, keras.Variable) else self.learning_rate
         if isinstance(rate, keras.Variable):
             rate = tensors.read(rate)
+        if callable(source) and self._is_in_compiled_step:
+            self._warn_if_frozen(source, rate)
         if is_known(rate):
             return rate
         rate = tensors.as_tensor(rate)
         rate = ops.reshape(rate, ()) if len(rate.shape) else rate
         return ops.cast(rate, formats.wide_dtype(dtype_of(rate)))
 
+    def _warn_if_frozen(self, source: object, rate: Scalar) -> None:
+        is_traced = tensors.is_traced(tensors.read(self._state.calls))
+        is_schedule = isinstance(source, keras.optimizers.schedules.LearningRateSchedule)
+        if is_traced and not is_schedule and (is_known(rate) or not tensors.is_traced(rate)):
+            warnings.warn(
+                "`learning_rate` is a callable, and a compiled step keeps what it returns now. Use "
+                "a LearningRateSchedule, or a number that you set between steps.",
+                stacklevel=2,
+            )
+
     # Groups.
 
     @property
     def groups(self) -> list[Group]:
-        return [dict(group) for group in self._matcher.groups]
+        return editable(lambda: self._matcher.groups, functools.partial(setattr, self, "groups"))
+
+    @groups.setter
+    def groups(self, groups: Sequence[Group] | None) -> None:
+        old, new = self._matcher.groups, checked_groups(groups, self._group_options())
+        if new == old:
+            return
+        if self.built and self._fixed_options(new) != self._fixed_options(old):
+            warnings.warn(
+                "Once the optimizer is built, its groups keep their patterns and their kind of "
+                "state, so this edit has no effect. Make a new optimizer, and keep the state with "
+                "`keras_opt.carry_state`.",
+                stacklevel=2,
+            )
+            return
+        self._matcher.replace_groups(new)
+        try:
+            self._use_new_arguments()
+        except Exception:
+            self._matcher.replace_groups(old)
+            self._use_new_arguments()
+            raise
+        self._warn_if_compiled("groups")
+
+    def _fixed_options(self, groups: Sequence[Group]) -> list[Group]:
+        fixed = {"match", *(name for name, each in self._arguments.items() if each.is_fixed)}
+        return [{key: group[key] for key in fixed & group.keys()} for group in groups]
 
     def exclude_from_weight_decay(
         self, var_list: Sequence[Variable] | None = None, var_names: Sequence[str] | None = None
@@ -167,12 +213,9 @@ class BaseRule(Optimizer):
         return GroupOptions(group.get("learning_rate_scale", 1.0), decay, membership.is_split)
 
     def _memberships(self, variables: list[Variable]) -> list[Membership]:
-        decaying = self._matcher.decaying(variables)
-        if (remembered := self._matcher.remembered(variables)) is not None:
-            pairs = zip(remembered, decaying, strict=True)
-            return [old._replace(decays=old.decays and decays) for old, decays in pairs]
-        columns = self._matcher.groups_of(variables), decaying, self._split_tables(variables)
-        return [Membership(*row) for row in zip(*columns, strict=True)]
+        if variables and not self._matcher.has_saved_outcomes:
+            self._check_tables(variables)
+        return self._matcher.match(variables, self._split_tables(variables))
 
     # Building.
 
@@ -186,6 +229,12 @@ class BaseRule(Optimizer):
         trained = [v for v in variables if not v.overwrite_with_gradient]
         memberships = self._memberships(trained)
         self._matcher.remember(trained, memberships)
+        if self._matcher.excludes_in_vain(trained) and not self._shares_exclusions():
+            warnings.warn(
+                "`exclude_from_weight_decay` excludes no variable. Its `var_names` are matched "
+                "against `variable.name`, such as 'bias'. To match a path, use `groups`.",
+                stacklevel=2,
+            )
         distinct = list(dict.fromkeys(memberships))
         allows_masters = not (scaler and scaler.memory_efficient)
 
@@ -208,8 +257,22 @@ class BaseRule(Optimizer):
         if self.use_ema:
             for p in state.parameters:
                 state.add_for(p.variable, "ema", p.index, "averages", p.wide_dtype)
-            averages = state.owned("ema")
-            _keras.publish_ema(self, [averages.get(id(variable)) for variable in variables])
+
+    def _shares_exclusions(self) -> bool:
+        """A wrapper of two optimizers hands them to both, and one may have no use for them."""
+        holders = list(self._state.holders)
+        for holder in holders:
+            holders += holder._state.holders
+        return any(len(holder._inner()) > 1 for holder in holders)
+
+    def _build(self, variables: list[Variable], scaler: Optimizer | None) -> None:
+        Optimizer._build(self, variables, scaler)
+        self._publish_ema()
+
+    def _publish_ema(self) -> None:
+        if self.use_ema:
+            averages = self._state.owned("ema")
+            _keras.publish_ema(self, [averages.get(id(v)) for v in _keras.built_variables(self)])
 
     def _add_slot(
         self, variable: Variable, i: int, name: str, slot: Slot, state_dtype: str
@@ -317,12 +380,31 @@ class BaseRule(Optimizer):
 
     # State from elsewhere.
 
+    def _identity(self) -> Identity:
+        period = self.gradient_accumulation_steps
+        return dataclasses.replace(Optimizer._identity(self), accumulation_steps=period)
+
+    def _start_afresh(self, parameters: Sequence[Parameter]) -> None:
+        averages = self._state.owned("ema")
+        for parameter in parameters if self.use_ema else ():
+            tensors.assign(averages[id(parameter.variable)], parameter.current())
+
+    def _note_places_in_file(self, places: Sequence[int | None]) -> None:
+        if not self._matcher.has_saved_outcomes:
+            return
+        parameters = self._state.parameters
+        variables, before = [p.variable for p in parameters], self._matcher.memberships
+        self._matcher.correct(variables, places[: len(variables)], self._split_tables(variables))
+        if (memberships := self._matcher.memberships) != before:
+            distinct = list(dict.fromkeys(memberships))
+            for parameter, membership in zip(parameters, memberships, strict=True):
+                parameter.group = distinct.index(membership)
+            self._use_new_arguments()
+
     def _resume_at(self, updates: int) -> None:
         """Sets the counts to the end of an update, and starts `use_ema` at the present weights."""
         tensors.assign(self._state.calls, updates * (self.gradient_accumulation_steps or 1))
-        averages = self._state.owned("ema")
-        for parameter in self._state.parameters if self.use_ema else ():
-            tensors.assign(averages[id(parameter.variable)], parameter.current())
+        self._start_afresh(self._state.parameters)
         if self._accumulator:
             counts = self._accumulator.counts
             tensors.assign(counts, np.zeros(counts.shape, "int32"))
@@ -346,7 +428,7 @@ class BaseRule(Optimizer):
     def _own_config(self) -> Config:
         rate = KerasBase.get_config(self)["learning_rate"]
         own = {name: getattr(self, name) for name in self._arguments if name != "learning_rate"}
-        return {"learning_rate": rate, **own, **self._matcher.get_config()}
+        return {"learning_rate": rate, **own, **self._matcher.get_config(self.built)}
 
     @classmethod
     def _from_own_config(cls, config: Config) -> Self:

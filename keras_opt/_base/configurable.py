@@ -1,11 +1,12 @@
 """An optimizer that is constructed, checked and serialized by the arguments that it declares."""
 
+import contextvars
 import warnings
 from typing import Any, ClassVar, Self
 
 import keras
 
-from keras_opt import _checks
+from keras_opt import _checks, _keras
 from keras_opt._base.arguments import Argument, signature_of, take_declarations, with_signature
 from keras_opt._base.saving import FORMAT_VERSION, check_version
 from keras_opt._types import Config
@@ -14,11 +15,15 @@ from keras_opt._types import Config
 # LossScaleOptimizer among its bases, only so that `compile` sees that the loss is scaled already.
 KerasBase: Any = keras.optimizers.Optimizer
 
+# Set while a config is read whose arguments were set one by one, and do not go together.
+_takes_any_combination = contextvars.ContextVar("takes_any_combination", default=False)
+
 
 class Configurable(KerasBase):
     _arguments: ClassVar[dict[str, Argument]] = {}
     _kind: ClassVar[str] = ""  # names the class in saved files; a user's subclass inherits it
     _advice_on_unknown_arguments: ClassVar[str] = "Leave it out."
+    _is_in_compiled_step = False  # whether a trace has frozen its arguments
 
     def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
@@ -43,8 +48,16 @@ class Configurable(KerasBase):
         # A callable makes Keras create no variable for the rate.
         KerasBase.__init__(self, learning_rate=_no_rate, name=values.pop("name"))
         self._take_arguments(values)
-        self._check_combination()
+        if not _takes_any_combination.get():
+            self._check_combination()
         self._set_up()
+        if hooks := _keras.overridden_hooks(type(self)):
+            warnings.warn(
+                f"{type(self).__name__} overrides `{hooks[0]}`, which a keras_opt optimizer never "
+                "calls: its whole step is one kernel. To change the gradients, override `apply` "
+                "of the outermost optimizer, or subclass a stock one, which our wrappers take too.",
+                stacklevel=3,
+            )
         self._is_constructed = True
 
     # What subclasses supply.
@@ -65,20 +78,34 @@ class Configurable(KerasBase):
     # Setting an argument later.
 
     def __setattr__(self, name: str, value: object) -> None:
-        declared = self._arguments.get(name) if "_is_constructed" in vars(self) else None
+        is_public = "_is_constructed" in vars(self) and not name.startswith("_")
         # A property, as `learning_rate` is, does its own checking.
-        if declared is None or name == "name" or hasattr(type(self), name):
+        if not is_public or name in ("name", "built") or hasattr(type(self), name):
             KerasBase.__setattr__(self, name, value)
-            return
+        elif name in self._arguments:
+            self._set_argument(name, value)
+        else:
+            self._set_other(name, value)
+
+    def _setting_names(self) -> set[str]:
+        return set(self._arguments)
+
+    def _set_other(self, name: str, value: object) -> None:
+        """An attribute that is no argument of this optimizer."""
+        meant = _checks.our_names_for(name, self._setting_names())
+        if meant and type(self).__module__ == "keras_opt":  # a subclass may have its own use for it
+            warnings.warn(
+                f"Setting `{name}` has no effect. Set {' and '.join(meant)}.", stacklevel=3
+            )
+        KerasBase.__setattr__(self, name, value)
+
+    def _set_argument(self, name: str, value: object) -> None:
+        declared = self._arguments[name]
         old, new = getattr(self, name), declared.check(name, value)
         if new == old:
             return
         if declared.is_fixed and self.built:
-            warnings.warn(
-                f"`{name}` cannot change once the optimizer is built, and stays {old!r}. Make a "
-                "new optimizer, and keep the state with `keras_opt.carry_state`.",
-                stacklevel=2,
-            )
+            warn_that_it_is_fixed(name, old)
             return
         KerasBase.__setattr__(self, name, new)
         try:
@@ -87,11 +114,32 @@ class Configurable(KerasBase):
             KerasBase.__setattr__(self, name, old)
             self._use_new_arguments()
             raise
+        # No error, since a program may be on its way to a good combination.
+        if problem := self._bad_combination():
+            warnings.warn(f"`{name}` is set, but: {problem}", stacklevel=3)
+        self._warn_if_compiled(name)
+
+    def _bad_combination(self) -> str | None:
+        try:
+            self._check_combination()
+        except ValueError as error:
+            return str(error)
+        return None
+
+    def _warn_if_compiled(self, name: str) -> None:
+        if self._is_in_compiled_step:
+            warnings.warn(
+                f"A step that was compiled with the old `{name}` keeps it: only a number as "
+                "`learning_rate` can change in a compiled step. Under `fit`, call "
+                "`model.make_train_function(force=True)`. In your own loop, compile it again.",
+                stacklevel=4,
+            )
 
     # The config.
 
     def get_config(self) -> Config:
-        return {"format_version": FORMAT_VERSION, **self._own_config()}
+        marks = {"any_combination": True} if self._bad_combination() else {}
+        return {"format_version": FORMAT_VERSION, **self._own_config(), **marks}
 
     def _own_config(self) -> Config:
         return {name: getattr(self, name) for name in self._arguments}
@@ -103,11 +151,23 @@ class Configurable(KerasBase):
         for name, value in config.items():
             if isinstance(value, dict) and "class_name" in value:
                 config[name] = keras.saving.deserialize_keras_object(value, custom_objects)
-        return cls._from_own_config(config)
+        before = _takes_any_combination.set(config.pop("any_combination", False))
+        try:
+            return cls._from_own_config(config)
+        finally:
+            _takes_any_combination.reset(before)
 
     @classmethod
     def _from_own_config(cls, config: Config) -> Self:
         return cls(**config)
+
+
+def warn_that_it_is_fixed(name: str, value: object) -> None:
+    warnings.warn(
+        f"`{name}` cannot change once the optimizer is built, and stays {value!r}. Make a new "
+        "optimizer, and keep the state with `keras_opt.carry_state`.",
+        stacklevel=4,
+    )
 
 
 def _no_rate() -> float:

@@ -1,24 +1,14 @@
-"""Decides, once, which group and which exclusions apply to each variable."""
+"""A rule's groups: their checks, and the list that a user may edit."""
 
-import re
-import warnings
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 from keras_opt import _checks
-from keras_opt._backend import tensors
 from keras_opt._base.arguments import Check
-from keras_opt._types import Config, Variable
+from keras_opt._types import Variable
 
 Group: TypeAlias = dict[str, Any]  # the pattern under "match", and the options
-
-
-class Membership(NamedTuple):
-    """The outcome for one variable. It is saved, because paths change when a model is loaded."""
-
-    group: int | None = None
-    decays: bool = True
-    is_split: bool = False
 
 
 def checked_groups(groups: object, options: Mapping[str, Check]) -> list[Group]:
@@ -45,64 +35,51 @@ def no_match(name: str, pattern: str, variables: Sequence[Variable]) -> ValueErr
     )
 
 
-class Matcher:
-    def __init__(self, groups: list[Group]) -> None:
-        self.groups = groups
-        self.memberships: list[Membership] = []  # of the variables, once they are known
-        self._shapes: list[list[int]] | None = None  # likewise
-        self._excluded: list[object] = []
-        self._excluded_names: list[str] = []
+def editable(get: Callable[[], list[Group]], put: Callable[[list[Group]], None]) -> list[Group]:
+    """A copy of the groups that passes each edit on, as torch's `param_groups` would take it."""
+    edited = _EditableList(get())
 
-    def exclude(self, variables: Sequence[object], names: Sequence[str]) -> None:
-        self._excluded_names = [_checks.pattern("var_names", name) for name in names]
-        self._excluded = list(variables)
+    def watch_groups() -> None:
+        for i, group in enumerate(edited):
+            own = group if isinstance(group, _EditableGroup) else _EditableGroup(group)
+            own.before, own.on_edit = dict(own), functools.partial(take_group, i, own)
+            list.__setitem__(edited, i, own)
 
-    def remembered(self, variables: Sequence[Variable]) -> list[Membership] | None:
-        """The saved outcome, if it is one for variables of these shapes."""
-        return self.memberships if self._shapes == [list(v.shape) for v in variables] else None
+    def take_list() -> None:
+        put(edited)
+        watch_groups()
 
-    def remember(self, variables: Sequence[Variable], memberships: list[Membership]) -> None:
-        self._shapes, self.memberships = [list(v.shape) for v in variables], memberships
+    def take_group(i: int, own: Any) -> None:
+        """Only what has changed, since another copy may have been edited meanwhile."""
+        groups, before, own.before = list(get()), own.before, dict(own)
+        if i < len(groups):
+            kept = {key: x for key, x in groups[i].items() if key in own or key not in before}
+            groups[i] = kept | {k: x for k, x in own.items() if k not in before or x != before[k]}
+            put(groups)
 
-    def groups_of(self, variables: Sequence[Variable]) -> list[int | None]:
-        found = [
-            [i for i, group in enumerate(self.groups) if re.search(group["match"], variable.path)]
-            for variable in variables
-        ]
-        matched = {i for groups in found for i in groups}
-        for i, group in enumerate(self.groups):
-            if i not in matched:
-                raise no_match(f"groups[{i}]", group["match"], variables)
-        return [groups[0] if groups else None for groups in found]
+    edited.on_edit = take_list
+    watch_groups()
+    return edited
 
-    def decaying(self, variables: Sequence[Variable]) -> list[bool]:
-        excluded = {id(variable) for variable in self._excluded}
-        return [
-            excluded.isdisjoint(map(id, (variable, *tensors.aliases(variable))))
-            and not any(re.search(name, variable.name) for name in self._excluded_names)
-            for variable in variables
-        ]
 
-    def get_config(self) -> Config:
-        config: Config = {"groups": [dict(group) for group in self.groups] or None}
-        if self._excluded and self._shapes is None:
-            warnings.warn(
-                "The `var_list` of `exclude_from_weight_decay` is saved only once the optimizer is "
-                "built. Call `optimizer.build(model.trainable_variables)` first.",
-                stacklevel=2,
-            )
-        if self._excluded_names or any(each != Membership() for each in self.memberships):
-            config["matched"] = {
-                "excluded_names": list(self._excluded_names),
-                "shapes": self._shapes,
-                "outcomes": [list(membership) for membership in self.memberships],
-                "patterns": [group["match"] for group in self.groups],
-            }
-        return config
+def _reporting(base: type, *methods: str) -> Any:
+    """A subclass of `base` that calls its `on_edit` after each of `methods`."""
 
-    def load_config(self, matched: Config) -> None:
-        self._excluded_names = list(matched["excluded_names"])
-        # Someone may have edited the config's groups.
-        if matched["shapes"] and list(matched["patterns"]) == [g["match"] for g in self.groups]:
-            self._shapes = [list(shape) for shape in matched["shapes"]]
-            self.memberships = [Membership(*outcome) for outcome in matched["outcomes"]]
+    def reported(method: Callable[..., object]) -> Callable[..., object]:
+        def edit(self: Any, *args: object, **kwargs: object) -> object:
+            result = method(self, *args, **kwargs)
+            self.on_edit()
+            return result
+
+        return edit
+
+    namespace = {name: reported(getattr(base, name)) for name in methods}
+    namespace["__reduce_ex__"] = lambda self, protocol: (base, (base(self),))  # a copy is plain
+    return type(base.__name__, (base,), namespace)
+
+
+_EDITS = ("__setitem__", "__delitem__", "pop", "clear")
+_EditableGroup = _reporting(dict, *_EDITS, "__ior__", "update", "setdefault", "popitem")
+_EditableList = _reporting(
+    list, *_EDITS, "__iadd__", "append", "extend", "insert", "remove", "reverse", "sort"
+)

@@ -1,22 +1,28 @@
 """The base of all our optimizers, and `apply`, through which every step comes."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+import functools
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar, Self
 
 import keras
 import numpy as np
 
 from keras_opt import _keras
-from keras_opt._backend import sparse, tensors
+from keras_opt._backend import checkpoints, sparse, tensors
 from keras_opt._backend.common import Rows
-from keras_opt._base import saving, variable_lists
+from keras_opt._base import loading, saving, state_tree, variable_lists
 from keras_opt._base.averaging import Average
 from keras_opt._base.configurable import Configurable
 from keras_opt._base.state import State
+from keras_opt._keras import callers
+from keras_opt._kernels.parameter import Parameter
 from keras_opt._step import step
 from keras_opt._step.deferred_error import DeferredError
 from keras_opt._step.gradients import gather
+from keras_opt._step.interrupts import uninterrupted
 from keras_opt._step.plan import Enclosure, Partition, Plan, ScalerPlan
 from keras_opt._types import KerasOptimizer, Tensor, Variable
 
@@ -54,6 +60,12 @@ class Optimizer(Configurable):
 
     def _forget_old_weights(self, kept: dict[int, Tensor]) -> None:
         """Called when the average becomes the training weights, given by the variable's id."""
+
+    def _start_afresh(self, parameters: Sequence[Parameter]) -> None:
+        """Sets its copies of these variables as if they had always held their present values."""
+
+    def _note_places_in_file(self, places: Sequence[int | None]) -> None:
+        """Learns where each of its variables stood in a file that it loads."""
 
     def _take_over(self, old: Self) -> None:
         """Goes on from the state of `old`, an optimizer of the same kind."""
@@ -98,6 +110,7 @@ class Optimizer(Configurable):
     @tensors.step_function
     def build(self, variables: Sequence[Variable]) -> None:
         if self.built:
+            self._adopt_order(list(variables))
             return
         variables = variable_lists.as_trainable(variables, self._state.foreign)
         self._check_variables(variables, self._scaler())
@@ -107,7 +120,37 @@ class Optimizer(Configurable):
     def _build(self, variables: list[Variable], scaler: "Optimizer | None") -> None:
         self._create_state(variables, scaler)
         _keras.mark_built(self, variables)
-        self._plan()
+        if model := callers.model():
+            self._state.model = weakref.ref(model)
+        with tensors.creating_state(None):
+            if average := self._state.average:
+                trained = [parameter.variable for parameter in self._state.parameters]
+                checkpoints.track_parked(self, trained, average.parked_weights, average.load_parked)
+            if self._state.is_for_variables:
+                describe = functools.partial(saving.describe_owners, self._state)
+                checkpoints.track_text(self, "owners", describe, self._expect_owners)
+
+    def _expect_owners(self, owners: str) -> Callable[[], None]:
+        """Returns what checks them, since a step that is traced already makes no plan."""
+        unplanned = self._state.expect_owners(owners)
+
+        def plan_again() -> None:
+            for optimizer in unplanned:
+                optimizer._plan()
+
+        return plan_again
+
+    def _adopt_order(self, variables: list[Variable]) -> None:
+        """Calls that name no variables take them in the order of the latest `build`."""
+        built = _keras.built_variables(self)
+        is_reordered = sorted(map(id, built)) == sorted(map(id, variables))
+        if is_reordered and list(map(id, built)) != list(map(id, variables)):
+            _keras.mark_built(self, variables)
+            self._publish_ema()
+            self._use_new_arguments()
+
+    def _publish_ema(self) -> None:
+        """Shows `SwapEMAWeights` the averages of `use_ema`, in the order of the variables."""
 
     def _plan(self) -> Plan:
         """There is none, and so no step, for as long as loaded state does not fit."""
@@ -117,8 +160,7 @@ class Optimizer(Configurable):
                     f"The optimizer '{self.name}' is not built yet. "
                     "Call `optimizer.build(model.trainable_variables)` first."
                 )
-            for optimizer in self._ours():
-                saving.load_pending(optimizer._state, optimizer._identity())
+            loading.finish_pending(self._ours())
             self._state.plan = self._new_plan()
         return self._state.plan
 
@@ -134,17 +176,30 @@ class Optimizer(Configurable):
 
     def _use_new_arguments(self) -> None:
         holders = list(self._state.holders)
-        if self._state.plan is not None:
-            plan = self._new_plan()
-            if not holders:
-                plan.choose_paths()
-            self._state.plan = plan
+        if self.built:
+            plan = self._new_plan()  # which raises if the arguments need other state
+            if self._state.plan is not None:
+                if not holders:
+                    plan.choose_paths()
+                self._state.plan = plan
         for holder in holders:
             holder._use_new_arguments()
 
     @property
     def variables(self) -> list[Variable]:
         """All state, that of inner optimizers included."""
+        variables = self._all_variables()
+        purpose = None if tensors.is_compiling() else callers.purpose_of_variables()
+        if purpose is callers.Purpose.TRAIN_ON_JAX and self.built and (model := callers.model()):
+            # An error from the step itself would come too late, and lose the model's weights.
+            variable_lists.check_trained_by(model, self._plan().variables)
+        if purpose is None or purpose is callers.Purpose.TRAIN_ON_JAX:
+            return variables
+        averages = {o.name: o._state.average for o in self._ours() if o._state.average}
+        restart = functools.partial(loading.restart_copies, self._ours())
+        return state_tree.for_purpose(purpose, variables, averages, restart)
+
+    def _all_variables(self) -> list[Variable]:
         statuses = [error.status for error in self._errors()]
         found = _keras.tracked_variables(self)
         found += (
@@ -170,13 +225,23 @@ class Optimizer(Configurable):
             if error.forbids_steps:
                 raise error.error()
         grads = variable_lists.in_plan_order(plan, grads, variables)
+        if grads and all(gradient is None for gradient in grads):
+            warnings.warn(
+                "No variable has a gradient, so this step trains nothing. Check that the loss "
+                "depends on the variables, through operations that have gradients.",
+                stacklevel=2,
+            )
+        is_traced = tensors.is_traced(tensors.read(self._state.calls))
+        if is_traced and not tensors.RETRACES_BY_ITSELF:
+            for optimizer in self._ours():
+                optimizer._is_in_compiled_step = True
         is_plain, examined = tensors.is_plain_gradient, []
         for i, (gradient, shape) in enumerate(zip(grads, plan.shapes, strict=True)):
             if gradient is not None and not is_plain(gradient, shape):
                 grads[i] = gather(gradient, plan.variables[i])
                 examined.append(grads[i].ids if isinstance(grads[i], Rows) else grads[i])
         # A graph checks some of them only when it runs, and nothing may change before that.
-        with tensors.after(examined):
+        with tensors.after(examined), contextlib.nullcontext() if is_traced else uninterrupted():
             step.run(plan, grads, self.loss_scale_factor or 1.0)
 
     @tensors.step_function
@@ -193,13 +258,33 @@ class Optimizer(Configurable):
         trainable_variables: Sequence[Tensor],
     ) -> tuple[list[Tensor], list[Tensor]]:
         """One step as a pure function. Returns the new weights and the new state."""
-        weights, state = self._plan().variables, self.variables
+        weights, state = self._weights_of_caller(), self._all_variables()
         variable_lists.check_values("optimizer_variables", optimizer_variables, state)
         variable_lists.check_values("trainable_variables", trainable_variables, weights)
         values = [*trainable_variables, *optimizer_variables]
         with keras.StatelessScope(list(zip([*weights, *state], values, strict=True))):
-            self.apply(grads)
+            self.apply(grads, None if weights is self._plan().variables else weights)
             return [tensors.read(v) for v in weights], [tensors.read(v) for v in state]
+
+    def _weights_of_caller(self) -> Sequence[Variable]:
+        """JAX's `fit` passes bare values. They are those of its model, whatever was built for."""
+        built = self._plan().variables
+        model = None if tensors.is_compiling() else callers.model("train_step")
+        if model is None:
+            return built
+        if outermost_of_ours(model.optimizer) == [self] and len(model.trainable_variables) == len(
+            built
+        ):
+            return model.trainable_variables
+        variable_lists.check_trained_by(model, built)
+        return built
+
+    def stateless_scale_loss(self, optimizer_variables: Sequence[Tensor], loss: Tensor) -> Tensor:
+        """`scale_loss` as a pure function, for a step under `jax.jit`."""
+        state = self._all_variables()
+        variable_lists.check_values("optimizer_variables", optimizer_variables, state)
+        with keras.StatelessScope(list(zip(state, optimizer_variables, strict=True))):
+            return self.scale_loss(loss)
 
     def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
         """Called when `fit` ends. Raises what a compiled step had to leave unreported."""
@@ -215,7 +300,7 @@ class Optimizer(Configurable):
     def loss_scale(self) -> Tensor:
         """What the loss is multiplied by now."""
         if scaler := self._scaler():
-            return tensors.copy(tensors.read(scaler._state["scale"]))
+            return scaler._current_scale()
         for optimizer in self._nesting():
             if is_stock_scaler(optimizer):
                 return keras.ops.convert_to_tensor(optimizer.scale_loss(1.0))
@@ -254,13 +339,15 @@ class Optimizer(Configurable):
 
         The training weights come back on the way out, also after an exception.
         """
-        return _showing(self._required_averages())
+        return _showing(self._required_averages(), self._state.model())
 
     def assign_average(self) -> None:
         """Makes the outermost average the weights for good."""
-        kept = {key: w for each in self._required_averages() for key, w in each.keep().items()}
-        for optimizer in self._ours() if kept else ():
-            optimizer._forget_old_weights(kept)
+        averages = self._required_averages()
+        with uninterrupted():
+            kept = {key: w for average in averages for key, w in average.keep().items()}
+            for optimizer in self._ours() if kept else ():
+                optimizer._forget_old_weights(kept)
 
     # Saving.
 
@@ -270,16 +357,13 @@ class Optimizer(Configurable):
             or f"{type(each).__name__}({len(each.variables)} variables)"
             for each in (self._inner() if self.built else ())
         )
-        return saving.Identity(self.name, self._kind, self.built, ", ".join(inner))
+        return saving.Identity(self._kind, self.built, ", ".join(inner))
 
     def save_own_variables(self, store: saving.File) -> None:
-        saving.save(self._state, self._identity(), store)
+        saving.write(self._state, self._identity(), store)
 
     def load_own_variables(self, store: saving.File) -> None:
-        saving.load(self._state, self._identity(), store)
-        # A stock optimizer outside has loaded all of `variables`, as they were when it was saved.
-        for error in self._errors():
-            error.reset()
+        loading.receive(self, list(self._nesting()), store)
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         """Sets `variables`, in their order."""
@@ -291,21 +375,37 @@ class Optimizer(Configurable):
                 "`weights` must hold one value for each of `optimizer.variables`, with shapes "
                 f"{shapes}. Received: shapes {given}."
             )
-        for variable, weight in zip(self.variables, weights, strict=True):
-            tensors.assign(variable, keras.ops.convert_to_tensor(weight, variable.dtype))
+        pairs = zip(self.variables, weights, strict=True)
+        converted = [(v, keras.ops.convert_to_tensor(weight, v.dtype)) for v, weight in pairs]
+        with uninterrupted():
+            for variable, weight in converted:
+                tensors.assign(variable, weight)
+            if scaler := self._scaler():
+                scaler._start_afresh(())
 
 
 @contextlib.contextmanager
-def _showing(averages: Sequence[Average]) -> Iterator[None]:
-    with contextlib.ExitStack() as on_exit:
-        for average in averages:
-            was_forbidden = average.error.forbids_steps
-            was_hidden = average.show()
-            on_exit.callback(average.error.forbid_steps, was_forbidden)
-            if was_hidden:
-                on_exit.callback(average.hide)
-            average.error.forbid_steps(True)
-        yield
+def _showing(averages: Sequence[Average], model: keras.Model | None) -> Iterator[None]:
+    before = [(average, average.is_shown(), average.error.forbids_steps) for average in averages]
+
+    def leave() -> None:
+        for average, was_shown, was_forbidden in before:
+            if not was_shown:
+                average.hide()
+            average.error.forbid_steps(was_forbidden)
+
+    try:
+        try:
+            for average in averages:
+                if average.show():
+                    average.park_statistics(_keras.statistics_of(model) if model else ())
+                average.error.forbid_steps(True)
+            yield
+        finally:
+            leave()
+    except KeyboardInterrupt:  # it may have come while leaving
+        leave()
+        raise
 
 
 def is_stock_scaler(optimizer: KerasOptimizer) -> bool:

@@ -1,24 +1,26 @@
-"""One optimizer's state in a saved file. docs/saving.md describes the format."""
+"""One optimizer's entries in a saved file. docs/saving.md describes the format."""
 
 import dataclasses
-import warnings
+import json
 from collections.abc import Iterable, Mapping
-from typing import Protocol
+from typing import Any, Protocol
 
+import keras
 import numpy as np
 
 from keras_opt._backend import tensors
 from keras_opt._base.averaging import PARKED
-from keras_opt._base.state import State
+from keras_opt._base.fingerprints import SavedVariable, fingerprint, places_of
+from keras_opt._base.state import Entries, State
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 # Entries of a file that are not variables.
-_VERSION, _KIND, _IS_BUILT = _HEADER = "format_version", "kind", "is_built"
-# Names what a built wrapper holds. A stock optimizer would only warn of state that is not its own.
-_INNER = "inner"
+_VERSION, _KIND, _IS_BUILT = HEADER = "format_version", "kind", "is_built"
+_INNER, _OWNERS, _PERIOD = _DESCRIPTIONS = "inner", "owners", "accumulation_steps"
+_OWNER = "owner_"
 # A schedule has no variable, and may have taken the place of a number or given way to one.
-_RATE = "learning_rate"
+RATE = "learning_rate"
 
 
 class File(Protocol):
@@ -28,17 +30,32 @@ class File(Protocol):
 
     def __getitem__(self, name: str) -> np.ndarray: ...
 
-    def __setitem__(self, name: str, value: np.ndarray) -> None: ...
+    def __setitem__(self, name: str, value: object) -> None: ...
 
 
 @dataclasses.dataclass(frozen=True)
 class Identity:
     """What a file must agree with, besides the names and shapes of the entries."""
 
-    name: str
     kind: str
     is_built: bool
-    inner: str  # the optimizers directly inside, once they are built
+    # The optimizers directly inside, once they are built. A stock one has its count of variables,
+    # since it would only warn of state that is not its own.
+    inner: str = ""
+    accumulation_steps: int | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Saved:
+    """What a file holds for one optimizer."""
+
+    identity: Identity
+    values: Mapping[str, np.ndarray]  # the variables and the parked weights
+    owners: list[SavedVariable] | None  # in the order of `State.owners`. Format 1 has none
+
+    @property
+    def state_names(self) -> set[str]:
+        return {name for name in self.values if not name.startswith(PARKED)}
 
 
 def check_version(version: int, what: str) -> None:
@@ -49,120 +66,91 @@ def check_version(version: int, what: str) -> None:
         )
 
 
-def save(state: State, identity: Identity, file: File) -> None:
-    variables = {name: entry.variable for name, entry in state.entries.items()}
-    entries: dict[str, object]
+def write(state: State, identity: Identity, file: File) -> None:
+    entries: dict[str, object] = {name: entry.variable for name, entry in state.entries.items()}
     if state.pending:
-        entries = {name: value for name, value in state.pending.items() if name != _RATE}
-        entries |= {_RATE: variables[_RATE]} if _RATE in variables else {}
+        # What waits for the build is saved again as it came, but for the rate, which may be set.
+        rate = {RATE: entries[RATE]} if RATE in entries else {}
+        entries = {name: x for name, x in state.pending.entries.items() if name != RATE} | rate
     else:
-        entries = {
-            _VERSION: np.array(FORMAT_VERSION),
-            _KIND: _as_bytes(identity.kind),
-            _IS_BUILT: np.array(int(identity.is_built)),
-            **variables,
-            **(state.average.parked_entries() if state.average else {}),
-            **({_INNER: _as_bytes(identity.inner)} if identity.inner else {}),
-        }
+        entries |= state.average.parked_entries() if state.average else {}
+        entries |= _description(state, identity)
     for name, value in entries.items():
-        file[name] = value  # type: ignore[assignment]
+        file[name] = value
 
 
-def load(state: State, identity: Identity, file: File) -> None:
-    """Changes nothing unless all of the file fits."""
-    names = set(file.keys())
-    if not names:
-        if identity.is_built:
-            warnings.warn(
-                f"The file holds no state for the optimizer '{identity.name}', which keeps the "
-                "state it has. Compile with a new optimizer for a fresh start.",
-                stacklevel=2,
-            )
-        return
-    _check_header(identity, file, names)
-    if bool(file[_IS_BUILT]) and not identity.is_built:
-        _load_before_build(state, identity, file, names)
-    else:
-        _load_all(state, identity, file, names)
+def _description(state: State, identity: Identity) -> dict[str, np.ndarray]:
+    entries = {
+        _VERSION: np.array(FORMAT_VERSION),
+        _KIND: _as_bytes(identity.kind),
+        _IS_BUILT: np.array(int(identity.is_built)),
+    }
+    if identity.inner:
+        entries[_INNER] = _as_bytes(identity.inner)
+    if identity.accumulation_steps:
+        entries[_PERIOD] = np.array(identity.accumulation_steps)
+    if identity.is_built and state.is_for_variables:
+        entries |= _owner_entries(describe_owners(state))
+    return entries
 
 
-def load_pending(state: State, identity: Identity) -> None:
-    """State that does not fit stays pending, so that a second attempt is refused too."""
-    if state.pending is not None:
-        # The rate was assigned on loading, and the user may have set it since.
-        file = {name: value for name, value in state.pending.items() if name != _RATE}
-        with tensors.creating_state(None):
-            _load_all(state, identity, file, set(file))
+def _owner_entries(owners: str) -> dict[str, np.ndarray]:
+    """One for each variable, since no entry may be larger than a shard of the file."""
+    each = {f"{_OWNER}{i}": _as_bytes(json.dumps(x)) for i, x in enumerate(json.loads(owners))}
+    return {_OWNERS: np.array(len(each)), **each}
 
 
-def _load_before_build(state: State, identity: Identity, file: File, names: set[str]) -> None:
-    """Scalars now, so that `iterations` and the like read true; the rest when it is built."""
-    _assign(state, identity, {name: file[name] for name in names if name in state.entries})
-    state.pending = {name: np.array(file[name]) for name in names}
-    _set_parked(state, {})
+def describe_owners(state: State) -> str:
+    if state.restored_owners:  # no step has matched its state to the variables yet
+        return state.restored_owners
+    names = state.names_by_owner()
+    with tensors.creating_state(None):
+        return json.dumps([(fingerprint(v), v.path, names.get(id(v), {})) for v in state.owners])
 
 
-def _load_all(state: State, identity: Identity, file: File, names: set[str]) -> None:
-    if _INNER in names and (inner := bytes(file[_INNER]).decode()) != identity.inner:
-        raise _misfit(identity, f"it holds {identity.inner}, and the file's held {inner}")
-    parked = {name for name in names if name.startswith(PARKED)}
-    saved = names - {*_HEADER, _INNER} - parked
-    missing = set(state.entries) - saved - {_RATE}
-    # A file from before the first step lacks all that the build adds.
-    if missing and bool(file[_IS_BUILT]):
-        raise _misfit(identity, f"the file lacks {_describe(state, missing)}")
-    if extra := saved - set(state.entries) - {_RATE}:
-        raise _misfit(identity, f"the file has extra {_describe(state, extra)}")
-
-    _assign(state, identity, {name: file[name] for name in saved if name in state.entries})
-    for entry in (state.entries[name] for name in missing):
-        tensors.assign(entry.variable, np.full(entry.variable.shape, entry.initial_value))
-    _set_parked(state, {name: file[name] for name in parked})
-    state.pending = None
+def has_owners(state: State, owners: str) -> bool:
+    """Whether its variables have the values of those described, in the same order."""
+    saved = [SavedVariable(*each).fingerprint for each in json.loads(owners)]
+    return saved == [fingerprint(variable) for variable in state.owners]
 
 
-def _set_parked(state: State, parked: Mapping[str, np.ndarray]) -> None:
-    if state.average:
-        with tensors.creating_state(None):
-            state.average.load_parked(parked)
+def by_position_if_none_fits(entries: Entries, state: State) -> Entries:
+    """Without the owners, if they are as many as in `state` and none of them is found there."""
+    owners = read(entries).owners
+    if not owners or len(owners) != len(state.owners):
+        return entries
+    if any(place is not None for place in places_of(state.owners, owners)):
+        return entries
+    return {name: x for name, x in entries.items() if not name.startswith((_OWNERS, _OWNER))}
 
 
-def _check_header(identity: Identity, file: File, names: set[str]) -> None:
-    if not names.issuperset(_HEADER):
-        raise _misfit(identity, "the file's was not written by keras_opt")
-    check_version(int(file[_VERSION]), "file")
-    if (kind := bytes(file[_KIND]).decode()) != identity.kind:
-        raise _misfit(identity, f"the file's is that of a {kind}")
+def as_if_saved_for(owners: str, state: State, identity: Identity) -> Entries:
+    file: dict[str, Any] = {}
+    write(state, identity, file)
+    return {n: keras.ops.convert_to_numpy(x) for n, x in file.items()} | _owner_entries(owners)
 
 
-def _assign(state: State, identity: Identity, values: Mapping[str, np.ndarray]) -> None:
-    for name, value in sorted(values.items()):
-        variable = state[name]
-        if value.shape != tuple(variable.shape):
-            shapes = f"{value.shape} in the file and {tuple(variable.shape)} here"
-            raise _misfit(identity, f"{_describe(state, {name})} has shape {shapes}")
-        if (value.dtype.name == "int8") != (variable.dtype == "int8"):
-            raise _misfit(identity, f"{_describe(state, {name})} is {value.dtype.name} in the file")
-    for name, value in values.items():
-        tensors.assign(state[name], value)
-
-
-def _describe(state: State, names: set[str]) -> str:
-    first = min(names)
-    owner = state.entries[first].owner if first in state.entries else None
-    whose = "" if owner is None else f" (of '{owner.path}')"
-    return f"'{first}'{whose}" + (f" and {len(names) - 1} more" if len(names) > 1 else "")
-
-
-def _misfit(identity: Identity, problem: str) -> ValueError:
-    return ValueError(
-        f"The saved optimizer state does not fit this {identity.kind}: {problem}. Use the same "
-        "optimizer, arguments and trainable variables as when it was saved. To load the "
-        "weights alone, call `load_weights` before `compile`, or `load_model` with "
-        "`compile=False`."
+def read(entries: Mapping[str, np.ndarray]) -> Saved:
+    """`entries` must have the `HEADER`."""
+    check_version(int(entries[_VERSION]), "file")
+    identity = Identity(
+        _as_text(entries[_KIND]),
+        bool(entries[_IS_BUILT]),
+        _as_text(entries[_INNER]) if _INNER in entries else "",
+        int(entries[_PERIOD]) if _PERIOD in entries else None,
     )
+    values = {name: x for name, x in entries.items() if name not in (*HEADER, *_DESCRIPTIONS)}
+    owners = None
+    if _OWNERS in entries:
+        texts = (_as_text(values.pop(f"{_OWNER}{i}")) for i in range(int(entries[_OWNERS])))
+        owners = [SavedVariable(*json.loads(text)) for text in texts]
+    return Saved(identity, values, owners)
 
 
 def _as_bytes(text: str) -> np.ndarray:
     """Keras's files hold only numbers."""
     return np.frombuffer(text.encode(), "uint8")
+
+
+def _as_text(entry: np.ndarray) -> str:
+    return bytes(entry).decode()

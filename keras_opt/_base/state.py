@@ -2,14 +2,15 @@
 
 import dataclasses
 import weakref
-from collections.abc import Container
+from collections.abc import Callable, Container
+from typing import TypeAlias
 
 import keras
 import numpy as np
 
 from keras_opt import _keras
-from keras_opt._backend import tensors
-from keras_opt._base.averaging import Average
+from keras_opt._backend import checkpoints, tensors
+from keras_opt._base.averaging import Average, Averages
 from keras_opt._base.stock import Stock
 from keras_opt._kernels.parameter import Parameter
 from keras_opt._step.deferred_error import DeferredError
@@ -29,6 +30,22 @@ class Entry:
     # Whether it is a vector with a number for each of the optimizer's parameters.
     is_per_parameter: bool = False
 
+    def reset(self) -> None:
+        shape, dtype = self.variable.shape, self.variable.dtype
+        tensors.assign(self.variable, keras.ops.full(shape, self.initial_value, dtype))
+
+
+Entries: TypeAlias = dict[str, np.ndarray]  # one optimizer's part of a file
+
+
+@dataclasses.dataclass(frozen=True)
+class Pending:
+    """What was loaded before there were variables to hold it."""
+
+    entries: Entries
+    stock: dict[int, Entries]  # those of the stock optimizers in the nesting, by id
+    may_skip: bool  # whether it was loaded with `skip_mismatch=True`
+
 
 class State:
     def __init__(self, optimizer: KerasOptimizer) -> None:
@@ -36,8 +53,8 @@ class State:
         self.calls = _keras.call_counter(optimizer)
         # By their names in a saved file.
         self.entries = {"iterations": Entry(self.calls, "iterations")}
-        # What was loaded before there were variables to hold it.
-        self.pending: dict[str, np.ndarray] | None = None
+        self.pending: Pending | None = None
+        self.restored_owners: str | None = None  # from a checkpoint, until they are checked
 
         self.parameters: list[Parameter] = []  # those that it trains, itself or through others
         self.overwritten: list[Variable] = []  # those whose "gradient" is their next value
@@ -48,11 +65,58 @@ class State:
         self.average: Average | None = None
         self.errors: list[DeferredError] = []
         self.plan: Plan | None = None
+        # The model that had it built, if one did.
+        self.model: Callable[[], keras.Model | None] = lambda: None
         # The wrappers that hold this optimizer, whose plans depend on its arguments.
         self.holders: weakref.WeakSet[KerasOptimizer] = weakref.WeakSet()
 
     def __getitem__(self, name: str) -> Variable:
         return self.entries[name].variable
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.entries
+
+    @property
+    def owners(self) -> list[Variable]:
+        """The model's variables that it may keep state for."""
+        return [*(parameter.variable for parameter in self.parameters), *self.overwritten]
+
+    @property
+    def is_for_variables(self) -> bool:
+        """Whether it has more than single numbers, itself or in a stock optimizer."""
+        entries = self.entries.values()
+        return bool(self.stock) or any(e.owner is not None or e.is_per_parameter for e in entries)
+
+    def names_by_owner(self) -> dict[int, dict[str, str]]:
+        """By the id of each variable that has entries, their names by role."""
+        names: dict[int, dict[str, str]] = {}
+        for name, entry in self.entries.items():
+            if entry.owner is not None:
+                names.setdefault(id(entry.owner), {})[entry.role] = name
+        return names
+
+    def discard_pending(self) -> None:
+        """The numbers that it brought go too: they would count updates that left no trace."""
+        if self.pending:
+            self.pending = None
+            for name, entry in self.entries.items():
+                if name != "learning_rate":
+                    entry.reset()
+
+    def expect_owners(self, owners: str) -> list[KerasOptimizer]:
+        """The next plan checks them. Returns the optimizers that have lost theirs."""
+        self.restored_owners = owners
+        return self._drop_plans()
+
+    def _drop_plans(self) -> list[KerasOptimizer]:
+        dropped, self.plan = [self._optimizer] * (self.plan is not None), None
+        return dropped + [each for holder in self.holders for each in holder._state._drop_plans()]
+
+    def keep_average(
+        self, values: Callable[[], Averages], warn_if_unsound: Callable[[], None] = lambda: None
+    ) -> None:
+        name = self._optimizer.name
+        self.average = Average(name, self.calls, self.parameters, values, warn_if_unsound)
 
     def add_number(self, name: str, dtype: str, initial_value: float = 0) -> Variable:
         variable = self._new_variable(name, (), dtype, initial_value)
@@ -104,9 +168,11 @@ class State:
         # Without a layout of its own, it would be matched against the user's by name.
         layout = layout or _replicated(len(shape))
         with tensors.creating_state(near):
-            return self._optimizer.add_variable(
+            variable = self._optimizer.add_variable(
                 shape, initializer, dtype, "only_first_replica", layout, name
             )
+            checkpoints.track(self._optimizer, name, variable)
+        return variable
 
     def take_over(self, old: "State", except_for: Container[str] = ()) -> None:
         """Copies each entry that `old` has for the same role and variable, but for some roles."""

@@ -1,14 +1,19 @@
-"""Builds and finalizes an optimizer that is not ours, inside one of our wrappers."""
+"""Builds, loads and finalizes an optimizer that is not ours, inside one of our wrappers."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import keras
 
 from keras_opt import _keras
-from keras_opt._backend import ops, tensors
+from keras_opt._backend import checkpoints, ops, tensors
 from keras_opt._kernels.parameter import Parameter
 from keras_opt._step.plan import Enclosure, Partition
 from keras_opt._types import KerasOptimizer, Variable
+
+# Each stock optimizer's part of a file, by its id. Its entries are its variables, numbered.
+Files: TypeAlias = Mapping[int, dict[str, Any]]
 
 
 class Stock:
@@ -30,8 +35,38 @@ class Stock:
         if not optimizer.built:
             stand_ins = {id(p.variable): p.weights[-1] for p in self.parameters}
             with tensors.creating_state(None), keras.name_scope(optimizer.name):
+                # Some copy what they train when they are built, as ScheduleFreeAdamW does.
+                for parameter in (p for p in self.parameters if p.master is not None):
+                    master = tensors.read(parameter.master)  # a checkpoint may have set it
+                    tensors.assign(
+                        parameter.master, ops.where(master == 0, parameter.current(), master)
+                    )
                 optimizer.build([stand_ins.get(id(v), v) for v in variables])
             optimizer.built = True
+
+    def track_in(self, wrapper: KerasOptimizer, name: str) -> None:
+        with tensors.creating_state(None):
+            for i, variable in enumerate(self.optimizer.variables):
+                checkpoints.track(wrapper, f"{name}_{i}", variable)
+
+    def has_order(self, places: Mapping[int, int | None]) -> bool:
+        """Whether its variables follow each other in a file, given their places there by id."""
+        own = [places[id(parameter.variable)] for parameter in self.parameters]
+        return None not in own and all(b == a + 1 for a, b in itertools.pairwise(own))  # type: ignore[operator]
+
+    def misfit(self, files: Files) -> str | None:
+        """Why its own loading would fail half way, if it would."""
+        for optimizer in with_inner(self.optimizer):
+            entries, variables = files.get(id(optimizer), {}), optimizer.variables
+            for i, variable in enumerate(variables if len(entries) == len(variables) else ()):
+                if str(i) in entries and entries[str(i)].shape != tuple(variable.shape):
+                    return f"'{variable.path}' has shape {entries[str(i)].shape} in the file"
+        return None
+
+    def load(self, files: Files) -> None:
+        for optimizer in with_inner(self.optimizer):
+            if entries := files.get(id(optimizer)):
+                optimizer.load_own_variables(entries)
 
     def partition(self, enclosure: Enclosure) -> Partition:
         return Partition(self.optimizer, self.parameters, self.overwritten, enclosure)
@@ -47,3 +82,39 @@ class Stock:
             new, weights = tensors.read(parameter.master), tensors.read(parameter.variable)
             weights = ops.where(new == old, weights, ops.cast(new, parameter.dtype))
             tensors.assign(parameter.variable, weights)
+
+
+def is_ours(optimizer: KerasOptimizer) -> bool:
+    return hasattr(optimizer, "_kind")
+
+
+def with_inner(optimizer: KerasOptimizer) -> Iterator[KerasOptimizer]:
+    """`optimizer`, and all that it holds if it is one of Keras's wrappers."""
+    yield optimizer
+    for inner in _held_by_keras_wrapper(optimizer):
+        for each in inner._nesting() if is_ours(inner) else [inner]:
+            yield from with_inner(each)
+
+
+def unwrapped(optimizer: KerasOptimizer) -> list[KerasOptimizer]:
+    """`optimizer`, or those inside if it is one of Keras's wrappers."""
+    held = _held_by_keras_wrapper(optimizer)
+    return [each for inner in held for each in unwrapped(inner)] or [optimizer]
+
+
+def _held_by_keras_wrapper(optimizer: KerasOptimizer) -> list[KerasOptimizer]:
+    if is_ours(optimizer):
+        return []
+    held = [optimizer.inner_optimizer] if hasattr(optimizer, "inner_optimizer") else []
+    return held or list(getattr(optimizer, "optimizers", []))
+
+
+def load_count_and_rate(outermost: KerasOptimizer, files: Files) -> None:
+    """Its entries begin with these two, and it has them even before it is built."""
+    for optimizer in with_inner(outermost):
+        entries = files.get(id(optimizer), {})
+        for i, variable in enumerate(_keras.tracked_variables(optimizer)[:2]):
+            if str(i) in entries and entries[str(i)].shape == tuple(variable.shape) == ():
+                variable.assign(entries[str(i)])
+                # The rest may wait for the build. By then the user may have set the rate.
+                entries[str(i)] = variable

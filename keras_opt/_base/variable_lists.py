@@ -64,6 +64,15 @@ def check_values(name: str, values: Sized, variables: Sized) -> None:
         )
 
 
+def check_trained_by(model: keras.Model, built: Sequence[Variable]) -> None:
+    trained = set(map(id, model.trainable_variables))
+    if stray := [variable for variable in built if id(variable) not in trained]:
+        raise ValueError(
+            f"The optimizer was built for '{stray[0].path}', which the model does not train. "
+            "Compile it with a new optimizer, and keep the state with `keras_opt.carry_state`."
+        )
+
+
 def in_plan_order(plan: Plan, grads: list[Any], variables: Sequence[object] | None) -> list[Any]:
     """One gradient for each variable of `plan`, with None for those that were left out."""
     if variables is None:

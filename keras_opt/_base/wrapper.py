@@ -1,21 +1,36 @@
 """The base of the optimizers that hold other optimizers, ours or stock."""
 
+import numbers
 import warnings
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
 import keras
+import numpy as np
 
 from keras_opt import _checks, _keras
 from keras_opt._backend import tensors
-from keras_opt._base import saving
 from keras_opt._base.arguments import Place, argument, is_optimizer
+from keras_opt._base.configurable import warn_that_it_is_fixed
 from keras_opt._base.optimizer import Optimizer, is_stock_scaler
-from keras_opt._base.stock import Stock
+from keras_opt._base.stock import Stock, unwrapped
 from keras_opt._kernels.actions import Action, Blend
+from keras_opt._kernels.parameter import Parameter
 from keras_opt._step.counters import Counters
 from keras_opt._step.plan import Enclosure, Partition, WrapperPlan
 from keras_opt._types import Config, Flag, KerasOptimizer, Tensor, Variable
+
+_KERAS_SETTINGS = {
+    "weight_decay",
+    "clipnorm",
+    "clipvalue",
+    "global_clipnorm",
+    "gradient_accumulation_steps",
+    "use_ema",
+    "ema_momentum",
+    "ema_overwrite_frequency",
+}
+_NEED_STATE = ("gradient_accumulation_steps", "use_ema")
 
 
 class Wrapper(Optimizer):
@@ -37,9 +52,20 @@ class Wrapper(Optimizer):
 
     def _take_arguments(self, values: dict[str, Any]) -> None:
         Optimizer._take_arguments(self, values)
+        for name in _KERAS_SETTINGS - self._arguments.keys():
+            del self.__dict__[name]  # Keras's constructor has set it, and it hides the inner one
+        self._adopt_inner()
+
+    def _use_new_arguments(self) -> None:
+        if not self.built:  # until then an inner optimizer can be replaced
+            self._adopt_inner()
+        Optimizer._use_new_arguments(self)
+
+    def _adopt_inner(self) -> None:
         self._check_single_scaler()
         for inner in self._inner():
             if isinstance(inner, Optimizer):
+                _warn_if_apply_is_overridden(inner)
                 inner._state.holders.add(self)
         if any(map(_is_scaler, self._nesting())):
             _keras.pass_for_a_loss_scaler(self)
@@ -71,6 +97,9 @@ class Wrapper(Optimizer):
         """Whether the copies must take the weights from before the next update."""
         return False
 
+    def _repair(self) -> None:
+        """Called when a step was cut short at a point where its copies may have changed."""
+
     def _samples_in_copies(self) -> Sequence[int]:
         """For a variable that has stood still all along, each copy as a multiple of its value."""
         return (1,)
@@ -82,6 +111,37 @@ class Wrapper(Optimizer):
 
     def _inner(self) -> Sequence[KerasOptimizer]:
         return [getattr(self, name) for name in self._inner_names()]
+
+    def _setting_names(self) -> set[str]:
+        ours = (name for optimizer in self._ours() for name in optimizer._arguments)
+        return {"learning_rate", *_KERAS_SETTINGS, *ours}
+
+    def _set_other(self, name: str, value: object) -> None:
+        """A setting of an optimizer inside goes to that one."""
+        # A subclass may keep attributes of its own under any name but Keras's.
+        is_forwarded = name in _KERAS_SETTINGS or type(self).__module__ == "keras_opt"
+        takers = self._having_setting(name) if is_forwarded else []
+        if not takers:
+            Optimizer._set_other(self, name, value)
+        for inner in takers:
+            if isinstance(inner, Optimizer):
+                setattr(inner, name, value)
+            elif inner.built and name in _NEED_STATE and value != getattr(inner, name):
+                warn_that_it_is_fixed(name, getattr(inner, name))
+            else:
+                setattr(inner, name, value)
+                self._warn_if_compiled(name)
+
+    def _having_setting(self, name: str) -> list[KerasOptimizer]:
+        """The optimizers inside that take `name`, looking through Keras's wrappers."""
+        candidates = (each for inner in self._inner() for each in unwrapped(inner))
+        return [each for each in candidates if _has_setting(each, name)]
+
+    def __getattr__(self, name: str) -> Any:
+        if "_is_constructed" in vars(self) and not name.startswith("_"):
+            for inner in reversed(self._having_setting(name)):
+                return getattr(inner, name)
+        return object.__getattribute__(self, name)  # for its error
 
     @property
     def learning_rate(self) -> Any:
@@ -162,6 +222,11 @@ class Wrapper(Optimizer):
 
     def _build(self, variables: list[Variable], scaler: Optimizer | None) -> None:
         Optimizer._build(self, variables, scaler)
+        for name, stock in self._state.stock.items():
+            stock.track_in(self, name)
+        self._publish_ema()
+
+    def _publish_ema(self) -> None:
         if hasattr(self, "inner_optimizer"):
             _keras.forward_ema(self, self.inner_optimizer)
 
@@ -173,7 +238,9 @@ class Wrapper(Optimizer):
 
     def _partitions(self, enclosure: Enclosure) -> list[Partition]:
         if self._copy_names:
-            own = WrapperPlan(self._action, self._copies(), self._decide, self._needs_seed)
+            own = WrapperPlan(
+                self._action, self._copies(), self._decide, self._needs_seed, self._repair
+            )
             enclosure = enclosure.with_innermost(own)
         partitions = []
         for name in self._inner_names():
@@ -183,15 +250,18 @@ class Wrapper(Optimizer):
                 partitions += getattr(self, name)._partitions(enclosure)
         return partitions
 
+    def _start_afresh(self, parameters: Sequence[Parameter]) -> None:
+        if self._copy_names and parameters:
+            copies, counts = self._copies(), self._samples_in_copies()
+            for parameter in parameters:
+                for copy, count in zip(copies[id(parameter.variable)], counts, strict=True):
+                    tensors.assign(copy, parameter.current() * count)
+
     def _take_over(self, old: Self) -> None:
         self._state.take_over(old._state)
-        known, copies = old._copies(), self._copies()
-        for parameter in self._state.parameters if self._copy_names else ():
-            if id(parameter.variable) not in known:
-                # It was frozen, so every sample so far would have been its present value.
-                own = copies[id(parameter.variable)]
-                for copy, count in zip(own, self._samples_in_copies(), strict=True):
-                    tensors.assign(copy, parameter.current() * count)
+        # A new variable was frozen, so every sample so far would have been its present value.
+        known = {id(parameter.variable) for parameter in old._state.parameters}
+        self._start_afresh([p for p in self._state.parameters if id(p.variable) not in known])
 
     def _finalize(self) -> None:
         for stock in self._state.stock.values():
@@ -203,15 +273,24 @@ class Wrapper(Optimizer):
         inner = {name: _keras.serialized(getattr(self, name)) for name in self._inner_names()}
         return Optimizer._own_config(self) | inner
 
-    def load_own_variables(self, store: saving.File) -> None:
-        Optimizer.load_own_variables(self, store)
-        can_wait = all(isinstance(inner, Optimizer) or inner.built for inner in self._inner())
-        if self._state.pending and not can_wait:
-            warnings.warn(
-                f"The stock optimizer inside '{self.name}' is not built, so it cannot take its "
-                "saved state. Call `model.optimizer.build(model.trainable_variables)` first.",
-                stacklevel=2,
-            )
+
+def _has_setting(optimizer: KerasOptimizer, name: str) -> bool:
+    """Whether `name` is a constructor's argument of `optimizer`, or of one inside it."""
+    if not isinstance(optimizer, Optimizer):
+        is_own = name in vars(optimizer) and name not in ("name", "built", "inner_optimizer")
+        return is_own and isinstance(getattr(optimizer, name), numbers.Real | np.generic | None)
+    if declared := optimizer._arguments.get(name):
+        return name != "name" and declared.check is not is_optimizer
+    return isinstance(optimizer, Wrapper) and bool(optimizer._having_setting(name))
+
+
+def _warn_if_apply_is_overridden(inner: Optimizer) -> None:
+    if type(inner).apply is not Optimizer.apply and not inner._state.holders:
+        warnings.warn(
+            f"{type(inner).__name__} overrides `apply`, which a keras_opt wrapper never calls: the "
+            "whole nesting is one step. Override `apply` of the outermost optimizer instead.",
+            stacklevel=2,
+        )
 
 
 def _is_scaler(optimizer: KerasOptimizer) -> bool:

@@ -72,11 +72,11 @@ def load(loops: set[Loop]) -> None:
             _tell(failures[0])
 
 
-def _load(loop: Loop) -> compiler.BuildError | None:
+def _load(loop: Loop) -> Exception | None:
     library = compiler.loop_library(source(loop), loader.instruction_set())
     try:
         function = loader.load(library, lambda path: ctypes.CDLL(str(path)).ko_loop)
-    except compiler.BuildError as error:
+    except (compiler.BuildError, OSError) as error:  # a full disk is one
         return error
     code = encoded(loop.program)
     loader.core().ko_register_loop(
@@ -85,7 +85,7 @@ def _load(loop: Loop) -> compiler.BuildError | None:
     return None
 
 
-def _tell(failure: compiler.BuildError) -> None:
+def _tell(failure: Exception) -> None:
     global problem
     # A wheel is meant to work without a compiler. One that is there and fails is worth a warning.
     if problem is None and not isinstance(failure, compiler.NoCompiler):
@@ -102,7 +102,7 @@ def status() -> str:
     """How the core runs traces in this process."""
     try:
         compiler.compiler()
-    except compiler.NoCompiler as error:
+    except compiler.BuildError as error:
         return f"interpreted, unless the cache holds their loops ({error})"
     return f"some are interpreted ({problem})" if problem else "compiled on first use"
 

@@ -5,16 +5,19 @@ import enum
 import math
 from collections.abc import Sequence
 
-from keras_opt._backend import native
+import numpy as np
+
+from keras_opt._backend import native, ops, sparse, tensors
 from keras_opt._backend.common import Rows
 from keras_opt._kernels import loops
 from keras_opt._kernels.parameter import Parameter
-from keras_opt._kernels.scalars import as_tensor
+from keras_opt._kernels.scalars import as_tensor, dtype_of, select
 from keras_opt._kernels.trace import Trace
-from keras_opt._kernels.update import Formula, Gradient, NativeCall, StepInputs, Update
+from keras_opt._kernels.update import NO_RULE, Formula, Gradient, NativeCall, StepInputs, Update
 from keras_opt._types import Tensor
 
 _DENSE_ROWS = -1  # in a measurement, in place of the rows of a sparse gradient's table
+_PROGRAM_IS_LAST_INPUT = [-1.0]
 _SLOT_KINDS = {"signed": 1, "positive": 2, None: 3}  # the core's `SlotKind`
 
 
@@ -27,6 +30,9 @@ class _GradientKind(enum.IntEnum):
 @dataclasses.dataclass(frozen=True)
 class NativePasses:
     on_cuda: bool = False
+    # JAX and TensorFlow keep code for each distinct eager call for good. So there the calls are
+    # made alike, whichever gradients are missing and whatever the arguments are set to.
+    makes_calls_alike: bool = False
 
     def prepare(self, updates: Sequence[Update]) -> None:
         if not self.on_cuda:
@@ -36,6 +42,21 @@ class NativePasses:
             update.native_calls = self._calls(update, None)
 
     def measure(
+        self, parameters: Sequence[Parameter], gradients: Sequence[Gradient], dtype: str
+    ) -> Tensor:
+        given = next(gradient for gradient in gradients if gradient is not None)
+        if not self._is_kept(given.values if isinstance(given, Rows) else given):
+            return self._measure(parameters, gradients, dtype)
+        has_gradient = [gradient is not None for gradient in gradients]
+        if all(has_gradient) or Rows in map(type, gradients):  # a table is too large to stand in
+            return self._measure(parameters, [sparse.padded(g) for g in gradients], dtype)
+        squares = self._measure(parameters, _filled(parameters, gradients), dtype)
+        return select(tensors.constant(has_gradient, "bool", squares), squares, 0.0)
+
+    def _is_kept(self, operand: Tensor) -> bool:
+        return self.makes_calls_alike and not tensors.is_traced(operand)
+
+    def _measure(
         self, parameters: Sequence[Parameter], gradients: Sequence[Gradient], dtype: str
     ) -> Tensor:
         program: list[float] = []
@@ -53,11 +74,19 @@ class NativePasses:
         scalars = [inputs.rate, inputs.factors]
         scalars += (control for action in inputs.actions for control in action.controls)
         shared = [inputs.steps, *(as_tensor(x, inputs.dtype, inputs.steps) for x in scalars)]
-        calls = update.native_calls if inputs.all_dense else None
-        for call in calls or self._calls(update, inputs.gradients):
-            gradients = [inputs.gradients[i] for i in call.gradient_indices]
-            given = gradients if inputs.all_dense else _tensors_of(gradients)
-            native.update(call.kernel, call.program, call.state, [*shared, *given])
+        gradients, all_dense, is_kept = inputs.gradients, inputs.all_dense, self._is_kept(shared[0])
+        if is_kept and update.formula.is_row_wise:
+            gradients = [sparse.padded(gradient) for gradient in gradients]
+        elif is_kept and not all_dense and update.formula is not NO_RULE:
+            gradients, all_dense = _filled(update.parameters, gradients), True
+        calls = update.native_calls if all_dense else None
+        for call in calls or self._calls(update, gradients):
+            own = [gradients[i] for i in call.gradient_indices]
+            program, operands = call.program, [*shared, *(own if all_dense else _tensors_of(own))]
+            if is_kept and not self.on_cuda:
+                operands.append(tensors.as_tensor(np.array(program, "float64").view("int32")))
+                program = _PROGRAM_IS_LAST_INPUT
+            native.update(call.kernel, program, call.state, operands)
 
     def _calls(self, update: Update, gradients: Sequence[Gradient] | None) -> list[NativeCall]:
         """With no `gradients`, the calls for a step in which all are dense."""
@@ -100,6 +129,20 @@ class NativePasses:
 
 def has_cuda_kernel(formula: Formula) -> bool:
     return not isinstance(formula, Trace) or formula.cuda_kernel is not None
+
+
+def _filled(parameters: Sequence[Parameter], gradients: Sequence[Gradient]) -> list[Gradient]:
+    """The weights stand in for a missing gradient. They have its shape, and are not applied."""
+    filled = list(gradients)
+    # A call's types tell it apart too, so a stand-in takes that of the gradients beside it.
+    given = ((parameter.dtype, filled[parameter.index]) for parameter in parameters)
+    dtypes = {dtype: dtype_of(g) for dtype, g in given if not (g is None or isinstance(g, Rows))}
+    for parameter in parameters:
+        if filled[parameter.index] is None:
+            weights, dtype = tensors.read(parameter.variable), dtypes.get(parameter.dtype)
+            is_alike = dtype in (None, parameter.dtype)
+            filled[parameter.index] = weights if is_alike else ops.cast(weights, dtype)
+    return filled
 
 
 def _kind_of(gradient: Gradient) -> _GradientKind:

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
 
-from keras_opt._backend import ops, tensors
+from keras_opt._backend import ops, sparse, tensors
 from keras_opt._backend.common import Rows
 from keras_opt._kernels import formats, reference_rows
 from keras_opt._kernels.actions import Access, Action, is_busy
@@ -55,7 +55,7 @@ class PallasPasses:
         self, parameters: Sequence[Parameter], gradients: Sequence[Gradient], dtype: str
     ) -> Tensor:
         # No kernel: XLA fuses these sums into one read of each gradient.
-        return measure(parameters, [self.pallas.padded(g) for g in gradients], dtype)
+        return measure(parameters, [sparse.padded(g) for g in gradients], dtype)
 
     def update(self, update: Update, inputs: StepInputs) -> None:
         def operand(x: Scalar) -> Tensor:
@@ -107,7 +107,7 @@ class _Kernel:
         key = (
             (variant, update.formula, *(wrapper.action for wrapper in update.wrappers)),
             (update.rounds_stochastically, update.masters, update.clip_value, self.group),
-            (parameter.master is None, parameter.width),
+            (update.may_shrink, parameter.master is None, parameter.width),
         )
         scalars = [tensors.constant([parameter.index], "int32", self.shared[0]), *self.shared]
 
@@ -204,7 +204,7 @@ class _RowKernel(_Kernel):
     """A tile is some rows, padded in width. It holds the rows named by ids, or consecutive ones."""
 
     def run(self) -> None:
-        parameter, gradient = self.parameter, self.pallas.padded(self.gradient)
+        parameter, gradient = self.parameter, sparse.padded(self.gradient)
         if gradient is None:
             return
         assert isinstance(self.update.formula, RowFormula)

@@ -109,11 +109,16 @@ def _for_each_variable(values: Scalar, count: int) -> list[Scalar]:
     return entries(values)
 
 
+def scaled(g: Tensor, factor: Scalar, dtype: str, may_shrink: bool) -> Tensor:
+    """`g` times one of the `factors` of `StepInputs`."""
+    if may_shrink and not never(shrinks := factor < 0):
+        g, factor = g * select(shrinks, SHRINK, 1.0, dtype), select(shrinks, -factor, factor)
+    return g if is_known(factor) and factor == 1 else g * real(factor, dtype)
+
+
 def conditioned(update: Update, factor: Scalar, dtype: str, g: Tensor) -> Tensor:
     """The gradient as the rule sees it: widened, unscaled and clipped."""
-    g = ops.cast(g, dtype)
-    if not (is_known(factor) and factor == 1):
-        g = g * real(factor, dtype)
+    g = scaled(ops.cast(g, dtype), factor, dtype, update.may_shrink)
     if not (limit := update.clip_value):
         return g
     # Two constants, since Pallas cannot lower the negation of one.

@@ -1,5 +1,7 @@
 """Sums the rows of a sparse gradient by id, on keras.ops."""
 
+import math
+
 from keras_opt._backend import ops, shards
 from keras_opt._backend.common import Rows
 from keras_opt._kernels.parameter import Parameter
@@ -18,6 +20,12 @@ def _sum_by_row(ids: Tensor, values: Tensor, parameter: Parameter) -> Tensor:
     return ops.segment_sum(values, _inside(ids, parameter), parameter.rows + 1)[:-1]
 
 
+def as_rows(values: Tensor, shape: tuple[int, ...], leading_axes: int = 1) -> Tensor:
+    """`values` as one row of `shape` after another. Of empty rows, a reshape cannot count."""
+    count = -1 if math.prod(shape) else math.prod(ops.shape(values)[:leading_axes])
+    return ops.reshape(values, (count, *shape))
+
+
 def densified(rows: Rows, parameter: Parameter) -> Tensor:
     return _sum_by_row(rows.ids, ops.cast(rows.per_id(ops), parameter.wide_dtype), parameter)
 
@@ -25,7 +33,7 @@ def densified(rows: Rows, parameter: Parameter) -> Tensor:
 def merged(rows: Rows, parameter: Parameter) -> Rows:
     """Distinct ids with their sums as a matrix. Zeros past the table keep the shape fixed."""
     ids = _inside(rows.ids, parameter)
-    values = ops.cast(ops.reshape(rows.values, (-1, parameter.width)), parameter.wide_dtype)
+    values = ops.cast(as_rows(rows.values, (parameter.width,)), parameter.wide_dtype)
     if ids.shape[0] == 0:
         return Rows(ids, values)
     order = ops.argsort(ids)

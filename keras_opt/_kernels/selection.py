@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from keras_opt import _checks
-from keras_opt._backend import compiler, loader, native
+from keras_opt._backend import compiler, loader, native, tensors
 from keras_opt._backend.common import Obstacle, Path, Place
 from keras_opt._kernels import check, pallas, reference, sharded
+from keras_opt._kernels.differentiable import DifferentiablePasses
 from keras_opt._kernels.native import NativePasses, has_cuda_kernel
 from keras_opt._kernels.update import NO_RULE, Formula, Passes, Update
 from keras_opt._types import Variable
@@ -78,10 +79,12 @@ class Selector:
         """The code that runs a step on `path`."""
         if path is None:
             return reference
+        fused: Passes = NativePasses(path.on_cuda, native.KEEPS_EAGER_CALLS)
         if path.pallas:
-            return pallas.PallasPasses(path.pallas)
-        core = NativePasses(path.on_cuda)
-        return sharded.ShardedPasses(core, self._note_obstacle) if is_sharded else core
+            fused = pallas.PallasPasses(path.pallas)
+        elif is_sharded:
+            fused = sharded.ShardedPasses(NativePasses(path.on_cuda), self._note_obstacle)
+        return DifferentiablePasses(fused) if tensors.DIFFERENTIATES_STEPS else fused
 
     def _failure(self, path: Path, place: Place, formulas: Sequence[Formula]) -> Choice | None:
         """Opens and checks `path` as far as this process has not. One failure rules it out."""

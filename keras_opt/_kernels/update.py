@@ -68,6 +68,7 @@ class Update:
     masters: MasterUse = MasterUse.NONE
     clip_value: float | None = None
     rounds_stochastically: bool = False  # 16-bit variables with no master; else to nearest
+    may_shrink: bool = False  # whether a factor can be negative: see `StepInputs`
 
     def __post_init__(self) -> None:
         # The native path keeps here its calls for the usual step, in which all gradients are dense.
@@ -103,7 +104,9 @@ class StepInputs:
     steps: Tensor  # each variable's count after this update, or 0 if it has no update
     dtype: str  # of the scalars
     rate: Scalar = 0.0
-    factors: Scalar = 1.0  # what gradients are multiplied by: one for each, or one for all
+    # What gradients are multiplied by: one for each, or one for all. Clipping can need less than
+    # float32 holds, so a negative factor means: times SHRINK, and then times its magnitude.
+    factors: Scalar = 1.0
     actions: Sequence[Action] = ()  # one for each of the update's wrappers
     # If given, one flag decides for all: set, every gradient is applied; clear, nothing changes.
     is_update: Flag | None = None

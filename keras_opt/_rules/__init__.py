@@ -28,8 +28,7 @@ Args:
     clipnorm: The limit on each gradient's norm. Set at most one of the three limits. Decay is never
         part of what is clipped.
     clipvalue: The limit on each element's magnitude.
-    global_clipnorm: The limit on the norm of all gradients, across all groups. A norm may be up to
-        about 10^38 times its limit; beyond that the direction is kept, but the result is too long.
+    global_clipnorm: The limit on the norm of all gradients, across all groups.
     use_ema: Whether to keep Keras's moving average, at 4 bytes a parameter. It is float32, so on
         TensorFlow `SwapEMAWeights` cannot swap it with 16-bit variables. Prefer
         `ExponentialAverage`.

@@ -72,20 +72,20 @@ class EMAInPlaceRowwiseAdagrad(RowwiseAdagrad):
             periods=(self.step_ema,),
         )
 
-    def _split_tables(self, variables: Sequence[Variable]) -> list[bool]:
-        named = [
-            self.tables is not None and bool(re.search(self.tables, v.path)) for v in variables
-        ]
-        if self.tables is not None and not any(named):
+    def _is_named(self, variable: Variable) -> bool:
+        return self.tables is not None and bool(re.search(self.tables, variable.path))
+
+    def _check_tables(self, variables: Sequence[Variable]) -> None:
+        if self.tables is not None and not any(map(self._is_named, variables)):
             raise groups.no_match("tables", self.tables, variables)
-        split = [
-            is_named or marks.is_split(v) for is_named, v in zip(named, variables, strict=True)
-        ]
-        if not any(split):
+        if not any(self._split_tables(variables)):
             raise ValueError(
                 "EMAInPlaceRowwiseAdagrad found no table to split. Use a "
                 "keras_opt.layers.FastSlowEmbedding layer, or name a variable with `tables`."
             )
+
+    def _split_tables(self, variables: Sequence[Variable]) -> list[bool]:
+        split = [self._is_named(variable) or marks.is_split(variable) for variable in variables]
         for variable, is_split in zip(variables, split, strict=True):
             if is_split and (width := math.prod(variable.shape[1:])) % 2:
                 raise ValueError(

@@ -1,12 +1,16 @@
 """Row-wise Adagrad with a slow copy that is averaged and swapped in from time to time."""
 
+import warnings
+from collections.abc import Sequence
+
 import keras
 
 from keras_opt._backend import ops, tensors
 from keras_opt._base.arguments import argument
-from keras_opt._base.averaging import Average, Averages
+from keras_opt._base.averaging import Averages
+from keras_opt._kernels.parameter import Parameter
 from keras_opt._kernels.row_formula import RowFormula, RowState, Sweep
-from keras_opt._kernels.scalars import dtype_of, either, is_known, real, select
+from keras_opt._kernels.scalars import both, dtype_of, either, is_known, never, real, select
 from keras_opt._kernels.slots import RowSlot, Slot
 from keras_opt._kernels.step_values import StepValues
 from keras_opt._kernels.trace import HandwrittenKernel
@@ -66,7 +70,7 @@ class EnsembleRowwiseAdagrad(RowwiseAdagrad):
     step_mode: str = argument("iteration", ("iteration", "counter", "table"))
 
     def _set_up(self) -> None:
-        self._state.average = Average(self._state.calls, self._slow_copies)
+        self._state.keep_average(self._slow_copies, self._warn_of_rows_never_blended)
 
     def _step(
         self,
@@ -134,9 +138,30 @@ class EnsembleRowwiseAdagrad(RowwiseAdagrad):
     def _slow_copies(self) -> Averages:
         slow, steps = self._state.owned("slow"), tensors.fetch(self._state["steps"])
         return [
-            (parameter, tensors.read(slow[id(parameter.variable)]) if t else None)
+            tensors.read(slow[id(parameter.variable)]) if t else None
             for parameter, t in zip(self._state.parameters, steps, strict=True)
         ]
+
+    def _warn_of_rows_never_blended(self) -> None:
+        steps = tensors.fetch(self._state["steps"])
+        for parameter, t in zip(self._state.parameters, steps, strict=True):
+            a, _, *clocks = (tensors.read(slot.values) for slot in parameter.slots)
+            if self.step_mode == "table":
+                is_unblended = t + 1 < self.step_ema
+            else:
+                is_unblended = clocks[0] < (self.step_ema if self.step_mode == "counter" else 1)
+            is_lost = both(a != self.initial_accumulator_value, is_unblended)
+            if not never(is_lost) and bool(ops.any(is_lost)):
+                warnings.warn(
+                    f"Some trained rows of '{parameter.variable.path}' have never been blended "
+                    "into the slow copy, so the average holds their initial values. Lower "
+                    f"`step_ema`, which is {self.step_ema}, or use the training weights.",
+                    stacklevel=2,
+                )
+
+    def _start_afresh(self, parameters: Sequence[Parameter]) -> None:
+        super()._start_afresh(parameters)
+        self._forget_old_weights({id(p.variable): p.current() for p in parameters})
 
     def _forget_old_weights(self, kept: dict[int, Tensor]) -> None:
         # Or the next swap would undo an outer wrapper's average.

@@ -7,6 +7,8 @@ next sees that variable.
 
 from collections.abc import Sequence
 
+import keras
+
 from keras_opt import _keras
 from keras_opt._backend import tensors
 from keras_opt._kernels.scalars import always, both, negated, never, select, value_of
@@ -16,19 +18,23 @@ _CLEAR, _FORBIDDEN, _FAILED = 0, 1, 2
 
 
 class DeferredError:
-    def __init__(self, name: str, error_type: type[Exception], message: str) -> None:
+    def __init__(self, owner: str, name: str, error_type: type[Exception], message: str) -> None:
         self.error_type, self.message = error_type, message
         self.forbids_steps = False
         self._last_raised_for: Tensor | None = None
         # JAX's trainer assigns all of `optimizer.variables` after each epoch, which is our first
         # chance to raise there. This variable comes last among them, so no other is left unset.
-        self.status: Variable = _keras.ObservedVariable(name, self._after_assign)
+        with keras.name_scope(owner):
+            self.status: Variable = _keras.ObservedVariable(name, self._after_assign)
 
     def error(self) -> Exception:
         return self.error_type(self.message)
 
     def _after_assign(self, value: Tensor) -> None:
-        if not always(tensors.known(value) == _FAILED):
+        status = tensors.known(tensors.as_tensor(value))
+        if always(status == _FORBIDDEN) and not self.forbids_steps:
+            self.reset()  # the value was captured inside `averaged()`, and is restored outside
+        if not always(status == _FAILED):
             return
         self.reset()
         # The trainer assigns the same values again on its way out, and that must succeed.

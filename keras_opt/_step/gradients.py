@@ -8,6 +8,7 @@ import numpy as np
 from keras_opt._backend import ops, sparse, tensors
 from keras_opt._backend.common import Found, Rows, check_id_range
 from keras_opt._kernels.formats import FLOATS, wide_dtype
+from keras_opt._kernels.rows import as_rows
 from keras_opt._kernels.scalars import dtype_of
 from keras_opt._kernels.update import Gradient
 from keras_opt._types import Tensor, Variable
@@ -119,4 +120,4 @@ def _checked_rows(rows: Rows, variable: Variable) -> Rows:
         )
     if len(ids.shape) == 1 and not is_empty:
         return Rows(ids, values)
-    return Rows(ops.reshape(ids, (-1,)), ops.reshape(values, (-1, *shape[1:])))
+    return Rows(ops.reshape(ids, (-1,)), as_rows(values, shape[1:], len(ids.shape)))

@@ -7,11 +7,12 @@ from keras_opt._backend import ops, sparse, tensors
 from keras_opt._backend.common import Rows
 from keras_opt._kernels.actions import Action, Blend
 from keras_opt._kernels.parameter import Parameter
+from keras_opt._kernels.reference import scaled
 from keras_opt._kernels.rows import densified
 from keras_opt._kernels.scalars import both, is_known, never, real, select, value_of
 from keras_opt._kernels.update import Gradient, MasterUse
 from keras_opt._step.counters import Counters
-from keras_opt._step.partition_step import PartitionStep, without_seeding
+from keras_opt._step.partition_step import Measurement, PartitionStep, without_seeding
 from keras_opt._step.plan import Partition
 from keras_opt._types import KerasOptimizer, Scalar, Tensor
 
@@ -29,6 +30,29 @@ class KerasStep(PartitionStep):
         self.stock, self.static_scale = partition.stock, static_scale
         (self.update,) = partition.updates
 
+    def measurement(self) -> Measurement:
+        """One that accumulates is updated by the mean, which its own sums and this call give."""
+        parts = _parts(self.stock)
+        periods = {part.gradient_accumulation_steps for part in parts}
+        if len(periods) > 1 or not (period := periods.pop()):
+            return super().measurement()
+        is_due = (value_of(_keras.call_counter(parts[0])) + 1) % period == 0
+        if never(is_update := both(self.is_admitted, is_due)):
+            return Measurement(None, 1.0, False)
+        sums = {key: x for part in parts for key, x in _keras.accumulated_gradients(part).items()}
+        totals: list[Gradient] = []
+        for gradient, parameter in zip(self.gradients, self.partition.parameters, strict=True):
+            if gradient is not None:
+                dense = densified(gradient, parameter) if isinstance(gradient, Rows) else gradient
+                earlier = tensors.read(sums[id(parameter.weights[-1])])
+                gradient = ops.cast(dense, self.dtype) * real(self.unscale, self.dtype)
+                gradient += ops.cast(earlier, self.dtype)
+            totals.append(gradient)
+        if all(total is None for total in totals):
+            return Measurement(None, 1.0, is_update)
+        squares = self.passes.measure(self.partition.parameters, totals, self.dtype)
+        return Measurement(squares, 1 / period, is_update)
+
     def begin(self) -> None:
         if never(self.is_admitted):
             return
@@ -38,6 +62,9 @@ class KerasStep(PartitionStep):
         self._apply()
         # It may only have accumulated, or have skipped the step itself.
         self.is_update = self._updates_so_far() != before
+
+    def update_ahead(self, actions: Sequence[Action]) -> None:
+        """`begin` has done that."""
 
     def finish(self, actions: Sequence[Action]) -> None:
         if not never(self.is_admitted) and self.partition.parameters:
@@ -73,11 +100,9 @@ class KerasStep(PartitionStep):
         tensors.apply_stock(self.is_admitted, self.stock, gradients, variables)
 
     def _updates_so_far(self) -> Scalar:
-        stock = _innermost(self.stock)
-        parts = map(_innermost, getattr(stock, "optimizers", None) or [stock])
         return sum(
             value_of(_keras.call_counter(part)) // (part.gradient_accumulation_steps or 1)
-            for part in parts
+            for part in _parts(self.stock)
         )
 
     def _true_gradient(self, gradient: Gradient, parameter: Parameter) -> Gradient:
@@ -91,8 +116,15 @@ class KerasStep(PartitionStep):
     def _true_values(self, values: Tensor, parameter: Parameter) -> Tensor:
         factor = self.factors * self.static_scale  # it divides by its `loss_scale_factor` itself
         if not (is_known(factor) and factor == 1):
-            values = ops.cast(values, parameter.wide_dtype) * real(factor, parameter.wide_dtype)
+            dtype = parameter.wide_dtype
+            values = scaled(ops.cast(values, dtype), factor, dtype, self.update.may_shrink)
         return ops.cast(values, parameter.weights[-1].dtype)
+
+
+def _parts(stock: KerasOptimizer) -> list[KerasOptimizer]:
+    """The optimizers in `stock` that count and accumulate: several, in a MultiOptimizer."""
+    stock = _innermost(stock)
+    return [_innermost(part) for part in getattr(stock, "optimizers", None) or [stock]]
 
 
 def _innermost(stock: KerasOptimizer) -> KerasOptimizer:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from keras_opt._backend import ops
-from keras_opt._kernels.scalars import entries, select
+from keras_opt._kernels.scalars import both, entries, select
 from keras_opt._kernels.update import SHRINK
 from keras_opt._types import Flag, Scalar, Tensor
 
@@ -38,13 +38,17 @@ def norm(squares: Squares) -> Scalar:
 
 
 def clipped(factor: Scalar, squares: Squares, limit: float) -> Scalar:
-    """`factor`, lowered so that the gradient times it has a norm of at most `limit`."""
+    """`factor`, lowered so that the gradient times it has a norm of at most `limit`.
+
+    One that is too small for float32 is negative, as `StepInputs` explains.
+    """
     overflows = squares.plain == math.inf
     root = select(overflows, squares.shrunk, squares.plain) ** 0.5
     if isinstance(root, float) and root == 0:
         return factor
-    allowed = limit / root
-    allowed = select(overflows, allowed * SHRINK, allowed)
-    allowed = select(allowed < _SMALLEST_FACTOR, _SMALLEST_FACTOR, allowed)
+    ratio = limit / root
+    allowed = select(overflows, ratio * SHRINK, ratio)
+    tiny = -select(overflows, ratio, ratio / SHRINK)
+    tiny = select(both(factor < 0, factor > tiny), factor, tiny)
     # In this order a NaN norm gives a NaN factor, as in Keras and torch.
-    return select(allowed >= factor, factor, allowed)
+    return select(allowed < _SMALLEST_FACTOR, tiny, select(allowed >= factor, factor, allowed))

@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from keras_opt._kernels.actions import Action, Blend, is_busy
 from keras_opt._kernels.scalars import never
@@ -11,6 +12,20 @@ from keras_opt._step import norms
 from keras_opt._step.counters import Counters
 from keras_opt._step.plan import Partition
 from keras_opt._types import Flag, Scalar, Tensor
+
+
+class Measurement(NamedTuple):
+    """What a step knows of the gradient of an update, for `gradient_norm`."""
+
+    squares: Tensor | None
+    unscale: Scalar
+    is_update: Flag
+
+    def squares_for(self, unscale: Scalar) -> Tensor | None:
+        """The squares of the gradient that `unscale` would make the true one."""
+        if self.squares is None or unscale is self.unscale:
+            return self.squares
+        return self.squares * (self.unscale / unscale) ** 2
 
 
 class PartitionStep(abc.ABC):
@@ -48,13 +63,23 @@ class PartitionStep(abc.ABC):
     def clip(self, squares: norms.Squares, limit: float) -> None:
         self.factors = norms.clipped(self.factors, squares, limit)
 
+    def measurement(self) -> Measurement:
+        return Measurement(self.squares(), self.unscale, self.is_update)
+
     @abc.abstractmethod
     def begin(self) -> None:
         """Does all that the wrappers' decisions depend on. Afterwards `is_update` is final."""
 
     @abc.abstractmethod
+    def update_ahead(self, actions: Sequence[Action]) -> None:
+        """Runs the user's code, which may raise, while no wrapper has taken a sample yet.
+
+        There is one action for each of the partition's wrappers.
+        """
+
+    @abc.abstractmethod
     def finish(self, actions: Sequence[Action]) -> None:
-        """Does the rest, with one action for each of the partition's wrappers."""
+        """Does the rest."""
 
     def _run_wrappers(
         self, update: Update, actions: Sequence[Action], steps: Tensor, masters: MasterUse
@@ -69,6 +94,11 @@ class PartitionStep(abc.ABC):
                 Update(NO_RULE, parameters, wrappers, masters=masters),
                 StepInputs(no_gradients, steps, self.dtype, actions=[actions[k] for k in busy]),
             )
+
+
+def only_seeding(actions: Sequence[Action]) -> list[Action]:
+    """For a pass that precedes the rule's."""
+    return [Blend(seed=a.seed) if isinstance(a, Blend) else type(a)() for a in actions]
 
 
 def without_seeding(actions: Sequence[Action]) -> list[Action]:

@@ -43,6 +43,8 @@ class WrapperPlan:
     decide: Callable[[Flag, Counters, str], Action]
     # Whether the copies must take the weights from before the next update.
     needs_seed: Callable[[Counters], Flag] = lambda counters: False
+    # Makes its state sound again after a step was cut short somewhere in the update pass.
+    repair: Callable[[], None] = lambda: None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -96,9 +98,16 @@ class Partition:
             Copies(wrapper.action, [wrapper.copies[id(variable)] for variable in self.variables])
             for wrapper in self.wrappers
         ]
+        rule = self.rule
+        clips_by_norm = bool(self.joint_clip or (rule and (rule.clipnorm or rule.global_clipnorm)))
         own = self.rule.updates if self.rule else [Update(NO_RULE, parameters)]
         self.updates = [
-            dataclasses.replace(update, wrappers=copies, masters=_master_use(update.parameters))
+            dataclasses.replace(
+                update,
+                wrappers=copies,
+                masters=_master_use(update.parameters),
+                may_shrink=clips_by_norm,
+            )
             for update in own
         ]
         self._passes: Passes | None = None

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from keras_opt import _keras
 from keras_opt._backend import ops, tensors
 from keras_opt._backend.common import Rows
-from keras_opt._kernels.actions import Action, Blend
+from keras_opt._kernels.actions import Action
 from keras_opt._kernels.parameter import Parameter
 from keras_opt._kernels.rows import densified
 from keras_opt._kernels.scalars import always, both, dtype_of, entries, never, select
 from keras_opt._kernels.update import Gradient, StepInputs, Update
 from keras_opt._step import tables
 from keras_opt._step.counters import Counters
-from keras_opt._step.partition_step import PartitionStep, without_seeding
+from keras_opt._step.partition_step import PartitionStep, only_seeding, without_seeding
 from keras_opt._step.plan import Partition
 from keras_opt._types import Flag, Scalar, Tensor
 
@@ -28,6 +28,9 @@ class RuleStep(PartitionStep):
         self.rate = self.rule.learning_rate()
         # With accumulation: 1 for each variable that is updated in this call, and else 0.
         self.updated: Tensor | None = None
+        # Those whose wrappers need a pass of their own, and those whose wrappers do not.
+        self.apart: list[Update] = []
+        self.together: list[Update] = []
         kinds = set(map(type, self.gradients))
         self.has_all_gradients = type(None) not in kinds
         if self.rule.is_row_wise:
@@ -69,10 +72,11 @@ class RuleStep(PartitionStep):
                 value = accumulator.largest(k, value, self.is_admitted, self.is_update)
             tensors.write(variable, select(self.is_update, value, tensors.read(variable)))
 
-    def finish(self, actions: Sequence[Action]) -> None:
+    def update_ahead(self, actions: Sequence[Action]) -> None:
+        """Updates the variables for which the rule and the wrappers cannot share one pass."""
         if never(self.is_update) or not self.partition.parameters:
             return
-        inputs = StepInputs(
+        self.inputs = inputs = StepInputs(
             self.gradients,
             self._count_steps(),
             self.dtype,
@@ -85,14 +89,26 @@ class RuleStep(PartitionStep):
         constrained = set(_keras.constrained(self.partition.variables))
         for update in self.partition.updates:
             if self.rule.is_row_wise:  # it visits some rows, and the wrappers visit all
-                self._update_then_run_wrappers(update, inputs)
+                self.apart.append(update)
             elif not constrained:
-                self.passes.update(update, inputs)
+                self.together.append(update)
             else:
-                with_constraint = [p for p in update.parameters if p.index in constrained]
-                without = [p for p in update.parameters if p.index not in constrained]
-                self._update_then_run_wrappers(update.only(with_constraint), inputs)
-                self.passes.update(update.only(without), inputs)
+                parameters = update.parameters
+                self.apart.append(update.only([p for p in parameters if p.index in constrained]))
+                self.together.append(
+                    update.only([p for p in parameters if p.index not in constrained])
+                )
+        for update in self.apart:
+            self._run_wrappers(update, only_seeding(actions), inputs.steps, update.masters)
+            rule_alone = dataclasses.replace(update, wrappers=())
+            self.passes.update(rule_alone, dataclasses.replace(inputs, actions=()))
+            self._constrain(update.parameters, inputs)
+
+    def finish(self, actions: Sequence[Action]) -> None:
+        for update in self.apart:
+            self._run_wrappers(update, without_seeding(actions), self.inputs.steps, update.masters)
+        for update in self.together:
+            self.passes.update(update, self.inputs)
 
     def _count_steps(self) -> Tensor:
         """Counts the update of each variable that has one. Returns its count, and 0 for others."""
@@ -110,17 +126,6 @@ class RuleStep(PartitionStep):
         stepped = counts + updated
         self.counters.set(self.rule.steps, stepped)
         return stepped * updated
-
-    def _update_then_run_wrappers(self, update: Update, inputs: StepInputs) -> None:
-        """For variables where the rule and the wrappers cannot share one pass."""
-        seeding = [
-            Blend(seed=a.seed) if isinstance(a, Blend) else type(a)() for a in inputs.actions
-        ]
-        self._run_wrappers(update, seeding, inputs.steps, update.masters)
-        rule_alone = dataclasses.replace(update, wrappers=())
-        self.passes.update(rule_alone, dataclasses.replace(inputs, actions=()))
-        self._constrain(update.parameters, inputs)
-        self._run_wrappers(update, without_seeding(inputs.actions), inputs.steps, update.masters)
 
     def _constrain(self, parameters: Sequence[Parameter], inputs: StepInputs) -> None:
         constrained = [p for p in parameters if p.variable.constraint is not None]

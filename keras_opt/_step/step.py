@@ -41,9 +41,9 @@ def run(plan: Plan, gradients: list[Gradient], static_scale: float) -> None:
     for step in steps:
         step.begin()
     actions = _decide_actions(steps, counters, plan.dtype)
-    for step in steps:
-        step.finish([actions[id(wrapper)] for wrapper in step.partition.wrappers])
-    counters.write()
+    for step, own in zip(steps, actions, strict=True):
+        step.update_ahead(own)
+    _finish(steps, actions, counters)
 
     for error in plan.errors:
         fails = scale_fails if plan.scaler and error is plan.scaler.error else False
@@ -65,10 +65,14 @@ def _clip(steps: Sequence[PartitionStep]) -> None:
 
 
 def _record_norm(plan: Plan, steps: Sequence[PartitionStep], counters: Counters) -> None:
-    measured = [step for step in steps if step.is_measured]
-    if plan.norm is None or not measured or never(is_update := measured[0].is_update):
+    if plan.norm is None:
         return
-    norm = norms.norm(norms.total([step.squares() for step in measured])) * measured[0].unscale
+    measured = [step.measurement() for step in steps if step.is_measured]
+    if not measured or never(is_update := measured[0].is_update):
+        return
+    unscale = measured[0].unscale
+    squares = [each.squares_for(unscale) for each in measured]
+    norm = norms.norm(norms.total(squares)) * unscale
     if not always(is_update):
         norm = select(is_update, norm, ops.cast(tensors.read(plan.norm), plan.dtype))
     counters.set(plan.norm, norm)
@@ -76,11 +80,30 @@ def _record_norm(plan: Plan, steps: Sequence[PartitionStep], counters: Counters)
 
 def _decide_actions(
     steps: Sequence[PartitionStep], counters: Counters, dtype: str
-) -> dict[int, Action]:
-    """By the id of each wrapper. One around several partitions decides once, for all of them."""
+) -> list[list[Action]]:
+    """For each step, those of its wrappers. One around several partitions decides once for all."""
     actions: dict[int, Action] = {}
     for step in sorted(steps, key=lambda step: step.partition.rule is None):  # our rules first
         for wrapper in step.partition.wrappers:
             if id(wrapper) not in actions:
                 actions[id(wrapper)] = wrapper.decide(step.is_update, counters, dtype)
-    return actions
+    return [[actions[id(wrapper)] for wrapper in step.partition.wrappers] for step in steps]
+
+
+def _finish(
+    steps: Sequence[PartitionStep], actions: Sequence[Sequence[Action]], counters: Counters
+) -> None:
+    """A second Ctrl-C, or another signal's handler, can still cut an eager step short here."""
+    is_updated = False
+    try:
+        for step, own in zip(steps, actions, strict=True):
+            step.finish(own)
+        is_updated = True
+        counters.write()
+    except (KeyboardInterrupt, SystemExit):
+        if is_updated:
+            counters.write()
+        else:
+            for wrapper in {wrapper for step in steps for wrapper in step.partition.wrappers}:
+                wrapper.repair()
+        raise

@@ -12,11 +12,12 @@ from keras_opt._types import Variable
 @dataclasses.dataclass
 class _Mark:
     is_split: bool
+    masks_zero: bool
     has_warned: bool = False
 
 
-def mark(variable: Variable, is_split: bool) -> None:
-    setattr(variable, TABLE_MARK, _Mark(is_split))
+def mark(variable: Variable, is_split: bool, masks_zero: bool) -> None:
+    setattr(variable, TABLE_MARK, _Mark(is_split, masks_zero))
 
 
 def _mark_of(variable: Variable) -> _Mark | None:

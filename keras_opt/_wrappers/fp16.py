@@ -1,7 +1,9 @@
 """fairseq's dynamic loss scale, and master weights for stock optimizers."""
 
+import warnings
+from collections.abc import Sequence
+
 import keras
-import numpy as np
 
 from keras_opt import _checks, _keras
 from keras_opt._backend import ops, tensors
@@ -9,13 +11,16 @@ from keras_opt._base.arguments import argument, inner_optimizer
 from keras_opt._base.optimizer import Optimizer
 from keras_opt._base.wrapper import Wrapper
 from keras_opt._kernels.formats import NARROW, wide_dtype
+from keras_opt._kernels.parameter import Parameter
 from keras_opt._kernels.scalars import both, dtype_of, either, negated, never, real, select
 from keras_opt._step.counters import Counters
 from keras_opt._step.deferred_error import DeferredError
 from keras_opt._step.plan import ScalerPlan
 from keras_opt._types import Flag, KerasOptimizer, Tensor, Variable
 
-_LARGEST_SCALE = float(np.finfo("float32").max)
+# Nothing in bfloat16 or float32 overflows in time to stop the scale, and near 2^127 its inverse is
+# flushed to zero. This is far more than float16 needs, and leaves gradients of up to 2^88 finite.
+_LARGEST_SCALE = 2.0**40
 _SMALLEST_SCALE = 1e-37  # its inverse must be finite, whatever `min_loss_scale` allows
 
 
@@ -30,8 +35,8 @@ class FP16Optimizer(Wrapper, keras.optimizers.LossScaleOptimizer):
         scale *= scale_factor       after every scale_window calls in a row without overflow
         scale /= scale_factor       on an overflow, if overflows / calls >= tolerance
 
-    A scale that falls to `min_loss_scale` raises FloatingPointError, and the model keeps its last
-    good weights.
+    The scale never exceeds 2^40. One that falls to `min_loss_scale` raises FloatingPointError,
+    and the model keeps its last good weights.
 
     >>> w = keras.Variable([1.0], dtype="float16")
     >>> optimizer = ko.FP16Optimizer(ko.FusedAdam())
@@ -63,7 +68,7 @@ class FP16Optimizer(Wrapper, keras.optimizers.LossScaleOptimizer):
     _is_scaler = True
 
     inner_optimizer: KerasOptimizer = inner_optimizer()
-    init_scale: float = argument(128.0, "(0, 1e38]")
+    init_scale: float = argument(128.0, "(0, 1e38]", fixed=True)
     scale_factor: float = argument(2.0, "(1, inf)")
     scale_window: int = argument(2000, "[1, inf)")
     tolerance: float = argument(0.0, "[0, 1]")
@@ -77,7 +82,7 @@ class FP16Optimizer(Wrapper, keras.optimizers.LossScaleOptimizer):
     def _set_up(self) -> None:
         state = self._state
         # Here and not in `build`, since TensorFlow scales the first loss before it builds.
-        self._loss_scale = state.add_number("scale", "float32", self.init_scale)
+        self._loss_scale = state.add_number("scale", "float32", self._first_scale())
         self._skipped = state.add_number("skipped_steps", "int")
         self._age = state.add_number("calls_since_rescale", "int")
         self._clean = state.add_number("calls_since_overflow", "int")
@@ -88,7 +93,36 @@ class FP16Optimizer(Wrapper, keras.optimizers.LossScaleOptimizer):
             "overflowing. The model holds its last good weights. Look for inf or NaN in the data "
             "and the loss, lower the learning rate, or clip the gradients."
         )
-        state.errors.append(DeferredError("failed", FloatingPointError, message))
+        state.errors.append(DeferredError(self.name, "failed", FloatingPointError, message))
+
+    def _first_scale(self) -> float:
+        if self.init_scale > _LARGEST_SCALE:
+            warnings.warn(
+                f"`init_scale={self.init_scale}` is lowered to the largest scale, 2^40.",
+                stacklevel=2,
+            )
+        return min(self.init_scale, _LARGEST_SCALE)
+
+    def _set_argument(self, name: str, value: object) -> None:
+        Wrapper._set_argument(self, name, value)
+        if name == "init_scale" and not self.built:
+            tensors.assign(self._loss_scale, self._first_scale())
+
+    def _start_afresh(self, parameters: Sequence[Parameter]) -> None:
+        """Called after every load, which may bring a scale from before there was a ceiling."""
+        if tensors.fetch(self._loss_scale) > _LARGEST_SCALE:
+            tensors.assign(self._loss_scale, _LARGEST_SCALE)
+
+    def _current_scale(self) -> Tensor:
+        scale = tensors.read(self._loss_scale)
+        if tensors.would_be_frozen(scale):
+            warnings.warn(
+                "`scale_loss` or `loss_scale` is used under `jax.jit`, which keeps the scale as it "
+                "is now, so the gradients will be wrong once it moves. Pass the optimizer's state "
+                "into the function, and call `optimizer.stateless_scale_loss(state, loss)`.",
+                stacklevel=2,
+            )
+        return tensors.copy(scale)
 
     def _scaler_plan(self) -> ScalerPlan:
         state = self._loss_scale, self._skipped, self._age, self._clean, self._bad
@@ -98,7 +132,7 @@ class FP16Optimizer(Wrapper, keras.optimizers.LossScaleOptimizer):
         # In float32: a float16 loss times the scale would overflow where its gradients do not.
         loss = tensors.as_tensor(loss)
         dtype = wide_dtype(dtype_of(loss))
-        return ops.cast(loss, dtype) * ops.cast(tensors.copy(tensors.read(self._loss_scale)), dtype)
+        return ops.cast(loss, dtype) * ops.cast(self._current_scale(), dtype)
 
     def _adjust_scale(self, is_finite: Flag, is_admitted: Flag, counters: Counters) -> Flag:
         passes, overflows = both(is_admitted, is_finite), both(is_admitted, negated(is_finite))
@@ -116,7 +150,8 @@ class FP16Optimizer(Wrapper, keras.optimizers.LossScaleOptimizer):
         grown, shrunk = scale * self.scale_factor, scale / self.scale_factor
         if self.threshold:
             shrunk = select(shrunk < self.threshold, self.threshold, shrunk)
-        moved = select(both(grows, grown <= _LARGEST_SCALE), grown, select(shrinks, shrunk, scale))
+        moved = select(grows, grown, select(shrinks, shrunk, scale))
+        moved = select(moved > _LARGEST_SCALE, _LARGEST_SCALE, moved)
         fails = both(overflows, moved <= max(self.min_loss_scale, _SMALLEST_SCALE))
 
         counters.set(self._loss_scale, select(fails, scale, moved))

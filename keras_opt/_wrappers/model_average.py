@@ -1,5 +1,6 @@
 """Paddle's sliding-window average."""
 
+import warnings
 from collections.abc import Sequence
 
 import keras
@@ -7,7 +8,7 @@ import numpy as np
 
 from keras_opt._backend import tensors
 from keras_opt._base.arguments import argument, inner_optimizer
-from keras_opt._base.averaging import Average, Averages
+from keras_opt._base.averaging import Averages
 from keras_opt._base.wrapper import Wrapper
 from keras_opt._kernels.actions import Sum
 from keras_opt._kernels.scalars import both, either, is_known, real, select
@@ -65,7 +66,7 @@ class ModelAverage(Wrapper):
     def _set_up(self) -> None:
         self._open = self._state.add_number("open_samples", "int")
         self._closed = self._state.add_number("closed_samples", "int")
-        self._state.average = Average(self._state.calls, self._values)
+        self._state.keep_average(self._values)
 
     def _decide(self, is_update: Flag, counters: Counters, dtype: str) -> Sum:
         u = counters.advance(self._state.calls, is_update)
@@ -82,6 +83,15 @@ class ModelAverage(Wrapper):
             return float(np.float32(updates) * np.float32(self.average_window_rate))
         return real(updates) * self.average_window_rate
 
+    def _repair(self) -> None:
+        # A sum with one term more than its count would scale the whole average.
+        self._start_afresh(self._state.parameters)
+        warnings.warn(
+            f"A step was cut short while '{self.name}' was adding to its sums. Its average starts "
+            "afresh from the present weights.",
+            stacklevel=2,
+        )
+
     def _samples_in_copies(self) -> Sequence[int]:
         return tensors.fetch(self._open), 0, tensors.fetch(self._closed)
 
@@ -90,5 +100,5 @@ class ModelAverage(Wrapper):
         averages = []
         for parameter in self._state.parameters:
             recent, banked, closed = map(tensors.read, copies[id(parameter.variable)])
-            averages.append((parameter, (recent + banked + closed) / count if count else None))
+            averages.append((recent + banked + closed) / count if count else None)
         return averages

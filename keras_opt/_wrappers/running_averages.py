@@ -1,15 +1,20 @@
 """Averages that blend each sample into one copy of the weights."""
 
+import warnings
+
 import keras
 
 from keras_opt._backend import tensors
 from keras_opt._base.arguments import argument, inner_optimizer
-from keras_opt._base.averaging import Average, Averages
+from keras_opt._base.averaging import Averages
 from keras_opt._base.wrapper import Wrapper
 from keras_opt._kernels.actions import Blend
 from keras_opt._kernels.scalars import both, never, real, select
 from keras_opt._step.counters import Counters
 from keras_opt._types import Flag, KerasOptimizer, Scalar
+
+# At this weight float32 loses a sample that lies within about 1% of the average.
+_SMALLEST_SOUND_WEIGHT = 2.0**-17
 
 
 class RunningAverage(Wrapper):
@@ -19,7 +24,7 @@ class RunningAverage(Wrapper):
 
     def _set_up(self) -> None:
         self._samples = self._state.add_number("samples", "int")
-        self._state.average = Average(self._state.calls, self._values)
+        self._state.keep_average(self._values, self._warn_if_stalled)
 
     def _weight_of_sample(self, n: Scalar) -> Scalar:
         """With `n` samples before it, and `n` at least 1."""
@@ -35,10 +40,20 @@ class RunningAverage(Wrapper):
         weight = select(count == 1, 1.0, self._weight_of_sample(real(count - 1, dtype)), dtype)
         return Blend(weight=select(is_sample, weight, 0.0, dtype))
 
+    def _warn_if_stalled(self) -> None:
+        samples = tensors.fetch(self._samples)
+        if samples and 0 < self._weight_of_sample(float(samples)) < _SMALLEST_SOUND_WEIGHT:
+            warnings.warn(
+                f"Each new sample of '{self.name}' weighs less than {_SMALLEST_SOUND_WEIGHT:.0e}, "
+                "so float32 rounds most of it away and the average lags. Take fewer, heavier "
+                "samples with `every`, or use ModelAverage.",
+                stacklevel=2,
+            )
+
     def _values(self) -> Averages:
         has_sample, averages = tensors.fetch(self._samples) > 0, self._state.owned("average")
         return [
-            (parameter, tensors.read(averages[id(parameter.variable)]) if has_sample else None)
+            tensors.read(averages[id(parameter.variable)]) if has_sample else None
             for parameter in self._state.parameters
         ]
 

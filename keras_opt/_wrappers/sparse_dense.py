@@ -8,6 +8,7 @@ import keras
 from keras_opt._base.arguments import argument, inner_optimizer
 from keras_opt._base.optimizer import Optimizer, is_stock_scaler
 from keras_opt._base.wrapper import Wrapper
+from keras_opt._keras import callers
 from keras_opt._step import tables
 from keras_opt._step.plan import Enclosure, JointClip, Partition
 from keras_opt._types import Config, KerasOptimizer, Variable
@@ -74,10 +75,12 @@ class SparseDense(Wrapper):
 
     def _shares(self, variables: list[Variable]) -> list[list[Variable]]:
         found = [variable for variable in variables if tables.is_table(variable)]
-        if not found:
+        model = None if found else callers.model()
+        if not found and not (model and any(map(tables.is_table, model.non_trainable_variables))):
             raise ValueError(
                 "SparseDense found no trainable table for `sparse`. Use keras_opt.layers."
-                "SparseEmbedding or FastSlowEmbedding in place of keras.layers.Embedding."
+                "SparseEmbedding or FastSlowEmbedding in place of keras.layers.Embedding. If the "
+                "tables are frozen, train with the `dense` optimizer alone."
             )
         return [found, [variable for variable in variables if not tables.is_table(variable)]]
 

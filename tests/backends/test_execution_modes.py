@@ -1,5 +1,7 @@
 """The same numbers through every door into a step, compiled or not."""
 
+import mmap
+from pathlib import Path
 from types import SimpleNamespace
 
 import keras
@@ -300,3 +302,47 @@ def test_a_step_is_one_native_pass_and_one_more_to_measure(nest, calls):
     program = str(jax.make_jaxpr(optimizer.stateless_apply)(*arguments))
     assert program.count("ffi_call") == calls
     assert "callback" not in program
+
+
+@only("jax")
+@pytest.mark.uses_keras_ops
+def test_a_step_can_be_mapped_and_differentiated():
+    import jax
+
+    optimizer = ko.Lookahead(ko.FusedSGD(0.25, global_clipnorm=100.0), k=1)
+    optimizer.build(make_variables()[1:])
+    state, starts = values(optimizer.variables), tensor(draw(0)[0])
+
+    def step(w):
+        return optimizer.stateless_apply(state, [w * w], [w])[0][0]
+
+    assert_close([jax.vmap(step)(starts)], [starts - starts**2 / 8])
+    slope = jax.grad(lambda w: step(w).sum())
+    assert_close([slope(starts[0]), jax.jit(slope)(starts[0])], [1 - starts[0] / 4] * 2)
+
+
+@only("torch")
+def test_a_variable_that_is_a_view_stays_tied():
+    import torch
+
+    encoder = torch.ones(2, 3)
+    decoder = keras.Variable(torch.nn.Parameter(encoder.T))
+    ko.Lookahead(ko.FusedSGD(0.5), k=1).apply([torch.arange(6.0).reshape(3, 2)], [decoder])
+    assert_close([encoder], [1 - np.arange(6).reshape(3, 2).T / 4])
+
+
+@only("jax", "tensorflow", path="fused")
+def test_eager_steps_keep_no_code_for_each_set_of_gradients_or_arguments():
+    def megabytes():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE / 2**20
+
+    variables = make_variables(shapes=[(4,)] * 20)
+    optimizer, random = ko.FusedAdam(global_clipnorm=1.0), np.random.default_rng(0)
+    for step in range(110):
+        if step == 10:
+            before = megabytes()
+        optimizer.weight_decay = random.random()
+        optimizer.apply(
+            [np.ones(4) if random.random() < 0.5 else None for _ in range(20)], variables
+        )
+    assert megabytes() - before < 10

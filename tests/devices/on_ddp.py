@@ -283,3 +283,16 @@ def test_join_is_refused_where_it_would_hang():
         wrapper = DistributedDataParallel(Scorer())
         with pytest.raises(RuntimeError, match="same number of batches"), wrapper.join():
             wrapper(SOME)
+
+
+def test_a_backward_pass_beside_the_wrapper_stays_local():
+    scorer, calls = Scorer(), USES["uneven counts"]
+    with two_processes():
+        wrapper = DistributedDataParallel(scorer)
+        wrapper(*calls[RANK]).backward()
+        with collective_sizes() as sizes:
+            scorer(SOME).backward()
+        wrapper.zero_grad()
+        wrapper(*calls[RANK]).backward()
+    assert sizes == []
+    assert_close([g.to_dense() for g in scorer.gradients()], mean_gradients(calls))

@@ -119,3 +119,19 @@ def test_an_optimizer_from_outside_the_scope_is_refused():
     with pytest.raises(ValueError, match="no copy on each replica"):
         mirrored_step(table, optimizer, np.split(IDS, [2]))
     assert_same(table.weights, before)
+
+
+@pytest.mark.parametrize("combiner", [None, "sum"])
+@pytest.mark.parametrize("real_rows", [0, 2], ids=["all padding", "one replica of padding"])
+def test_a_batch_of_padding_touches_no_row(real_rows, combiner):
+    ids = np.zeros((4, 3), "int32")
+    ids[:real_rows] = 1
+    with Mirrored().scope():
+        table = ko.layers.SparseEmbedding(8, 2, mask_zero=True, combiner=combiner)
+        layers = [table, keras.layers.Flatten(), keras.layers.Dense(1)]
+        model = keras.Sequential([keras.Input((3,), dtype="int32"), *layers])
+        model.compile(ko.RowwiseAdagrad(weight_decay=0.5), "mse")
+    (before,) = snapshot(table.weights)
+    model.fit(ids, np.ones((4, 1)), batch_size=4, shuffle=False, verbose=0)
+    has_moved = (snapshot(table.weights)[0] != before).any(axis=1)
+    assert np.flatnonzero(has_moved).tolist() == [1] * bool(real_rows)

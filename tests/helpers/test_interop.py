@@ -24,6 +24,7 @@ from tests.models import (
     ours,
     train,
 )
+from tests.saving.test_histories import new_model
 from tests.support import assert_close, assert_same, snapshot, variable
 
 fused_only = pytest.mark.only(path="fused")
@@ -308,3 +309,38 @@ def test_carry_state_refuses_a_group_with_other_slots():
     train(old, variables, gradients(1))
     with pytest.raises(ValueError, match=r"cannot be carried for 'w1'"):
         ko.carry_state(old, new, variables)
+
+
+@fused_only
+@pytest.mark.parametrize("builds_first", [False, True])
+@pytest.mark.parametrize("order", [(0, 1, 2), (2, 0, 1)])
+def test_any_order_with_a_frozen_layer_resumes_trains_saves_and_loads(
+    order, builds_first, tmp_path
+):
+    steps = [[None, *grads[1:]] for grads in gradients(5, [(4, 4)] * 3)]
+    original = torch_adamw([draw(0, [(4, 4)] * 3)[i] for i in order])
+    original.train([[grads[i] for i in order] for grads in steps[:3]])
+    model = new_model()
+    model.layers[0].trainable = False
+    model.compile(adamw(), "mse")
+    variables = [model.layers[i].kernel for i in order]
+    for each, value in zip(variables, original.weights, strict=True):
+        each.assign(value)
+    if builds_first:
+        model.optimizer.build(model.trainable_variables)
+    ko.interop.load_torch_state(model.optimizer, original.optimizer.state_dict(), variables, "")
+    model.save(tmp_path / "run.keras")
+    loaded = keras.saving.load_model(tmp_path / "run.keras")
+    original.train([[grads[i] for i in order] for grads in steps[3:]])
+    for each in (model, loaded):
+        train(each.optimizer, each.trainable_variables, [grads[1:] for grads in steps[3:]])
+        assert_close([each.layers[i].kernel for i in order], original.weights)
+        fit(each, np.eye(4), np.eye(4))
+    assert_close(model.weights, loaded.weights)
+
+
+@pytest.mark.once
+def test_maxima_that_the_rule_cannot_use_get_a_warning():
+    state, variables = checkpoint_of(torch_adamw(amsgrad=True).train(gradients(2)))
+    with pytest.warns(UserWarning, match="amsgrad=True"):
+        ko.interop.load_torch_state(adamw(), state, variables)

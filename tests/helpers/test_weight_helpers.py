@@ -179,3 +179,18 @@ def test_refreshing_refuses_an_empty_batch_size_and_keeps_the_statistics():
     with pytest.raises(ValueError, match="batch_size=0"):
         ko.refresh_batch_norm(model, make_data()[0], batch_size=0)
     assert_same(model.weights, before)
+
+
+@pytest.mark.parametrize("way", ["refresh", "forward pass"])
+def test_leaving_averaged_brings_back_the_statistics(way):
+    model, (x, y) = normalized_model(0), make_data()
+    model.compile(optimizer=ko.StochasticWeightAverage(ko.FusedAdam(0.1)), loss="mse")
+    fit(model, x, y)
+    before = snapshot(model.weights)
+    with model.optimizer.averaged():
+        if way == "refresh":
+            ko.refresh_batch_norm(model, x)
+        else:
+            model(x, training=True)
+        assert (snapshot(statistics(model))[0] != before[-2]).all()
+    assert_same(model.weights, before)

@@ -1,7 +1,5 @@
 """FusedAdam's formula, its step count per variable, and the gradients that it takes."""
 
-import warnings
-
 import keras
 import numpy as np
 import pytest
@@ -92,11 +90,10 @@ def test_zeros_are_an_ordinary_step():
     assert_close(variables, TorchAdam(draw(0), lr=0.05, weight_decay=0.1).train(steps).weights)
 
 
-def test_a_step_with_no_gradient_at_all_is_quiet_and_moves_nothing():
+def test_a_step_with_no_gradient_at_all_warns_and_moves_nothing():
     pair = Pair(adamw).train(gradients(1))
     before = snapshot(pair.variables)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
+    with pytest.warns(UserWarning, match="No variable has a gradient"):
         pair.optimizer.apply([None, None], pair.variables)
     assert_same(pair.variables, before)
     assert_close(pair.train(gradients(2, start=5)).variables, pair.loop.weights)

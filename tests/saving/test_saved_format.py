@@ -1,4 +1,4 @@
-"""The files of format 1 keep opening, and state that cannot be used is never dropped in silence."""
+"""Files of each format keep opening, and state that cannot be used is never dropped in silence."""
 
 import io
 import json
@@ -21,16 +21,17 @@ from tests.support import ROOT, assert_close, assert_same, snapshot
 pytestmark = pytest.mark.only(path="fused")
 once = pytest.mark.once
 
-V1 = ROOT / "tests" / "saved" / "v1"
+V1, NEWEST = FOLDERS = [ROOT / "tests" / "saved" / version for version in ("v1", "v2")]
+every_format = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 MANUAL = ROOT / "docs" / "saving.md"
 
 
-def record(name):
-    return json.loads((V1 / f"{name}.json").read_text())
+def record(name, folder=NEWEST):
+    return json.loads((folder / f"{name}.json").read_text())
 
 
-def check_outcome(name, model):
-    expected = [np.array(values, "float32") for values in record(name)["outcome"]]
+def check_outcome(name, model, folder):
+    expected = [np.array(values, "float32") for values in record(name, folder)["outcome"]]
     assert_close(runs.outcome(runs.go_on(model)), expected)
 
 
@@ -40,7 +41,7 @@ def entries(path):
 
     def note(key, item):
         if isinstance(item, h5py.Dataset):
-            found[key] = item.shape, item.dtype.kind
+            found[key] = None if "/owner_" in key else item.shape, item.dtype.kind
 
     with zipfile.ZipFile(path) as archive:
         h5py.File(io.BytesIO(archive.read("model.weights.h5")))["optimizer"].visititems(note)
@@ -62,27 +63,31 @@ def recorded_configs():
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
+@every_format
 @pytest.mark.parametrize("name", runs.RUNS)
-def test_a_model_file_goes_on_to_the_recorded_numbers(name):
-    check_outcome(name, keras.saving.load_model(V1 / f"{name}.keras"))
+def test_a_model_file_goes_on_to_the_recorded_numbers(name, folder):
+    check_outcome(name, keras.saving.load_model(folder / f"{name}.keras"), folder)
 
 
-def test_a_weights_file_and_a_config_go_on_to_the_recorded_numbers():
+@every_format
+def test_a_weights_file_and_a_config_go_on_to_the_recorded_numbers(folder):
     model = runs.make_model("everything")
-    model.compile(keras.optimizers.deserialize(record("everything")["optimizer"]), "mse")
-    model.load_weights(V1 / "everything.weights.h5")
-    check_outcome("everything", model)
+    model.compile(keras.optimizers.deserialize(record("everything", folder)["optimizer"]), "mse")
+    model.load_weights(folder / "everything.weights.h5")
+    check_outcome("everything", model, folder)
 
 
 @once
+@every_format
 @pytest.mark.parametrize("name", runs.RUNS)
-def test_a_config_comes_back_as_it_was_recorded(name):
-    for serialized in (record(name)["optimizer"], *record(name)["layers"]):
+def test_a_config_comes_back_as_it_was_recorded(name, folder):
+    for serialized in (record(name, folder)["optimizer"], *record(name, folder)["layers"]):
         restored = keras.saving.deserialize_keras_object(serialized)
         again = json.loads(json.dumps(keras.saving.serialize_keras_object(restored)))
         for (_, old), (_, new) in zip(our_configs(serialized), our_configs(again), strict=True):
             # Keras may add to the configs of its own objects.
             own = [k for k, v in old.items() if not (isinstance(v, dict) and "class_name" in v)]
+            own.remove("format_version")
             assert {key: new[key] for key in own} == {key: old[key] for key in own}
 
 
@@ -92,7 +97,7 @@ def test_new_files_have_the_layout_of_their_format_version(name, tmp_path):
     model = runs.make_model(name)
     runs.train(model, runs.BEFORE)
     runs.save(name, model, lambda: model.save(tmp_path / "new.keras"))
-    assert entries(tmp_path / "new.keras") == entries(V1 / f"{name}.keras")
+    assert entries(tmp_path / "new.keras") == entries(NEWEST / f"{name}.keras")
 
 
 @once
@@ -113,7 +118,7 @@ def test_every_class_that_can_be_saved_has_a_file():
 
 @once
 def test_the_manual_names_every_entry_and_config_key():
-    names = {key.rpartition("/")[2] for name in runs.RUNS for key in entries(V1 / f"{name}.keras")}
+    names = {key.rpartition("/")[2] for path in NEWEST.glob("*.keras") for key in entries(path)}
     names = {re.sub(r"_\d+$", "_<i>", name) for name in names if not name.isdigit()}
     stock_keys = set(keras.layers.Embedding(1, 1).get_config())
     names |= {key for _, config in recorded_configs() for key in config} - stock_keys
@@ -125,8 +130,8 @@ def test_the_manual_names_every_entry_and_config_key():
 def test_a_file_from_a_newer_version_is_refused(level, tmp_path):
     path = shutil.copy(V1 / "everything.weights.h5", tmp_path)
     with h5py.File(path, "r+") as file:
-        file[f"optimizer/{level}vars/format_version"][()] = 2
-    with pytest.raises(ValueError, match=r"format version 2.*Upgrade"):
+        file[f"optimizer/{level}vars/format_version"][()] = 3
+    with pytest.raises(ValueError, match=r"format version 3.*Upgrade"):
         runs.make_model("everything").load_weights(path)
 
 
@@ -206,4 +211,4 @@ def test_state_that_is_spread_over_shards_resumes(tmp_path):
     assert len(list(tmp_path.glob("*.h5"))) > 3
     model = runs.make_model("everything")
     model.load_weights(tmp_path / "model.weights.json")
-    check_outcome("everything", model)
+    check_outcome("everything", model, V1)

@@ -146,7 +146,7 @@ def test_a_config_holds_every_argument_and_the_format_version(name):
     assert keras.optimizers.serialize(optimizer)["registered_name"] == f"keras_opt>{name}"
     restored = through_json(optimizer)
     assert isinstance(restored, getattr(ko, name))
-    expected = {**OTHER_THAN_DEFAULTS[name], "name": "chosen", "format_version": 1}
+    expected = {**OTHER_THAN_DEFAULTS[name], "name": "chosen", "format_version": 2}
     config = restored.get_config()
     assert {key: config[key] for key in expected} == expected
     assert number(restored.learning_rate) == 0.25
@@ -155,8 +155,8 @@ def test_a_config_holds_every_argument_and_the_format_version(name):
 @once
 @pytest.mark.parametrize("name", OTHER_THAN_DEFAULTS)
 def test_a_config_from_a_newer_format_is_refused(name):
-    config = {**construct(name).get_config(), "format_version": 2}
-    with pytest.raises(ValueError, match=r"(?is)(?=.*version)(?=.*\b2\b)"):
+    config = {**construct(name).get_config(), "format_version": 3}
+    with pytest.raises(ValueError, match=r"(?is)(?=.*version)(?=.*\b3\b)"):
         getattr(ko, name).from_config(config)
 
 
@@ -220,27 +220,12 @@ def test_a_file_from_the_fused_path_resumes_on_the_reference_path(tmp_path):
 
 
 @fused_only
-@pytest.mark.parametrize("name", ["adam", "full_stack", "scaler_inside"])
+@pytest.mark.parametrize("name", ["adam", "full_stack", "scaler_inside", "around_stock"])
 def test_load_weights_before_the_first_step_restores_the_state(name, tmp_path):
     nest, dtype = NESTS[name]
     saved, loop = stopped_in_mid_run(nest, dtype)
     saved.save_weights(tmp_path / "model.weights.h5")
     model = make_model(nest(ours), dtype)
-    model.load_weights(tmp_path / "model.weights.h5")
-    train(model.optimizer, model.weights, gradients(3, start=8))
-    loop.train(gradients(3, start=8)).check(model.optimizer, model.weights)
-
-
-@fused_only
-def test_load_weights_into_an_unbuilt_stock_rule_gives_a_remedy_that_works(tmp_path):
-    saved, loop = stopped_in_mid_run(around_stock)
-    saved.save_weights(tmp_path / "model.weights.h5")
-    model = make_model(around_stock(ours))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        model.load_weights(tmp_path / "model.weights.h5")
-    assert any("optimizer.build" in str(warning.message) for warning in caught)
-    model.optimizer.build(model.trainable_variables)
     model.load_weights(tmp_path / "model.weights.h5")
     train(model.optimizer, model.weights, gradients(3, start=8))
     loop.train(gradients(3, start=8)).check(model.optimizer, model.weights)

@@ -6,7 +6,7 @@ import pytest
 from keras import ops
 
 import keras_opt as ko
-from tests.support import assert_close, assert_same, tensor, to_numpy
+from tests.support import BACKEND, assert_close, assert_same, tensor, to_numpy
 from tests.tables.bags import dense_warnings, eager_gradients
 from tests.tables.numpy_rules import Rows
 from tests.tables.recipes import ADAGRAD, ROWS, TABLE, WIDTH, apply, integers
@@ -222,3 +222,69 @@ def test_a_misspelt_combiner_gets_the_list_of_choices(layer_class):
         layer_class(ROWS, WIDTH, combiner="avg")
     for word in ("avg", "sum", "mean", "sqrtn"):
         error.match(word)
+
+
+@both_layers
+@every_combiner
+def test_each_id_of_a_vector_is_a_bag_of_its_own(layer_class, combiner):
+    layer = make_layer(layer_class, combiner=combiner)
+    assert layer(keras.Input((), dtype="int32")).shape == (None, WIDTH)
+    assert_close([layer(BAGS[:, 0])], [TABLE[BAGS[:, 0]]])
+
+
+def sparse_forms():
+    yield keras.Input((3,), dtype="int32", sparse=True) if BACKEND != "torch" else None
+    if BACKEND == "tensorflow":
+        import tensorflow as tf
+
+        yield from (tf.sparse.from_dense(BAGS), tf.ragged.constant([[1, 2], [3]]))
+    elif BACKEND == "jax":
+        from jax.experimental import sparse
+
+        yield sparse.BCOO.fromdense(BAGS)
+    else:
+        yield integers(BAGS).to_sparse()
+
+
+@both_layers
+def test_sparse_and_ragged_ids_are_refused_with_the_way_out(layer_class):
+    for ids in (form for form in sparse_forms() if form is not None):
+        with pytest.raises(ValueError, match=r"dense tensor.*mask_zero"):
+            make_layer(layer_class, combiner="sum")(ids)
+
+
+@both_layers
+def test_the_arguments_of_keras_embedding_count_by_position_too(layer_class):
+    arguments = ROWS, WIDTH, "ones", keras.regularizers.L1(1.0), keras.constraints.NonNeg(), True
+    layer, stock = layer_class(*arguments), keras.layers.Embedding(*arguments)
+    assert_same([layer(BAGS + 0)[2], *layer.losses], [stock(BAGS)[2], *stock.losses])
+    assert layer.mask_zero
+    assert to_numpy(layer.embeddings.constraint(-layer.embeddings.value))[:, :WIDTH].min() == 0
+
+
+def test_lora_trains_as_in_keras_embedding():
+    classes = ko.layers.SparseEmbedding, keras.layers.Embedding
+    layers = [cls(ROWS, WIDTH, lora_rank=2, lora_alpha=6) for cls in classes]
+    for layer in layers:
+        layer.build()
+        layer.non_trainable_weights[0].assign(TABLE)
+        for adapter in layer.trainable_variables:
+            adapter.assign(np.full(adapter.shape, 0.5, "float32"))
+    assert_close(*([layer(BAGS)] for layer in layers))
+    assert not np.allclose(to_numpy(layers[0](BAGS)), TABLE[BAGS])
+
+
+@pytest.mark.parametrize("options", [{"lora_rank": 2}, {"dtype": "int8_from_float32"}], ids=str)
+def test_a_split_table_refuses_what_would_stop_its_training(options):
+    with pytest.raises(ValueError, match="FastSlowEmbedding"):
+        ko.layers.FastSlowEmbedding(ROWS, WIDTH, **options)
+
+
+@pytest.mark.only("torch")
+def test_a_tables_gradient_shares_no_memory_with_another():
+    import torch
+
+    layer, offsets = make_layer(), torch.nn.Parameter(torch.zeros(3, WIDTH))
+    for _ in range(3):
+        ((layer(BAGS[:1]) + offsets[None]) * torch.ones(1, 3, WIDTH)).sum().backward()
+    assert_same([layer.embeddings.value.grad.to_dense()[BAGS[0]]], [np.full((3, WIDTH), 3)])

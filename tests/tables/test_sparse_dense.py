@@ -202,3 +202,11 @@ def test_the_halves_cannot_each_have_a_loss_scaler():
 def test_a_global_norm_must_be_positive():
     with pytest.raises(ValueError, match="global_clipnorm"):
         make_pair(global_clipnorm=-1.0)
+
+
+def test_a_model_with_frozen_tables_trains_its_head():
+    model = regression(sparse_embedding(trainable=False))
+    fit(model, ko.SparseDense(ko.RowwiseAdagrad(), ko.FusedAdam()))
+    table, kernel, _ = snapshot(model.weights)
+    assert_same([table], [TABLE])
+    assert (kernel != KERNEL).all()

@@ -202,3 +202,20 @@ def test_a_jitted_step_drops_ids_out_of_range_and_warns():
     with pytest.warns(RuntimeWarning, match=rf"\b{ROWS}\b"):
         step_and_store()
     assert_close([table], after_one_step(rows([1, 3])))
+
+
+@pytest.mark.only("tensorflow")
+@pytest.mark.parametrize("form", [tuple, list, np.array])
+def test_indexed_slices_take_their_shape_in_any_form(form):
+    import tensorflow as tf
+
+    table, shape = variable(TABLE), form([ROWS, WIDTH])
+    slices = tf.IndexedSlices(tensor(GRADIENT.values), integers(GRADIENT.indices), shape)
+    ADAGRAD.optimizer().apply([slices], [table])
+    assert_close([table], after_one_step(GRADIENT))
+
+
+def test_rows_of_width_zero_take_a_step():
+    optimizer, table = ko.RowwiseAdagrad(global_clipnorm=1.0), variable(np.zeros((3, 0)))
+    optimizer.apply([ko.SparseRows([1], np.zeros((1, 0)))], [table])
+    assert snapshot([optimizer.iterations, optimizer.gradient_norm]) == [1, 0]

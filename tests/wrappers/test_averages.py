@@ -1,5 +1,8 @@
 """The three averages, `averaged()` and `assign_average()`."""
 
+import contextlib
+import warnings
+
 import keras
 import numpy as np
 import pytest
@@ -290,3 +293,29 @@ def test_an_average_that_is_nan_does_not_cost_the_training_weights():
     assert np.isnan(to_numpy(model.weights[1])).all()
     history = fit(model, x, y, callbacks=[ko.callbacks.UseAverage()])
     assert_close(history["loss"], fit(plain, x, y, epochs=3)["loss"][2:])
+
+
+@pytest.mark.parametrize("mode", ["iteration", "counter", "table"])
+@pytest.mark.parametrize("use", ["averaged", "assign_average"])
+def test_an_ensembles_rows_that_were_never_blended_get_a_warning(mode, use):
+    def look(step_ema):
+        optimizer = ko.EnsembleRowwiseAdagrad(0.1, step_ema=step_ema, step_mode=mode)
+        table = variable(np.ones((3, 4)))
+        for _ in range(4):
+            optimizer.apply([ko.SparseRows([1], np.ones((1, 4)))], [table])
+        with getattr(optimizer, use)() or contextlib.nullcontext():
+            return snapshot([table])[0]
+
+    with pytest.warns(UserWarning, match="step_ema"):
+        assert (look(100) == 1).all()
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        assert (look(2)[1] < 1).all()
+
+
+@pytest.mark.once
+def test_an_average_whose_samples_float32_rounds_away_gets_a_warning():
+    pair = Pair(lambda o: o.ExponentialAverage(o.FusedAdam(0.1), decay=0.999999)).train(
+        gradients(2)
+    )
+    with pytest.warns(UserWarning, match="float32 rounds.*`every`"):
+        pair.optimizer.assign_average()

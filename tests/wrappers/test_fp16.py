@@ -70,18 +70,46 @@ def test_the_scale_stops_at_the_threshold():
     assert scales_after("xxx.", init_scale=16.0, threshold=6.0) == [8, 6, 6, 6]
 
 
-def test_the_scale_does_not_grow_to_infinity():
-    optimizer = scaler(init_scale=2.0**126, scale_window=1)(ours)
-    train(optimizer, make_variables(), [[g / 1024 for g in draw(1)]] * 3)
-    assert number(optimizer.loss_scale) == 2.0**127
-    assert number(optimizer.skipped_steps) == 0
+def test_the_scale_stops_at_its_ceiling_and_training_goes_on():
+    optimizer, variables = scaler(init_scale=2.0**38, scale_window=1)(ours), make_variables()
+    train(optimizer, variables, gradients(5))
+    assert number(optimizer.loss_scale) == 2.0**40
+    assert_close(variables, Loop(scaler()).train(gradients(5)).weights)
+
+
+def test_a_given_scale_above_the_ceiling_is_brought_down():
+    with pytest.warns(UserWarning, match=r"init_scale.*2\^40"):
+        assert number(scaler(init_scale=2.0**126)(ours).loss_scale) == 2.0**40
+
+
+@pytest.mark.parametrize("way", ["file", "set_weights"])
+def test_a_saved_scale_above_the_ceiling_is_brought_down(way, tmp_path):
+    old, new = make_model(scaler()(ours)), make_model(scaler()(ours))
+    for model in (old, new):
+        model.optimizer.build(model.weights)
+    next(v for v in old.optimizer.variables if v.name == "scale").assign(2.0**127)
+    if way == "file":
+        old.save_weights(tmp_path / "old.weights.h5")
+        new.load_weights(tmp_path / "old.weights.h5")
+    else:
+        new.optimizer.set_weights(snapshot(old.optimizer.variables))
+    train(new.optimizer, new.weights, gradients(2))
+    assert number(new.optimizer.loss_scale) == 2.0**40
+    assert_close(new.weights, Loop(scaler()).train(gradients(2)).weights)
 
 
 def test_a_finite_gradient_whose_square_is_not_finite_is_no_overflow():
-    optimizer, variables = ko.FP16Optimizer(ko.FusedAdam(0.1), init_scale=2.0**80), make_variables()
-    train(optimizer, variables, gradients(2))
+    optimizer, variables = ko.FP16Optimizer(ko.FusedSGD(2.0**-40), 2.0**40), make_variables()
+    train(optimizer, variables, [[g * 2.0**40 for g in draw(1)]])
     assert number(optimizer.skipped_steps) == 0
-    assert_close(variables, Loop(lambda o: o.FusedAdam(0.1)).train(gradients(2)).weights)
+    assert_close(variables, [w - g for w, g in zip(draw(0), draw(1), strict=True)])
+
+
+@pytest.mark.parametrize("clip", ["clipnorm", "global_clipnorm"])
+def test_clipping_holds_where_its_factor_is_too_small_for_float32(clip):
+    optimizer, w = ko.FP16Optimizer(ko.FusedSGD(1.0, **{clip: 2.0**-10})), variable([0.0])
+    optimizer.apply([tensor([2.0**126])], [w])
+    assert_close([w], [[-(2.0**-10)]], atol=0)
 
 
 @pytest.mark.parametrize("value", [np.inf, -np.inf, np.nan])

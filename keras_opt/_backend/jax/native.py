@@ -22,6 +22,8 @@ from keras_opt._backend.jax.tensors import read
 
 # The time that XLA takes to compile a call grows with the square of its aliased buffers.
 VARIABLES_PER_CALL = 100
+# Whether the framework keeps code for each distinct call that is made outside a trace.
+KEEPS_EAGER_CALLS = True
 
 _TARGETS = ("keras_opt_measure", "keras_opt_update")
 
@@ -115,7 +117,8 @@ def stepper(place: Any, step: Callable[..., None], state: list[Variable]) -> Cal
 def measure(
     program: list[float], inputs: list[Tensor], count: int, dtype: str, near: Variable
 ) -> Tensor:
-    call = jax.ffi.ffi_call("keras_opt_measure", jax.ShapeDtypeStruct((2, count), dtype))
+    result = jax.ShapeDtypeStruct((2, count), dtype)
+    call = jax.ffi.ffi_call("keras_opt_measure", result, vmap_method="sequential")
     return call(*inputs, program=np.array(program, "float64"))
 
 
@@ -125,6 +128,7 @@ def update(rule: str, program: list[float], state: list[Variable], inputs: list[
         "keras_opt_update",
         [jax.ShapeDtypeStruct(value.shape, value.dtype) for value in values],
         input_output_aliases={i: i for i in range(len(values))},
+        vmap_method="sequential",
     )
     results = call(*values, *inputs, rule=rule, program=np.array(program, "float64"))
     for variable, result in zip(state, results, strict=True):

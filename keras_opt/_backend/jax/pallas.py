@@ -9,14 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array as Tensor
 
-from keras_opt._backend.common import Rows
-
 Ref = Any  # an array in the device's memory, inside a kernel
 Body = Callable[[Sequence[Ref], Sequence[Ref]], None]
 
 # Enough to fill the largest GPUs. Each program loops, so an idle launch costs the same at any size.
 _MOST_PROGRAMS = 4096
-_FEWEST_ROWS = 16
 
 
 def _modules() -> tuple[Any, Any]:
@@ -70,17 +67,6 @@ class Pallas:
             return _call(kernel, inputs, state)
         finally:
             kernel.body = None  # or the cache would keep the optimizer and its state alive
-
-    def padded(self, gradient: Any) -> Any:
-        """Outside `jit`, rounds the number of rows up, or each number would compile a kernel."""
-        if not isinstance(gradient, Rows) or isinstance(gradient.values, jax.core.Tracer):
-            return gradient
-        ids, values, bag = gradient.ids, gradient.values, gradient.bag
-        if not len(ids):
-            return gradient
-        more = max(1 << (len(values) - 1).bit_length(), _FEWEST_ROWS) - len(values)
-        widths = [(0, more)] + [(0, 0)] * (values.ndim - 1)
-        return Rows(jnp.pad(ids, (0, more * bag), constant_values=-1), jnp.pad(values, widths), bag)
 
     def for_each_block(self, blocks: int, is_active: Any, visit: Callable[[Tensor], None]) -> None:
         """Inside a kernel: visits this program's share of the blocks, if `is_active`."""

@@ -18,10 +18,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array as Tensor
 from jax.custom_derivatives import SymbolicZero
+from jax.experimental.sparse import JAXSparse
 from keras import Variable
 
 from keras_opt._backend.common import DROPPED_NOTE, Found, Rows, bad_id_message, check_id_range
-from keras_opt._backend.jax.tensors import read
+from keras_opt._backend.jax.tensors import is_traced, read
 
 
 class _ByIdentity:
@@ -40,6 +41,7 @@ class _ByIdentity:
 
 
 _LONGEST_UNROLLED_BAG = 16
+_FEWEST_ROWS = 16
 
 _notes = _ByIdentity()
 _newest_link = _ByIdentity()
@@ -105,6 +107,36 @@ def _backward(shape: Any, pooled: bool, ids: Tensor, cotangents: Any) -> tuple[T
 
 
 _linked_gather.defvjp(_forward, _backward, symbolic_zeros=True)
+
+
+def lay_out_by_rows(table: Variable) -> None:
+    """Makes each row of a new table one piece of memory, where the framework has a choice."""
+
+
+def is_sparse(value: Any) -> bool:
+    """Whether it is one of the framework's sparse or ragged tensors."""
+    return isinstance(value, JAXSparse)
+
+
+def padded(gradient: Any) -> Any:
+    """Outside `jit`, rounds the number of rows up, or each number would compile a kernel."""
+    if not isinstance(gradient, Rows) or gradient.is_aligned:
+        return gradient
+    ids, values, bag, _ = gradient
+    if is_traced(ids) or is_traced(values) or not len(ids):
+        return gradient
+    more = max(1 << (len(values) - 1).bit_length(), _FEWEST_ROWS) - len(values)
+    if not more:
+        return gradient
+    # By NumPy, since JAX would compile the padding itself for each number.
+    more_ids = np.pad(np.asarray(ids), (0, more * bag), constant_values=-1)
+    more_values = np.pad(np.asarray(values), [(0, more)] + [(0, 0)] * (values.ndim - 1))
+    ids, values = jax.device_put((more_ids, more_values), _home_of(values))
+    return Rows(ids, values, bag)
+
+
+def _home_of(array: Tensor) -> Any:
+    return array.sharding if array.committed else None
 
 
 def find_rows(gradient: Any) -> Found | None:

@@ -19,6 +19,10 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # Whether `when` becomes part of the compiled step, rather than making Python wait for its flag.
 BRANCHES_ON_DEVICE = True
+# Whether a compiled step is traced again when an attribute that it has read changes.
+RETRACES_BY_ITSELF = False
+# Whether a user can take the derivative of a step. Only then is there `with_derivative_of`.
+DIFFERENTIATES_STEPS = True
 
 # These narrow float64 unless Keras's own x64 mode is on as well as JAX's.
 ops: Any = keras_ops_with(
@@ -34,6 +38,32 @@ ops: Any = keras_ops_with(
 def step_function(function: _Function) -> _Function:
     """Decorates an entry point, to keep autograd and source rewriting out of it."""
     return function
+
+
+def is_traced(tensor: Tensor) -> bool:
+    """Whether it is part of a step that will run later, and so has no value yet."""
+    return isinstance(tensor, jax.core.Tracer)
+
+
+def is_compiling() -> bool:
+    """Whether a compiler is reading the Python code itself, so that there is no call stack."""
+    return False
+
+
+def would_be_frozen(value: Tensor) -> bool:
+    """Whether a trace would keep a variable's present `value` for good."""
+    return not is_traced(value) and is_traced(jnp.zeros(()) + 0)
+
+
+def with_derivative_of(
+    exact: Callable[[list[Tensor]], Any],
+    function: Callable[[list[Tensor]], Any],
+    operands: list[Tensor],
+) -> Any:
+    """Calls `function`, which computes the same as `exact` and has no derivative of its own."""
+    both = jax.custom_jvp(function)
+    both.defjvp(lambda primals, tangents: jax.jvp(exact, primals, tangents))
+    return both(operands)
 
 
 def creating_state(like: Variable | None) -> contextlib.AbstractContextManager[Any]:

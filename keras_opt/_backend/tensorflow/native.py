@@ -18,6 +18,7 @@ from keras_opt._backend.common import SPREAD, Path, no_kernel_for
 from keras_opt._backend.tensorflow.tensors import is_under_xla, local, read, write
 
 VARIABLES_PER_CALL = None
+KEEPS_EAGER_CALLS = True
 
 
 class _Place(NamedTuple):

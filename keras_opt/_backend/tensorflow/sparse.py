@@ -30,7 +30,11 @@ def lookup(table: Variable, ids: Tensor, pooled: bool, skips_zero: bool, trains:
     elif skips_zero:
         flat = tf.reshape(ids, [-1])
         places = tf.where(tf.not_equal(flat, 0))[:, 0]
-        rows = tf.gather(value, tf.gather(flat, places))
+        kept = tf.gather(flat, places)
+        if tf.distribute.get_strategy().num_replicas_in_sync > 1:
+            # TensorFlow crashes when it sums empty rows over replicas, so row 0 gets zeros.
+            kept, places = tf.pad(kept, [[0, 1]]), tf.pad(places, [[0, 1]], constant_values=-1)
+        rows = tf.gather(value, kept)
         rows = tf.math.unsorted_segment_sum(rows, places, tf.size(flat))
         rows = tf.reshape(rows, tf.concat([tf.shape(ids), [table.shape[1]]], 0))
         rows.set_shape(ids.shape.concatenate(table.shape[1:]))
@@ -54,6 +58,18 @@ def _pooled(rows: Tensor) -> Any:
     return tf.reduce_sum(rows, axis=-2), backward
 
 
+def lay_out_by_rows(table: Variable) -> None:
+    pass
+
+
+def is_sparse(value: Any) -> bool:
+    return isinstance(value, tf.SparseTensor | tf.RaggedTensor)
+
+
+def padded(gradient: Any) -> Any:
+    return gradient
+
+
 def find_rows(gradient: Any) -> Found | None:
     if not isinstance(gradient, tf.IndexedSlices):
         return None
@@ -69,7 +85,9 @@ def find_rows(gradient: Any) -> Found | None:
 
 
 def dense_shape(gradient: Any) -> tuple[int, ...] | None:
-    shape = None if gradient.dense_shape is None else tf.get_static_value(gradient.dense_shape)
+    if gradient.dense_shape is None:
+        return None
+    shape = tf.get_static_value(tf.convert_to_tensor(gradient.dense_shape))
     return None if shape is None else tuple(shape.tolist())
 
 

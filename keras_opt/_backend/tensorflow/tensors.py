@@ -15,11 +15,13 @@ from keras import Variable
 from tensorflow import Tensor
 
 from keras_opt import _keras
-from keras_opt._backend.common import Rows, keras_ops_with
+from keras_opt._backend.common import TABLE_MARK, Rows, keras_ops_with
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 BRANCHES_ON_DEVICE = True
+RETRACES_BY_ITSELF = False
+DIFFERENTIATES_STEPS = False
 
 # One op and no temporary, since a graph does not fuse a product with a sum.
 ops: Any = keras_ops_with(sum_of_squares=lambda x: 2 * tf.nn.l2_loss(x))
@@ -31,6 +33,18 @@ def is_under_xla() -> bool:
 
 def step_function(function: _Function) -> _Function:
     return tf.autograph.experimental.do_not_convert(function)
+
+
+def is_traced(tensor: Tensor) -> bool:
+    return not tf.executing_eagerly()
+
+
+def is_compiling() -> bool:
+    return False
+
+
+def would_be_frozen(value: Tensor) -> bool:
+    return False
 
 
 @contextlib.contextmanager
@@ -143,7 +157,13 @@ def glance(variable: Variable) -> Any:
 
 
 def assign(variable: Variable, value: Any) -> None:
-    variable.assign(value)
+    stored = _keras.storage(variable)
+    if tf.executing_eagerly() and local(variable) is not stored:
+        # Within a replica, `assign` would hand over to the next one in the middle of a build.
+        for copy in stored.values:
+            copy.assign(tf.cast(value, variable.dtype))
+    else:
+        variable.assign(value)
 
 
 def when(flag: Any, variables: Sequence[Variable], action: Callable[[], None]) -> None:
@@ -189,21 +209,40 @@ def _sendable(values: Tensor) -> Tensor:
     return tf.cast(values, "float32") if values.dtype == tf.bfloat16 else values
 
 
+def _with_filler(slices: tf.IndexedSlices, filler_id: int) -> tf.IndexedSlices:
+    """With one more row, of zeros. TensorFlow crashes when it sums empty rows over replicas."""
+    widths = [[0, 1]] + [[0, 0]] * (slices.values.shape.rank - 1)
+    ids = tf.pad(slices.indices, [[0, 1]], constant_values=filler_id)
+    return tf.IndexedSlices(tf.pad(slices.values, widths), ids, slices.dense_shape)
+
+
+def _without_fillers(slices: tf.IndexedSlices, variable: Variable) -> Rows:
+    ids, values = slices.indices, slices.values
+    if is_under_xla():  # which needs fixed shapes, and drops them by itself
+        return Rows(tf.where(ids < 0, tf.constant(variable.shape[0], ids.dtype), ids), values)
+    is_kept = ids >= 0
+    if getattr(getattr(variable, TABLE_MARK, None), "masks_zero", False):  # see `sparse.lookup`
+        is_kept &= tf.not_equal(ids, 0) | tf.reduce_any(tf.not_equal(values, 0), axis=1)
+    return Rows(tf.boolean_mask(ids, is_kept), tf.boolean_mask(values, is_kept))
+
+
 def sum_over_replicas(gradients: list[Any], variables: list[Variable]) -> list[Any]:
     replica = _replica()
     if replica is None:
         return gradients
     # Sums of rows stay rows: they are put one after the other.
     given = [
-        tf.IndexedSlices(_sendable(g.per_id(ops)), g.ids) if isinstance(g, Rows) else _sendable(g)
+        _with_filler(tf.IndexedSlices(_sendable(g.per_id(ops)), g.ids), -1)
+        if isinstance(g, Rows)
+        else _sendable(g)
         for g in gradients
         if g is not None
     ]
     sums = iter(replica.all_reduce(tf.distribute.ReduceOp.SUM, given) if given else ())
     summed: list[Any] = [None if g is None else next(sums) for g in gradients]
     return [
-        Rows(total.indices, total.values) if isinstance(g, Rows) else total
-        for g, total in zip(gradients, summed, strict=True)
+        _without_fillers(total, variable) if isinstance(g, Rows) else total
+        for g, total, variable in zip(gradients, summed, variables, strict=True)
     ]
 
 
@@ -227,7 +266,7 @@ def apply_stock(
         if isinstance(gradient, tf.IndexedSlices):
             count = tf.where(is_first, tf.size(gradient.indices), 0)
             values, indices = gradient.values[:count], gradient.indices[:count]
-            return tf.IndexedSlices(values, indices, gradient.dense_shape)
+            return _with_filler(tf.IndexedSlices(values, indices, gradient.dense_shape), 0)
         return None if gradient is None else tf.where(is_first, gradient, tf.zeros_like(gradient))
 
     # Replicas cannot meet inside a conditional, so the conditional goes around all of them.

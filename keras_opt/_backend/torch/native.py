@@ -16,6 +16,7 @@ from keras_opt._backend.common import SPREAD, Path, no_kernel_for
 from keras_opt._backend.torch.tensors import writable
 
 VARIABLES_PER_CALL = None
+KEEPS_EAGER_CALLS = False
 
 library = compiler.torch_binding
 

@@ -115,7 +115,9 @@ class _Exchange:
 
     @torch.no_grad()
     def _average(self) -> None:
-        self._is_due = True  # reentrant checkpointing makes several passes of one
+        # Reentrant checkpointing runs a pass inside a node of another, which is still to end. After
+        # the outermost, a backward pass that did not go through the wrapper must stay local.
+        self._is_due = torch._C._current_autograd_node() is not None
         offers = [self._offer(i) for i in range(len(self._tables))]
         header = [(kind, len(rows.ids), rows.bag) for kind, rows in offers]
         headers = self._from_all(torch.tensor(header, device=self._tables[0].device))

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from keras import Variable
 from torch import Tensor
 
+from keras_opt import _keras
 from keras_opt._backend.common import DROPPED_NOTE, Found, Rows, bad_id_message, check_id_range
 from keras_opt._backend.torch import replicas, transfers
 from keras_opt._backend.torch.row_gradient import RowGradient
@@ -53,7 +54,8 @@ class _Lookup(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, values: Tensor) -> tuple[Any, ...]:
         ids, table, bag = context.ids.reshape(-1), context.table, context.bag
-        values = values.reshape(-1, table.shape[1])
+        # A copy, since autograd may hand the same memory to another parameter, and add to it there.
+        values = values.clone(memory_format=torch.contiguous_format).view(-1, table.shape[1])
         gradient = RowGradient.of((Rows(ids, values if len(ids) else values[:0], bag),), table)
         # A gradient of this gradient needs a tensor that autograd can follow.
         return gradient.to_dense() if values.requires_grad else gradient, None, None, None
@@ -65,6 +67,20 @@ def lookup(table: Variable, ids: Tensor, pooled: bool, skips_zero: bool, trains:
     if trains and value.requires_grad and torch.is_grad_enabled():
         return _Lookup.apply(value, ids, pooled, skips_zero)
     return _gather(value.detach(), ids, pooled, skips_zero)
+
+
+def lay_out_by_rows(table: Variable) -> None:
+    # An orthogonal initializer leaves it transposed, and the kernel would copy it in every step.
+    if (value := _keras.storage(table)) is not None:
+        value.data = value.data.contiguous()
+
+
+def is_sparse(value: Any) -> bool:
+    return isinstance(value, Tensor) and (value.layout != torch.strided or value.is_nested)
+
+
+def padded(gradient: Any) -> Any:
+    return gradient
 
 
 @torch.compiler.disable

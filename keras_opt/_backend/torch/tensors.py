@@ -18,6 +18,8 @@ from keras_opt._backend.torch import transfers
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 BRANCHES_ON_DEVICE = False
+RETRACES_BY_ITSELF = True
+DIFFERENTIATES_STEPS = False
 
 
 def _reduction(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -65,13 +67,22 @@ def step_function(function: _Function) -> _Function:
     return torch.no_grad()(function)
 
 
+def is_traced(tensor: Tensor) -> bool:
+    return torch.compiler.is_compiling()
+
+
+def is_compiling() -> bool:
+    return torch.compiler.is_compiling()
+
+
+def would_be_frozen(value: Tensor) -> bool:
+    return False
+
+
 def creating_state(like: Variable | None) -> contextlib.AbstractContextManager[Any]:
     value = None if like is None else _keras.storage(like)
     if value is None:
         return contextlib.nullcontext()
-    if not value.is_contiguous():
-        # As an orthogonal initializer leaves it. The kernel would copy it in every step.
-        value.data = value.data.contiguous()
     return keras.device("cpu:0" if value.is_cpu else str(value.device))
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -63,8 +62,10 @@ def pass_for_a_loss_scaler(optimizer: KerasOptimizer) -> None:
 
 
 @functools.cache
-def _with_loss_scaler_base(cls: type) -> type:
+def _with_loss_scaler_base(cls: Any) -> type:
     namespace = {"__module__": cls.__module__, "__doc__": cls.__doc__}
+    # Pickle names a class by its module and name, which lead to the original.
+    namespace["_unpickle_model"] = cls._unpickle_model
     twin = type(cls.__name__, (cls, keras.optimizers.LossScaleOptimizer), namespace)
     package, _, name = keras.saving.get_registered_name(cls).rpartition(">")
     if package:  # it is saved under the original's name, which must still load the original
@@ -137,10 +138,10 @@ def publish_ema(optimizer: KerasOptimizer, averages: Sequence[Variable | None]) 
 def forward_ema(wrapper: KerasOptimizer, inner: KerasOptimizer) -> None:
     """`SwapEMAWeights` looks through only one `inner_optimizer`."""
     averages = getattr(inner, "_model_variables_moving_average", None)
-    if averages is not None and list(map(id, built_variables(inner))) == list(
-        map(id, built_variables(wrapper))
-    ):
-        publish_ema(wrapper, averages)
+    own, theirs = list(map(id, built_variables(wrapper))), list(map(id, built_variables(inner)))
+    if averages is not None and set(own) == set(theirs):
+        by_id = dict(zip(theirs, averages, strict=True))
+        publish_ema(wrapper, [by_id[key] for key in own])
 
 
 def serialized(optimizer: KerasOptimizer) -> dict[str, Any]:
@@ -170,14 +171,35 @@ def sublayers(model: keras.Layer) -> list[keras.Layer]:
     return list(model._flatten_layers())
 
 
-def calling_callback_list(callback: keras.callbacks.Callback) -> Any:
-    """The list that is setting up `callback`, which Keras does not hand over; else None."""
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        owner = frame.f_locals.get("self")
-        if isinstance(owner, keras.callbacks.CallbackList) and callback in owner.callbacks:
-            return owner
-    return None
+def statistics_of(model: keras.Layer) -> list[Variable]:
+    """The moving means and variances of the batch normalization layers that are not frozen."""
+    layers = (x for x in sublayers(model) if isinstance(x, keras.layers.BatchNormalization))
+    return [
+        v for x in layers if x.built and x.trainable for v in (x.moving_mean, x.moving_variance)
+    ]
+
+
+def divert_loading(optimizer: KerasOptimizer, receive: Callable[[Any], None] | None) -> None:
+    """Has Keras hand the optimizer's part of a file to `receive`. None ends that."""
+    optimizer.__dict__.pop("load_own_variables", None)
+    if receive:
+        optimizer.__dict__["load_own_variables"] = receive
+
+
+def accumulated_gradients(optimizer: KerasOptimizer) -> dict[int, Variable]:
+    """The sums of a stock optimizer that accumulates, by the id of each variable."""
+    sums = optimizer._accumulated_gradients
+    return dict(zip(map(id, built_variables(optimizer)), sums, strict=True))
+
+
+def overridden_hooks(cls: type) -> list[str]:
+    """Which of the methods that Keras's own `apply` calls a subclass has replaced."""
+    base = keras.optimizers.Optimizer
+    hooks = ("update_step", "_clip_gradients", "_apply_weight_decay", "_backend_update_step")
+    own = [c for c in cls.__mro__ if issubclass(c, base) and not c.__module__.startswith("keras.")]
+    return [
+        hook for hook in (*hooks, "_backend_apply_gradients") if any(hook in vars(c) for c in own)
+    ]
 
 
 def around_saving(checkpoint: keras.callbacks.ModelCheckpoint, context: Callable[[], Any]) -> None:

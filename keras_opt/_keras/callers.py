@@ -1,0 +1,113 @@
+"""Learns from the call stack what Keras is doing, where it tells an optimizer too little.
+
+Each function gives None if it does not find what it looks for. The optimizer then behaves as it
+does when a user calls it directly.
+"""
+
+import dataclasses
+import enum
+import sys
+from collections.abc import Callable, Collection, Iterator
+from types import FrameType
+from typing import Any, NamedTuple
+
+import keras
+from keras.src.optimizers.base_optimizer import BaseOptimizer
+from keras.src.saving import saving_lib
+
+
+def _frames() -> Iterator[FrameType]:
+    """From the innermost outward."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame := frame and frame.f_back:
+        yield frame
+
+
+def _is_in_keras(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").startswith("keras.src.")
+
+
+def callback_list(callback: keras.callbacks.Callback) -> keras.callbacks.CallbackList | None:
+    """The list that is setting up `callback`."""
+    owners = (frame.f_locals.get("self") for frame in _frames())
+    lists = (owner for owner in owners if isinstance(owner, keras.callbacks.CallbackList))
+    return next((each for each in lists if callback in each.callbacks), None)
+
+
+def model(method: str | None = None) -> keras.Model | None:
+    """The model from whose own code, or from that one method of it, this call comes."""
+    for frame in filter(_is_in_keras, _frames()):
+        if method in (None, frame.f_code.co_name):
+            owner = frame.f_locals.get("self")
+            if isinstance(owner, keras.Model):
+                return owner
+    return None
+
+
+class Purpose(enum.Enum):
+    """What Keras is reading `optimizer.variables` for."""
+
+    LOAD_BY_POSITION = enum.auto()  # a stock optimizer around it is loading its own file
+    GET_STATE_TREE = enum.auto()
+    SET_STATE_TREE = enum.auto()
+    TRAIN_ON_JAX = enum.auto()  # it is about to take the values out of all variables
+
+
+_PURPOSES = {
+    BaseOptimizer.load_own_variables.__code__: Purpose.LOAD_BY_POSITION,
+    keras.Model.get_state_tree.__code__: Purpose.GET_STATE_TREE,
+    keras.Model.set_state_tree.__code__: Purpose.SET_STATE_TREE,
+}
+
+
+def purpose_of_variables() -> Purpose | None:
+    """Call it from a `variables` property, which those of stock wrappers may have called."""
+    on_the_way = ("purpose_of_variables", "variables")
+    reader = next(frame for frame in _frames() if frame.f_code.co_name not in on_the_way)
+    if reader.f_code.co_name == "_get_jax_state":  # by name, as its module imports JAX
+        return Purpose.TRAIN_ON_JAX
+    return _PURPOSES.get(reader.f_code)
+
+
+class StateTree(NamedTuple):
+    optimizer_paths: Collection[str]
+    trains_other_variables: bool  # than the model that it is given to
+
+
+def state_tree() -> StateTree:
+    """The one whose optimizer variables `set_state_tree` is about to assign."""
+    setting = next(f for f in _frames() if f.f_code is keras.Model.set_state_tree.__code__).f_locals
+    model, trained = setting["self"], setting["state_tree"].get("trainable_variables")
+    own = {variable.path for variable in model.trainable_variables}
+    differs = trained is not None and model._flatten_nested_dict(trained).keys() != own
+    return StateTree(setting["path_value_dict"], differs)
+
+
+@dataclasses.dataclass(frozen=True)
+class FileLoad:
+    """One call of `load_model` or `load_weights`, which visits each layer and optimizer."""
+
+    skips_mismatches: bool
+    _store: Any
+    _failed: Collection[int]
+
+    def when_done(self, action: Callable[[bool], None]) -> None:
+        """Calls `action` once Keras has visited everything, with whether the load stands."""
+        store, close, handled = self._store, self._store.close, sys.exception()
+
+        def close_and_act() -> None:
+            close()
+            if file_load() is None:  # sharded weights also close a file to open the next
+                is_cut_short = sys.exception() is not handled
+                action(not is_cut_short and (self.skips_mismatches or not self._failed))
+
+        store.close = close_and_act
+
+
+def file_load() -> FileLoad | None:
+    visits = [frame for frame in _frames() if frame.f_code is saving_lib._load_state.__code__]
+    if not visits:
+        return None
+    root = visits[-1].f_locals
+    failed = root["failed_saveables"]
+    return FileLoad(root["skip_mismatch"], root["weights_store"], () if failed is None else failed)
