@@ -3,7 +3,7 @@ BIN := .venv/bin
 BACKENDS := tensorflow jax torch
 SUITES := $(foreach path,fused reference,$(BACKENDS:%=test-%-$(path)))
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
-NATIVE_SOURCES = $(wildcard custom_ops/*/*.cc custom_ops/*/*.h custom_ops/*/*.cu custom_ops/*/*.cuh)
+NATIVE_SOURCES = $(wildcard custom_ops/*/*.cc custom_ops/*/*.h custom_ops/*/*.cuh)
 
 export TF_CPP_MIN_LOG_LEVEL ?= 3
 
@@ -37,7 +37,8 @@ check: setup
 # Everything is installed first, so that no suite imports a package while pip writes it.
 test: kernels .venv/notebooks-ready
 	$(MAKE) --jobs=$(JOBS) --output-sync --keep-going \
-		$(SUITES) native-test notebooks-short oldest-keras-quick lint
+		$(SUITES) native-test $(if $(filter Linux,$(shell uname)),gpu-check) \
+		notebooks-short oldest-keras-quick lint
 
 # For example: make test-jax-fused ARGS="-k lookahead"
 $(SUITES): test-%: setup

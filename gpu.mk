@@ -1,7 +1,8 @@
-# The CUDA kernels' two checks. docs/cuda.md explains them.
+# The GPU kernels' two checks. docs/cuda.md explains them.
 
-NVCC ?= $(firstword $(wildcard $(CUDA_HOME:%=%/bin/nvcc)) $(shell command -v nvcc))
-NATIVE_SOURCES += $(shell find custom_ops/tests/cuda -name '*.cc' -o -name '*.h' -o -name '*.cuh')
+NATIVE_SOURCES += $(wildcard custom_ops/tests/cuda/*.cc custom_ops/tests/cuda/*.h)
+GPU_PYTEST = KERAS_OPT_KERNELS=fused $(BIN)/python -m pytest -p no:cacheprovider $(ARGS)
+GPU_CHECKS := $(addprefix gpu-check-,nvrtc xla $(BACKENDS))
 
 # What Keras needs beyond numpy, h5py and ml_dtypes. Only optree is not pure Python.
 GPU_WHEELS := keras absl-py namex optree packaging rich markdown-it-py mdurl pygments \
@@ -9,23 +10,34 @@ GPU_WHEELS := keras absl-py namex optree packaging rich markdown-it-py mdurl pyg
 WHEEL_PYTHON ?= 3.12
 WHEEL_MACHINE ?= x86_64
 
-.PHONY: gpu-check gpu-check-build gpu-check-loading gpu-check-shim gpu-test gpu-wheels
+.PHONY: gpu-check $(GPU_CHECKS) gpu-simulation gpu-test gpu-wheels
 
-# Part of `make test`. The shim needs no nvcc.
-native-test: $(if $(NVCC),gpu-check,gpu-check-shim)
+gpu-check: $(GPU_CHECKS)
 
-gpu-check: gpu-check-loading gpu-check-shim
+# NVIDIA's packages stay out of .venv, where they would change what the other tests find.
+build/gpu/%/ready: tests/gpu/requirements-%.txt | setup
+	rm -rf $(@D)
+	$(BIN)/pip install --quiet --no-deps --target=$(@D) -r $<
+	touch $@
 
-gpu-check-build: setup
-	KERAS_BACKEND=torch KERAS_OPT_KERNELS=reference $(BIN)/python -m tests.gpu.build
+gpu-check-nvrtc: build/gpu/nvrtc/ready
+	KERAS_BACKEND=torch PYTHONPATH=build/gpu/nvrtc \
+		$(GPU_PYTEST) tests/gpu/headers.py tests/gpu/compiling.py
 
-gpu-check-loading: gpu-check-build
-	for backend in $(BACKENDS); do \
-		KERAS_BACKEND=$$backend KERAS_OPT_KERNELS=fused CUDA_VISIBLE_DEVICES= \
-		$(BIN)/python -m pytest -p no:cacheprovider tests/gpu/loading.py || exit; done
+gpu-check-xla: build/gpu/xla/ready
+	KERAS_BACKEND=jax PYTHONPATH=build/gpu/xla JAX_PLATFORMS=cpu $(GPU_PYTEST) tests/gpu/xla.py
 
-gpu-check-shim: setup
-	$(MAKE) -C custom_ops/tests/cuda PYTHON=$(abspath $(BIN))/python
+gpu-simulation:
+	$(MAKE) --no-print-directory --silent -C custom_ops/tests/cuda
+
+# The sanitizer must be the process's first library, and it needs C++'s to see exceptions.
+SANITIZER = $(foreach name,libasan.so libstdc++.so,$(shell $(CXX) -print-file-name=$(name)))
+SIMULATED_ON_torch := tests/test_reference_cases.py tests/gpu/simulated_kernels.py
+
+$(BACKENDS:%=gpu-check-%): gpu-check-%: kernels gpu-simulation build/gpu/nvrtc/ready
+	KERAS_BACKEND=$* PYTHONPATH=build/gpu/nvrtc LD_PRELOAD="$(SANITIZER)" ASAN_OPTIONS=detect_leaks=0 \
+		$(GPU_PYTEST) -p tests.gpu.simulation --capture=sys \
+		$(SIMULATED_ON_$*) tests/gpu/simulated_failures.py
 
 # On $(PYTHON) rather than .venv, whose frameworks are built for the CPU.
 gpu-test:

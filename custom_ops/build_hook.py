@@ -64,7 +64,7 @@ class NativeLibraries(BuildHookInterface):
         is_release = os.environ.get("KERAS_OPT_RELEASE") == "1"
         included = build_data["force_include"]
         for source in compiler.SOURCES.glob("*/*"):
-            if source.parent.name != "tests" and source.suffix in (".h", ".cc", ".cu", ".cuh"):
+            if source.parent.name != "tests" and source.suffix in (".h", ".cc", ".cuh"):
                 included[str(source)] = f"keras_opt/{source.relative_to(compiler.SOURCES.parent)}"
         libraries = self._build(compiler, is_release)
         if is_release:
@@ -78,20 +78,13 @@ class NativeLibraries(BuildHookInterface):
 
     def _build(self, compiler: Any, is_release: bool) -> list[Path]:
         # TensorFlow's binding is left out: it fits only the version that it was built against.
-        cpu = (compiler.torch_binding, compiler.jax_binding, lambda: compiler.CORE)
-        is_required = dict.fromkeys(cpu, is_release)
-        if compiler.cuda_choice():
-            is_required[compiler.cuda_library] = True
-        elif compiler.cuda_choice() is None and compiler.has_nvcc():
-            is_required[compiler.cuda_library] = is_release
         paths = []
-        for describe in is_required:
+        for describe in (compiler.torch_binding, compiler.jax_binding, lambda: compiler.CORE):
             try:
                 library = describe()
-                command = compiler.compiler_for(library)
-                paths.append(compiler.build(library, Path(self._folder.name), command))
+                paths.append(compiler.build(library, Path(self._folder.name), compiler.compiler()))
             except compiler.BuildError as error:
-                if is_required[describe]:
+                if is_release:
                     self.app.abort(f"keras_opt: the wheel would lack a library: {error}.")
                 self.app.display_info(f"keras_opt: a library is left for first use: {error}.")
         return paths

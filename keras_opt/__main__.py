@@ -1,44 +1,70 @@
 """`python -m keras_opt` prints which path each rule takes. `--build` prepares the kernels."""
 
 import argparse
+import contextlib
+import os
+import re
 import sys
+from pathlib import Path
 
 from keras_opt import _built_in, kernel_report
 from keras_opt._backend import compiler, loader, native
-from keras_opt._kernels import loops
+from keras_opt._backend.compiler import BuildError
+from keras_opt._backend.cuda import devices, nvrtc
+from keras_opt._kernels import cuda, loops
 from keras_opt._kernels.selection import selector
 
+# What KERAS_OPT_BUILD_CUDA=1 stands for.
+_A100_AND_H100 = (80, 90)
 
-def build() -> None:
+
+def build(architectures: list[int]) -> None:
     """Builds all that a later process needs to run fused without a compiler, or raises."""
-    cuda = compiler.cuda_choice()
+    compilers = _gpu_compilers(architectures)
     if selector.mode == "reference":
-        raise compiler.BuildError("KERAS_OPT_KERNELS=reference switches the kernels off. Unset it")
+        raise BuildError("KERAS_OPT_KERNELS=reference switches the kernels off. Unset it")
     if selector.problem:  # importing the package has tried the core and the binding
-        raise compiler.BuildError(selector.problem)
-    _check_kept()
+        raise BuildError(selector.problem)
+    _check_kept(loader.opened)
     native.build_ahead()
     loops.load(_built_in.default_loops())
     if loops.problem:
         print(f"Left out: the rules' loops, which the core can also interpret: {loops.problem}.")
-    if cuda is not False:
-        try:
-            loader.load_cuda_core()
-        except compiler.BuildError as error:
-            if cuda or compiler.has_nvcc():
-                raise compiler.BuildError(f"{error}, or set KERAS_OPT_BUILD_CUDA=0") from error
-            print(f"Left out: the CUDA library, which only a GPU needs: {error}.")
-    _check_kept()
-    for path in loader.opened:
+    modules, paths = _built_in.default_modules(), list(loader.opened)
+    for each in compilers:
+        cuda.images(modules, each)
+        paths += sorted(compiler.cache_folder() / each.file_name(m.kind, m.source) for m in modules)
+    _check_kept(paths)
+    for path in paths:
         print(f"Ready: {path}")
 
 
-def _check_kept() -> None:
+def _gpu_compilers(architectures: list[int]) -> list[nvrtc.Compiler]:
+    setting = os.environ.get("KERAS_OPT_BUILD_CUDA", "")
+    if setting not in ("", "0", "1"):
+        raise BuildError(f"KERAS_OPT_BUILD_CUDA must be 0, 1 or unset. Received: {setting!r}")
+    if architectures or setting == "1":
+        return [nvrtc.compiler_for(each) for each in architectures or _A100_AND_H100]
+    if not setting:
+        with contextlib.suppress(BuildError):  # the report says why
+            return list(devices.served())
+        print("Left out: the GPU kernels. To build them with no GPU, name its kind with --gpu.")
+    return []
+
+
+def _check_kept(paths: list[Path]) -> None:
     """Without a cache to write to, a library is built for one process and then deleted."""
-    if not all(path.exists() for path in loader.opened):
-        raise compiler.BuildError(
+    if not all(path.exists() for path in paths):
+        raise BuildError(
             f"{compiler.cache_folder()} is not writable. Point KERAS_OPT_CACHE at a folder that is"
         )
+
+
+def _architectures(text: str) -> list[int]:
+    names = [name.strip() for name in text.split(",")]
+    if not all(re.fullmatch(r"sm_\d+", name) for name in names):
+        raise argparse.ArgumentTypeError(f"must be a list such as sm_75,sm_90. Received: {text!r}")
+    return sorted({int(name.removeprefix("sm_")) for name in names})
 
 
 def main() -> None:
@@ -48,12 +74,24 @@ def main() -> None:
         action="store_true",
         help="first build all that KERAS_BACKEND would compile on first use, or fail",
     )
-    if parser.parse_args().build:
+    parser.add_argument(
+        "--gpu",
+        type=_architectures,
+        action="extend",
+        default=[],
+        metavar="sm_75,sm_90",
+        help="with --build: compile for these kinds of GPU, and not for this machine's",
+    )
+    options = parser.parse_args()
+    if options.gpu and not options.build:
+        parser.error("--gpu says what --build compiles for. Add --build")
+    if options.build:
         try:
-            build()
-        except compiler.BuildError as error:
+            build(options.gpu)
+        except BuildError as error:
             sys.exit(f"keras_opt cannot build its kernels: {error}.")
     print(kernel_report())
+    print(devices.report())
 
 
 if __name__ == "__main__":

@@ -1,8 +1,10 @@
 """The rules that the package exports, for the report and for building ahead."""
 
 from keras_opt._base.base_rule import BaseRule
+from keras_opt._kernels.cuda_source import COMMON, Formats, Module, module_for
 from keras_opt._kernels.loops import Loop
 from keras_opt._kernels.trace import Trace
+from keras_opt._kernels.update import NO_RULE, Formula
 
 
 def rules() -> list[BaseRule]:
@@ -16,14 +18,29 @@ def rules() -> list[BaseRule]:
     return found
 
 
-def default_loops() -> set[Loop]:
-    """Those of the default arguments, with and without decay, small state and a momentum."""
+def _usual_formulas() -> list[Formula]:
+    """Those of the default arguments, with and without decay and a momentum."""
     usual = rules()
     usual += [type(rule)(momentum=0.9) for rule in usual if "momentum" in rule._arguments]
-    formulas = [rule._formula((), has_decay) for rule in usual for has_decay in (False, True)]
+    return [rule._formula((), has_decay) for rule in usual for has_decay in (False, True)]
+
+
+def default_loops() -> set[Loop]:
+    """For the usual formulas, with and without small state."""
     return {
         Loop(trace.elements, small_slots=small_slots)
-        for trace in formulas
+        for trace in _usual_formulas()
         if isinstance(trace, Trace)
         for small_slots in (0, sum(bool(slot.small) << k for k, slot in enumerate(trace.slots)))
     }
+
+
+def default_modules() -> set[Module]:
+    """The CUDA kernels of the usual formulas in float32, and those that their check runs."""
+    modules = {COMMON}
+    for formula in (NO_RULE, *_usual_formulas()):
+        slots = ("float32",) * len(formula.slots)
+        modules.add(module_for(formula, Formats("float32", "float32", False, slots)))
+        if not formula.is_row_wise:
+            modules.add(module_for(formula, Formats("bfloat16", "bfloat16", True, slots)))
+    return modules

@@ -15,7 +15,6 @@ import numpy as np
 import pytest
 
 import keras_opt as ko
-from keras_opt._kernels.selection import NO_CUDA_KERNEL
 from tests.models import averages, number
 from tests.rules.table import RULES
 from tests.support import assert_close, tensor, variable
@@ -72,12 +71,7 @@ def test_reproduces_the_original_software(path):
     case = json.loads(path.read_text())
     variables = [variable(w, case["dtype"], f"w{i}") for i, w in enumerate(case["weights"])]
     optimizer = construct(case["optimizer"])
-    try:
-        optimizer.build(variables)
-    except RuntimeError as error:
-        if NO_CUDA_KERNEL in str(error):  # only on a GPU
-            pytest.skip(NO_CUDA_KERNEL)
-        raise
+    optimizer.build(variables)
     for count, step in enumerate(case["steps"], start=1):
         try:
             replay(step, optimizer, variables, case)

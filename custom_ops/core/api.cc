@@ -1,23 +1,15 @@
 #include "api.h"
 
-#include <atomic>
 #include <cstring>
-#include <exception>
+#include <stdexcept>
 #include <string>
 #include <vector>
 
+#include "../cuda/passes.h"
 #include "cpu.h"
-#include "row_rules.h"
 
 namespace ko {
 namespace {
-
-std::atomic<decltype(&ko_measure)> cuda_measure{nullptr};
-std::atomic<decltype(&ko_update)> cuda_update{nullptr};
-
-constexpr char kNoCuda[] =
-    "The keras_opt kernel got tensors on a GPU, but its CUDA library is not loaded. "
-    "`python -m keras_opt` says why.";
 
 // No exception may cross into a binding, which another compiler may have built.
 template <class Body>
@@ -26,10 +18,12 @@ const char* reporting_errors(const Body& body) {
   try {
     body();
     return nullptr;
-  } catch (const std::exception& error) {
+  } catch (const std::invalid_argument& error) {
     message = std::string("The keras_opt kernel refused its arguments: ") + error.what() + ".";
-    return message.c_str();
+  } catch (const std::exception& error) {
+    message = std::string("The keras_opt kernel did not run: ") + error.what() + ".";
   }
+  return message.c_str();
 }
 
 // A framework that compiles a call for each distinct attribute passes the program as an input.
@@ -64,35 +58,28 @@ cpu::InstructionSet& cpu::instruction_set() {
 
 const char* ko_measure(ko::Span<double> program, ko::Span<ko::Buffer> inputs, ko::Buffer result,
                        ko::Executor executor) {
-  if (executor.allocate) {
-    const auto on_device = ko::cuda_measure.load();
-    return on_device ? on_device(program, inputs, result, executor) : ko::kNoCuda;
-  }
-  return ko::reporting_errors(
-      [&] { ko::cpu::measure(ko::read_measure(program, inputs, result), result, executor); });
+  return ko::reporting_errors([&] {
+    const std::vector<ko::Measured> gradients = ko::read_measure(program, inputs, result);
+    if (executor.allocate) return ko::cuda::measure(gradients, result, executor);
+    ko::cpu::measure(gradients, result, executor);
+  });
 }
 
 const char* ko_update(const char* rule, ko::Span<double> program, ko::Span<ko::Buffer> state,
                       ko::Span<ko::Buffer> inputs, ko::Executor executor) {
-  if (executor.allocate) {
-    const auto on_device = ko::cuda_update.load();
-    return on_device ? on_device(rule, program, state, inputs, executor) : ko::kNoCuda;
-  }
   return ko::reporting_errors([&] {
     std::vector<double> passed;
-    if (program.size == 1 && program.data[0] == -1) {
+    if (!executor.allocate && program.size == 1 && program.data[0] == -1) {
       passed = ko::take_program_from(inputs);
       program = ko::span_of(passed);
     }
-    const ko::Signature* row_rule = ko::signature_of(ko::RowRules{}, rule);
-    const ko::Update update = ko::read_update(rule, row_rule, row_rule, program, state, inputs);
-    (row_rule ? ko::cpu::update_rows : ko::cpu::update_dense)(update, executor);
+    const ko::Update update = ko::read_update(rule, program, state, inputs);
+    if (executor.allocate) {
+      (update.is_row_wise ? ko::cuda::update_rows : ko::cuda::update_dense)(update, executor);
+    } else {
+      (update.is_row_wise ? ko::cpu::update_rows : ko::cpu::update_dense)(update, executor);
+    }
   });
-}
-
-void ko_register_cuda(decltype(&ko_measure) measure, decltype(&ko_update) update) {
-  ko::cuda_measure = measure;
-  ko::cuda_update = update;
 }
 
 // For the kernel report.

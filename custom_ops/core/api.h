@@ -1,35 +1,14 @@
-// What a binding sees of the core: two calls, each for all tensors of a step.
+// What a binding sees of the core: two calls, each for all tensors of a step, and a check of ids.
 //
 // A binding only collects buffers and lends its framework's threads. What the buffers mean is in
 // the program, which the core checks against them before it writes anything (see program.h).
 #pragma once
 
-#include <cstdint>
+#include "buffer.h"
 
 #define KO_EXPORT extern "C" __attribute__((visibility("default")))
 
 namespace ko {
-
-enum class DType : int32_t {
-  kUnsupported,
-  kBool,
-  kInt8,
-  kInt16,
-  kInt32,
-  kInt64,
-  kFloat16,
-  kBfloat16,
-  kFloat32,
-  kFloat64,
-};
-
-// A contiguous tensor.
-struct Buffer {
-  void* data = nullptr;
-  int64_t size = 0;
-  int64_t rows = 0;  // the length of the first axis; 1 for a scalar
-  DType dtype = DType::kUnsupported;
-};
 
 template <class T>
 struct Span {
@@ -52,9 +31,10 @@ struct Executor {
 
   // Set if the buffers are on a CUDA device: scratch memory from the framework's allocator, valid
   // for the work that this call puts on `stream`. It is aligned to 16 bytes, or null if there
-  // is none left. The buffers' device must be the thread's current one.
+  // is none left.
   void* (*allocate)(void* context, int64_t bytes) = nullptr;
   void* stream = nullptr;
+  int device = 0;  // needed only with a default stream, which belongs to no device by itself
 };
 
 }  // namespace ko
@@ -71,6 +51,7 @@ KO_EXPORT const char* ko_update(const char* rule, ko::Span<double> program,
                                 ko::Span<ko::Buffer> state, ko::Span<ko::Buffer> inputs,
                                 ko::Executor executor);
 
-// The CUDA library calls this when it is opened. From then on it gets the calls whose executor has
-// `allocate`, so no binding needs a CUDA header or library.
-KO_EXPORT void ko_register_cuda(decltype(&ko_measure) measure, decltype(&ko_update) update);
+// Calls the function given to `ko_on_bad_id` if `extremes`, a lookup's lowest and highest id, lie
+// outside its table. On a device it does not wait for them: a later call reports them.
+KO_EXPORT void ko_check_ids(const char* table, int64_t rows, ko::Buffer extremes,
+                            ko::Executor executor);

@@ -2,6 +2,7 @@
 // trace and compiles it with this file, so keep the includes light: they set its compile time.
 #pragma once
 
+#include "api.h"
 #include "operations.h"
 
 // Promises that a loop's iterations are independent.

@@ -5,10 +5,10 @@
 #include <cstdint>
 #include <cstring>
 
-#include "api.h"
+#include "buffer.h"
 
 #ifdef __CUDACC__
-#define KO_INLINE __host__ __device__ __forceinline__
+#define KO_INLINE __device__ __forceinline__
 #else
 #define KO_INLINE inline __attribute__((always_inline))
 #endif

@@ -1,7 +1,5 @@
-// What the rules that are written out in C++ share: the row-wise ones, and Adam for CUDA.
+// What the row-wise rules share, which are written out in C++ for host and device.
 #pragma once
-
-#include <string_view>
 
 #include "operations.h"
 
@@ -46,26 +44,5 @@ struct StepInfo {
 
 template <template <class> class... Rules>
 struct RuleList {};
-
-template <template <class> class Rule>
-struct RuleTag {
-  template <class T>
-  using For = Rule<T>;
-  static constexpr Signature kSignature = Rule<float>::kSignature;
-};
-
-// Calls `visit` with the tag of the rule called `name`, and returns whether the list has one.
-template <template <class> class... Rules, class Visit>
-bool with_rule(RuleList<Rules...>, std::string_view name, Visit visit) {
-  return ((name == RuleTag<Rules>::kSignature.name && (visit(RuleTag<Rules>{}), true)) || ...);
-}
-
-// Null if the list has no rule called `name`.
-template <class List>
-const Signature* signature_of(List list, std::string_view name) {
-  const Signature* found = nullptr;
-  with_rule(list, name, [&](auto tag) { found = &decltype(tag)::kSignature; });
-  return found;
-}
 
 }  // namespace ko

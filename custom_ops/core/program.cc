@@ -3,6 +3,8 @@
 #include <stdexcept>
 #include <string>
 
+#include "row_rules.h"
+
 namespace ko {
 namespace {
 
@@ -208,14 +210,17 @@ std::vector<Measured> read_measure(Span<double> numbers, Span<Buffer> input_buff
   return measured;
 }
 
-Update read_update(std::string_view rule, const Signature* handwritten, bool is_row_wise,
-                   Span<double> numbers, Span<Buffer> state_buffers, Span<Buffer> input_buffers) {
+Update read_update(std::string_view rule, Span<double> numbers, Span<Buffer> state_buffers,
+                   Span<Buffer> input_buffers) {
+  const Signature* row_rule = signature_of(RowRules{}, rule);
+  const bool is_row_wise = row_rule;
   Queue<double> program(numbers, "numbers in the program");
   Queue<Buffer> state(state_buffers, "state tensors"), inputs(input_buffers, "inputs");
-  require(handwritten || rule == "trace", "the rule is unknown");
+  require(is_row_wise || rule == "trace", "the rule is unknown");
   Update update{};
   update.rule = rule;
-  handwritten ? take_arguments(program, *handwritten, update) : take_trace(program, update);
+  update.is_row_wise = is_row_wise;
+  is_row_wise ? take_arguments(program, *row_rule, update) : take_trace(program, update);
   take_control(program, inputs, update.control);
   update.wrappers = take_wrappers(program, inputs);
   require(!is_row_wise || (update.wrappers.empty() && update.control.masters == MasterUse::kNone),

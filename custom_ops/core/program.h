@@ -10,7 +10,7 @@
 //           state:   weights, master if any, slots, the wrappers' copies, per target
 //           On a CPU the program may be just -1. Then the last input holds its bytes, as int32.
 //
-// formula   of a handwritten rule: argument count, arguments
+// formula   of a row-wise rule:    argument count, arguments
 //           of the rule "trace":   slot count, SlotKinds; constant count, constants; two Programs
 // Program   input count; instruction count, (Op, three operands) each; output count, outputs
 #pragma once
@@ -20,40 +20,15 @@
 #include <vector>
 
 #include "actions.h"
-#include "handwritten.h"
+#include "api.h"
+#include "control.h"
 #include "trace.h"
 
 namespace ko {
 
-enum class GradientKind : int32_t { kNone, kDense, kRows };
-
-enum class MasterUse : int32_t {
-  kNone,
-  kChecked,  // an element that differs from its rounded master was written from outside, and wins
-  kTrusted,  // a stock optimizer has just moved the master
-};
-
-// With kRows, ids[i] gets row i / bag of `values`. Ids outside the table are dropped.
-struct Gradient {
-  GradientKind kind = GradientKind::kNone;
-  Buffer values, ids;
-  int64_t table_rows = 0, width = 0, bag = 1;
-};
-
 struct Measured {
   int64_t variable;
   Gradient gradient;
-};
-
-struct Slot {
-  void* data = nullptr;
-  int16_t* tops = nullptr;  // for 8-bit moments
-  DType dtype = DType::kUnsupported;
-};
-
-struct GroupOptions {
-  double rate_scale, decay;
-  bool is_split;
 };
 
 struct Target {
@@ -66,41 +41,36 @@ struct Target {
   Gradient gradient;
 };
 
-constexpr double kShrink = 0x1p-80, kShrinkSquared = kShrink * kShrink;
-
-// What all targets of a call share. The buffers change from step to step and may be on a device.
-struct Control {
-  double arguments[kMaxArguments];  // of a handwritten rule
-  double clip_value;                // infinite for none
-  MasterUse masters;
-  bool rounds_stochastically;
-  Buffer steps;  // each variable's step count after this update, or 0 if it has none
-  Buffer rate;   // a scalar
-  // What each gradient is multiplied by: one per variable, or one for all. A negative one stands
-  // for its magnitude times kShrink.
-  Buffer factors;
-
-  KO_INLINE StepInfo step_info(int64_t variable, const GroupOptions& group) const {
-    return {arguments, integer_at(steps.data, steps.dtype, variable),
-            number_at(rate.data, rate.dtype, 0) * group.rate_scale, group.decay, group.is_split};
-  }
-
-  template <class T>
-  KO_INLINE Conditioner<T> conditioner(int64_t variable) const {
-    const double factor = number_at(factors.data, factors.dtype, factors.size > 1 ? variable : 0);
-    return {static_cast<T>(factor < 0 ? kShrink : 1), static_cast<T>(std::fabs(factor)),
-            static_cast<T>(clip_value)};
-  }
-};
-
 struct Update {
   std::string_view rule;
-  Trace trace;  // empty for a handwritten rule
+  bool is_row_wise;
+  Trace trace;  // empty for a row-wise rule
   std::vector<SlotKind> slots;
   Control control;
   std::vector<Wrapper> wrappers;
   std::vector<Target> targets;
 };
+
+template <template <class> class Rule>
+struct RuleTag {
+  template <class T>
+  using For = Rule<T>;
+  static constexpr Signature kSignature = Rule<float>::kSignature;
+};
+
+// Calls `visit` with the tag of the rule called `name`, and returns whether the list has one.
+template <template <class> class... Rules, class Visit>
+bool with_rule(RuleList<Rules...>, std::string_view name, Visit visit) {
+  return ((name == RuleTag<Rules>::kSignature.name && (visit(RuleTag<Rules>{}), true)) || ...);
+}
+
+// Null if the list has no rule called `name`.
+template <class List>
+const Signature* signature_of(List list, std::string_view name) {
+  const Signature* found = nullptr;
+  with_rule(list, name, [&](auto tag) { found = &decltype(tag)::kSignature; });
+  return found;
+}
 
 // An id and the number of its row of values fit one 64-bit word.
 constexpr int kSourceBits = 31;
@@ -108,8 +78,7 @@ constexpr int64_t kMaxTableRows = int64_t{1} << (64 - kSourceBits);
 
 // Both throw std::invalid_argument.
 std::vector<Measured> read_measure(Span<double> program, Span<Buffer> inputs, const Buffer& result);
-// `handwritten` is the signature of `rule`, or null if the program holds a trace.
-Update read_update(std::string_view rule, const Signature* handwritten, bool is_row_wise,
-                   Span<double> program, Span<Buffer> state, Span<Buffer> inputs);
+Update read_update(std::string_view rule, Span<double> program, Span<Buffer> state,
+                   Span<Buffer> inputs);
 
 }  // namespace ko

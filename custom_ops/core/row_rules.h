@@ -1,4 +1,5 @@
 // The arithmetic of the row-wise rules, for host and device. The twins are in keras_opt/_rules.
+// A rule's class is its name in camel case, by which a CUDA kernel's source picks it.
 //
 // A rule sees one row through a `Row`, which a core or a warp implements:
 //   w, g, width            the widened weights, and the summed gradient, which is scratch
@@ -160,12 +161,12 @@ struct Ensemble : RowwiseAdagrad<T> {
 };
 
 template <class T>
-struct EnsembleByCounter : Ensemble<T> {
+struct EnsembleCounter : Ensemble<T> {
   static constexpr Signature kSignature{
       "ensemble_counter",
       Ensemble<T>::kArgumentCount,
       {SlotKind::kRowValue, SlotKind::kExact, SlotKind::kRowCount}};
-  KO_INLINE explicit EnsembleByCounter(const StepInfo& h) : Ensemble<T>(h) {}
+  KO_INLINE explicit EnsembleCounter(const StepInfo& h) : Ensemble<T>(h) {}
 
   template <class Row>
   KO_INLINE void operator()(const Row& row) const {
@@ -177,12 +178,12 @@ struct EnsembleByCounter : Ensemble<T> {
 };
 
 template <class T>
-struct EnsembleByIteration : Ensemble<T> {
+struct EnsembleIteration : Ensemble<T> {
   static constexpr Signature kSignature{
       "ensemble_iteration",
       Ensemble<T>::kArgumentCount,
       {SlotKind::kRowValue, SlotKind::kExact, SlotKind::kRowCount, SlotKind::kRowCount}};
-  KO_INLINE explicit EnsembleByIteration(const StepInfo& h) : Ensemble<T>(h) {}
+  KO_INLINE explicit EnsembleIteration(const StepInfo& h) : Ensemble<T>(h) {}
 
   template <class Row>
   KO_INLINE void operator()(const Row& row) const {
@@ -197,13 +198,13 @@ struct EnsembleByIteration : Ensemble<T> {
 };
 
 template <class T>
-struct EnsembleByTable : Ensemble<T> {
+struct EnsembleTable : Ensemble<T> {
   static constexpr Signature kSignature{
       "ensemble_table", Ensemble<T>::kArgumentCount, {SlotKind::kRowValue, SlotKind::kExact}};
   T c;
   bool blends, swaps;
 
-  KO_INLINE explicit EnsembleByTable(const StepInfo& h) : Ensemble<T>(h) {
+  KO_INLINE explicit EnsembleTable(const StepInfo& h) : Ensemble<T>(h) {
     const int64_t k = h.t + 1;
     c = k > this->step_start ? this->mu : 0;
     blends = k % this->step_ema == 0, swaps = k % this->step_swap == 0;
@@ -245,7 +246,7 @@ struct EmaInPlace : RowwiseAdagrad<T> {
   }
 };
 
-using RowRules = RuleList<LazyAdam, PartialRowwiseAdam, RowwiseAdagrad, EnsembleByCounter,
-                          EnsembleByIteration, EnsembleByTable, EmaInPlace>;
+using RowRules = RuleList<LazyAdam, PartialRowwiseAdam, RowwiseAdagrad, EnsembleCounter,
+                          EnsembleIteration, EnsembleTable, EmaInPlace>;
 
 }  // namespace ko

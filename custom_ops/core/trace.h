@@ -4,6 +4,7 @@
 #include <utility>
 #include <vector>
 
+#include "api.h"
 #include "operations.h"
 
 namespace ko {

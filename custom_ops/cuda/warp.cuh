@@ -1,19 +1,16 @@
-// How work is dealt out. The unit is the warp: no kernel has shared memory or a block barrier.
+// How a kernel finds its work. The unit is the warp: no kernel has a block barrier.
 #pragma once
 
-#include <cuda_runtime.h>
-
-#include <algorithm>
-#include <vector>
-
-#include "../core/program.h"
+#include "arguments.h"
 
 #define KO_DEVICE __device__ __forceinline__
 
-namespace ko::cuda {
+// With no number of blocks to aim for, the compiler spills registers to fit one more.
+#define KO_KERNEL(name, Arguments)                                  \
+  extern "C" __global__ void __launch_bounds__(kThreadsPerBlock, 1) \
+      name(const __grid_constant__ Arguments arguments)
 
-constexpr int kLanes = 32;
-constexpr int kThreadsPerBlock = 256;
+namespace ko::cuda {
 
 // Every exchange names all lanes, so whatever decides to reach one must be the same in all.
 constexpr unsigned kAllLanes = 0xFFFFFFFF;
@@ -21,8 +18,6 @@ constexpr unsigned kAllLanes = 0xFFFFFFFF;
 KO_DEVICE int lane() { return threadIdx.x % kLanes; }
 KO_DEVICE int thread_index() { return blockIdx.x * kThreadsPerBlock + threadIdx.x; }
 KO_DEVICE int warp_index() { return thread_index() / kLanes; }
-
-KO_INLINE int64_t divide_up(int64_t n, int64_t by) { return (n + by - 1) / by; }
 
 // All lanes get the same bits, since each pair adds the same two numbers.
 template <class T>
@@ -33,53 +28,26 @@ KO_DEVICE T warp_sum(T x) {
   return x;
 }
 
-// What one tensor needs done: `units` tiles or rows, of `cost` values each.
-struct Work {
-  int64_t units, cost;
-};
-
-// Gives each tensor warps in proportion to its work, and returns the first warp of each and then
-// the total. That is at most `most_warps` and one per tensor, however large the tensors are, which
-// bounds the cost of a launch that finds nothing to do. It does not depend on the device.
-inline std::vector<int> deal(const std::vector<Work>& tensors, int64_t least_values_per_warp,
-                             int most_warps) {
-  int64_t values = 0;
-  for (const Work& work : tensors) values += work.units * work.cost;
-  const int64_t per_warp = std::max(least_values_per_warp, divide_up(values, most_warps));
-  std::vector<int> starts{0};
-  for (const Work& work : tensors) {
-    const int64_t warps = std::min(work.units, divide_up(work.units * work.cost, per_warp));
-    starts.push_back(starts.back() + static_cast<int>(warps));
-  }
-  return starts;
-}
-
 // A warp takes the units first, first + stride, ... of one tensor.
 struct Share {
   int tensor, first, stride;
 };
 
-// What `deal` returned, on the device.
-struct Deal {
-  const int* starts;
-  int tensors;
-
-  // False for the spare warps of the last block.
-  KO_DEVICE bool find(Share& share) const {
-    const int warp = warp_index();
-    if (warp >= starts[tensors]) return false;
-    int low = 0, high = tensors;
-    while (high - low > 1) {
-      const int middle = (low + high) / 2;
-      if (starts[middle] <= warp) {
-        low = middle;
-      } else {
-        high = middle;
-      }
+// False for the spare warps of the last block.
+KO_DEVICE bool find_share(const Deal& deal, Share& share) {
+  const int warp = warp_index();
+  if (warp >= deal.starts[deal.tensors]) return false;
+  int low = 0, high = deal.tensors;
+  while (high - low > 1) {
+    const int middle = (low + high) / 2;
+    if (deal.starts[middle] <= warp) {
+      low = middle;
+    } else {
+      high = middle;
     }
-    share = {low, warp - starts[low], starts[high] - starts[low]};
-    return true;
   }
-};
+  share = {low, warp - deal.starts[low], deal.starts[high] - deal.starts[low]};
+  return true;
+}
 
 }  // namespace ko::cuda

@@ -114,6 +114,20 @@ ffi::Error update_on_cuda(void* stream, ffi::ScratchAllocator scratch, std::stri
   return update(cuda_executor(stream, scratch), rule, program, arguments, results);
 }
 
+// The result shares the argument's memory. The lookup uses it, or XLA would drop the call.
+ffi::Error check_ids_on_cpu(std::string_view table, int64_t rows, ffi::AnyBuffer extremes,
+                            ffi::Result<ffi::AnyBuffer>) {
+  ko_check_ids(std::string(table).c_str(), rows, buffer_of(extremes), {});
+  return ffi::Error::Success();
+}
+
+ffi::Error check_ids_on_cuda(void* stream, ffi::ScratchAllocator scratch, std::string_view table,
+                             int64_t rows, ffi::AnyBuffer extremes, ffi::Result<ffi::AnyBuffer>) {
+  ko_check_ids(std::string(table).c_str(), rows, buffer_of(extremes),
+               cuda_executor(stream, scratch));
+  return ffi::Error::Success();
+}
+
 }  // namespace
 
 #pragma GCC visibility push(default)
@@ -133,6 +147,13 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(keras_opt_update, update_on_cpu,
                                   .RemainingArgs()
                                   .RemainingRets());
 
+XLA_FFI_DEFINE_HANDLER_SYMBOL(keras_opt_check_ids, check_ids_on_cpu,
+                              ffi::Ffi::Bind()
+                                  .Attr<std::string_view>("table")
+                                  .Attr<int64_t>("rows")
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Ret<ffi::AnyBuffer>());
+
 // Not marked as fit for XLA's command buffers, which would replay a call whose scratch is gone.
 XLA_FFI_DEFINE_HANDLER_SYMBOL(keras_opt_measure_cuda, measure_on_cuda,
                               ffi::Ffi::Bind()
@@ -150,5 +171,14 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(keras_opt_update_cuda, update_on_cuda,
                                   .Attr<ffi::Span<const double>>("program")
                                   .RemainingArgs()
                                   .RemainingRets());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(keras_opt_check_ids_cuda, check_ids_on_cuda,
+                              ffi::Ffi::Bind()
+                                  .Ctx<ffi::PlatformStream<void*>>()
+                                  .Ctx<ffi::ScratchAllocator>()
+                                  .Attr<std::string_view>("table")
+                                  .Attr<int64_t>("rows")
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Ret<ffi::AnyBuffer>());
 
 #pragma GCC visibility pop

@@ -101,7 +101,9 @@ class OnCuda {
     return tensor.is_cuda() && tensor.get_device_index() == device_;
   }
 
-  ko::Executor executor() { return {this, nullptr, allocate, current_cuda_stream(device_)}; }
+  ko::Executor executor() {
+    return {this, nullptr, allocate, current_cuda_stream(device_), device_};
+  }
 
  private:
   static int32_t device_of(const Tensor& tensor) {

@@ -61,7 +61,9 @@ class Path:
     open: Callable[[], object] | None = None  # loads what it needs, or raises
     needs_check: bool = False  # against keras.ops, before its first use
     pallas: Any = None  # launches kernels that are traced from the formulas; else the core runs
-    on_cuda: bool = False  # whether the core hands its calls to the CUDA library
+    on_cuda: bool = False  # whether the core launches kernels that NVRTC has compiled
+    # The versions and devices that it rests on. With these, a passed check is kept in the cache.
+    identity: Callable[[], object] | None = None
 
 
 def keras_ops_with(**replacements: Any) -> Any:

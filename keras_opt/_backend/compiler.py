@@ -37,8 +37,8 @@ _COMMON_FLAGS = ("-std=c++17", "-fPIC", "-fvisibility=hidden", "-DNDEBUG")
 _BASELINE = ("-march=x86-64",) if platform.machine() == "x86_64" else ()
 _SYMBOLS_FOUND_AT_LOAD = ("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ()
 
-_HASH_LENGTH = 16
-_SCRATCH = "building-"
+HASH_LENGTH = 16
+SCRATCH = "building-"
 # Of each library, the cache keeps enough for several releases and frameworks side by side.
 _KEPT_BUILDS, _KEPT_LOOPS = 16, 1024
 _LONGEST_BUILD_SECONDS = 24 * 60 * 60
@@ -65,33 +65,28 @@ class Library:
 
     @property
     def sources(self) -> list[Path]:
-        if self.is_cuda:
-            return [*sorted(SOURCES.glob("cuda/*.cu")), SOURCES / "core" / "program.cc"]
-        return sorted((SOURCES / self.name).glob("*.cc"))
+        return sorted(path for folder in self._folders for path in SOURCES.glob(f"{folder}/*.cc"))
 
     @property
-    def is_cuda(self) -> bool:
-        return self.name == "cuda"
+    def _folders(self) -> list[str]:
+        return ["core", "cuda"] if self.name == "core" else [self.name]
 
     @property
     def file_name(self) -> str:
         """Holds a hash of all that goes in, so that a stale library is never found."""
         identity = (platform.machine(), sys.platform, _COMMON_FLAGS, self.flags, self.built_for)
         digest = hashlib.sha256(f"{identity!r}{self.printed_source}".encode())
-        headers = {*SOURCES.glob("core/*.h"), *SOURCES.glob(f"{self.name}/*.h")}
-        if self.is_cuda:
-            headers -= set(SOURCES.glob("core/cpu*.h"))
-            headers |= set(SOURCES.glob("cuda/*.cuh"))
-        elif self.name not in ("core", "loop"):
-            headers -= set(SOURCES.glob("core/*.h")) - {SOURCES / "core" / h for h in _API_HEADERS}
+        headers = {path for folder in self._folders for path in SOURCES.glob(f"{folder}/*.h")}
+        of_core = ("*.h",) if self.name == "loop" else _API_HEADERS
+        headers.update(path for pattern in of_core for path in SOURCES.glob(f"core/{pattern}"))
         for path in [*self.sources, *sorted(headers)]:
             digest.update(path.read_bytes())
-        return f"{self.name}-{digest.hexdigest()[:_HASH_LENGTH]}.so"
+        return f"{self.name}-{digest.hexdigest()[:HASH_LENGTH]}.so"
 
 
-_API_HEADERS = ("api.h", "pool.h")
+_API_HEADERS = ("api.h", "buffer.h", "pool.h")
 
-CORE = Library("core", CORE_FLAGS)
+CORE = Library("core", CORE_FLAGS, link_flags=("-ldl",))
 
 # By the core's name for the instruction set. custom_ops/core/cpu.h has the same lists.
 _VECTOR_FLAGS = {
@@ -163,18 +158,6 @@ def tensorflow_xla_handlers(binding: Library) -> Library:
     return Library("jax", ("-O2",), binding.include_flags, built_for=binding.built_for)
 
 
-def cuda_library() -> Library:
-    """Open it after the core, with which it then registers. Only building it needs nvcc."""
-    flags = (
-        "-O2",
-        "--fmad=false",  # as in the core
-        "-gencode=arch=compute_80,code=sm_80",
-        "-gencode=arch=compute_90,code=[sm_90,compute_90]",  # newer GPUs compile the PTX
-    )
-    # A private runtime, which cannot clash with the framework's whatever its version.
-    return Library("cuda", flags, link_flags=("--cudart=static", "-Xlinker=--exclude-libs=ALL"))
-
-
 def cache_folder() -> Path:
     if chosen := os.environ.get("KERAS_OPT_CACHE"):
         return Path(chosen)
@@ -185,13 +168,15 @@ def candidates(library: Library) -> Iterator[Path]:
     """Files to try in turn: the wheel's, the cache's, and last a fresh build."""
     for version in (library.built_for, *library.also_fitting):
         name = dataclasses.replace(library, built_for=version).file_name
-        yield from filter(_is_whole, (PREBUILT / name, cache_folder() / name))
-    command = compiler_for(library)
+        paths = PREBUILT / name, cache_folder() / name
+        yield from (path for path in paths if sealed_content(path) is not None)
+    command = compiler()
     if not library.printed_source:  # a loop takes too little time to be worth a line
         _say(f"compiling its {library.name} library, once.")
     if _is_writable(cache_folder()):
         built = build(library, cache_folder(), command)
-        _prune(cache_folder(), library)
+        kept = _KEPT_LOOPS if library.printed_source else _KEPT_BUILDS
+        prune(cache_folder(), f"{library.name}-", ".so", kept)
         yield built
         return
     _say(f"cannot keep its {library.name} library in {cache_folder()}; set KERAS_OPT_CACHE.")
@@ -211,23 +196,24 @@ def seal(path: Path) -> None:
         os.fsync(file.fileno())
 
 
-def _is_whole(path: Path) -> bool:
+def sealed_content(path: Path) -> bytes | None:
+    """What the file held when it was sealed, or None if it is damaged."""
     try:
-        content = path.read_bytes()
+        sealed = path.read_bytes()
     except OSError:  # missing, or in another user's home
-        return False
+        return None
     size = hashlib.sha256().digest_size
-    return hashlib.sha256(content[:-size]).digest() == content[-size:]
+    content = sealed[:-size]
+    return content if hashlib.sha256(content).digest() == sealed[-size:] else None
 
 
-def _prune(folder: Path, library: Library) -> None:
-    """Removes the oldest builds of `library`'s kind, and what killed builds have left."""
+def prune(folder: Path, prefix: str, suffix: str, kept: int) -> None:
+    """Removes the oldest files with these around their hash, and what killed builds have left."""
     with contextlib.suppress(OSError):  # another process may be doing the same
-        builds = folder.glob(f"{library.name}-{'[0-9a-f]' * _HASH_LENGTH}.so")
-        newest_first = sorted(builds, key=os.path.getmtime, reverse=True)
-        for path in newest_first[_KEPT_LOOPS if library.printed_source else _KEPT_BUILDS :]:
+        files = folder.glob(f"{prefix}{'[0-9a-f]' * HASH_LENGTH}{suffix}")
+        for path in sorted(files, key=os.path.getmtime, reverse=True)[kept:]:
             path.unlink()
-        for scratch in folder.glob(f"{_SCRATCH}*"):
+        for scratch in folder.glob(f"{SCRATCH}*"):
             if time.time() - scratch.stat().st_mtime > _LONGEST_BUILD_SECONDS:
                 shutil.rmtree(scratch)
 
@@ -260,52 +246,16 @@ def compiler() -> list[str]:
     raise NoCompiler(f"{missing}. Install g++ or clang++, or point CXX at one")
 
 
-def nvcc() -> list[str]:
-    fix = "Install the CUDA toolkit, 12.1 or later, and point CUDA_HOME or NVCC at it"
-    if command := _command_in("NVCC"):
-        if not shutil.which(command[0]):
-            raise BuildError(f"NVCC={os.environ['NVCC']!r} was not found. {fix}")
-        return command
-    home = os.environ.get("CUDA_HOME")
-    found = (home and shutil.which(Path(home, "bin", "nvcc"))) or shutil.which("nvcc")
-    if not found:
-        raise BuildError(f"nvcc was not found. {fix}")
-    return [str(found)]
-
-
-def cuda_choice() -> bool | None:
-    """Whether a wheel or `--build` must hold the CUDA library. None leaves it to finding nvcc."""
-    setting = os.environ.get("KERAS_OPT_BUILD_CUDA", "")
-    if setting not in ("", "0", "1"):
-        raise BuildError(f"KERAS_OPT_BUILD_CUDA must be 0, 1 or unset. Received: {setting!r}")
-    return setting == "1" if setting else None
-
-
-def has_nvcc() -> bool:
-    try:
-        return bool(os.environ.get("NVCC", "").strip() or nvcc())  # a mistyped one gets an error
-    except BuildError:
-        return False
-
-
-def compiler_for(library: Library) -> list[str]:
-    return nvcc() if library.is_cuda else compiler()
-
-
 def compile_flags(library: Library) -> list[str]:
     # Assertions quote their file's path, which would put the builder's folders into a wheel.
     folders = [SOURCES.parent, *(f[8:] for f in library.include_flags if f.startswith("-isystem"))]
-    host = [*_COMMON_FLAGS, *_BASELINE]
-    if library.is_cuda:
-        host = [f"-Xcompiler={flag}" if flag.startswith(("-f", "-m")) else flag for flag in host]
-    else:
-        host += [f"-ffile-prefix-map={folder}=." for folder in folders]
-    return [*host, *library.flags, *library.include_flags]
+    maps = [f"-ffile-prefix-map={folder}=." for folder in folders]
+    return [*_COMMON_FLAGS, *_BASELINE, *maps, *library.flags, *library.include_flags]
 
 
 def build(library: Library, folder: Path, command: Sequence[str]) -> Path:
     """Builds aside and renames, so that no process ever sees a half-written library."""
-    with tempfile.TemporaryDirectory(dir=folder, prefix=_SCRATCH) as scratch:
+    with tempfile.TemporaryDirectory(dir=folder, prefix=SCRATCH) as scratch:
         flags, sources = compile_flags(library), library.sources
         if library.printed_source:
             sources = [Path(scratch, f"{library.name}.cc")]
@@ -313,19 +263,19 @@ def build(library: Library, folder: Path, command: Sequence[str]) -> Path:
 
         def compile_one(source: Path) -> str:
             target = str(Path(scratch, f"{source.stem}.o"))
-            _run([*command, *flags, "-c", str(source), "-o", target], library)
+            _run([*command, *flags, "-c", str(source), "-o", target])
             return target
 
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             objects = list(pool.map(compile_one, sources))
         linked = Path(scratch, library.file_name)
         link_flags = [*library.link_flags, *_SYMBOLS_FOUND_AT_LOAD]
-        _run([*command, "-shared", *objects, *link_flags, "-o", str(linked)], library)
+        _run([*command, "-shared", *objects, *link_flags, "-o", str(linked)])
         seal(linked)
         return linked.replace(folder / linked.name)
 
 
-def _run(command: Sequence[str], library: Library) -> None:
+def _run(command: Sequence[str]) -> None:
     try:
         done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     except OSError as error:  # as for a script with no `#!` line
@@ -333,9 +283,6 @@ def _run(command: Sequence[str], library: Library) -> None:
     if done.returncode:
         errors = [line for line in done.stderr.splitlines() if "error" in line]
         detail = errors[0] if errors else done.stderr.strip()[-300:] or f"status {done.returncode}"
-        fix = (
-            "Point NVCC at the nvcc of CUDA 12.1 or later, and NVCC_CCBIN at a g++ that it supports"
-            if library.is_cuda
-            else "Point CXX at a C++17 compiler that works"
+        raise BuildError(
+            f"{command[0]} failed ({detail}). Point CXX at a C++17 compiler that works"
         )
-        raise BuildError(f"{command[0]} failed ({detail}). {fix}")

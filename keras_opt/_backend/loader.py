@@ -26,11 +26,6 @@ def instruction_set() -> str:
     return ask().decode()
 
 
-@functools.cache
-def load_cuda_core() -> ctypes.CDLL:
-    return load(compiler.cuda_library(), lambda path: ctypes.CDLL(str(path)))
-
-
 def load(library: compiler.Library, open_library: Callable[[Path], _Loaded]) -> _Loaded:
     """Opens the first candidate that works, so a damaged or foreign file is built anew."""
     failure = None

@@ -6,7 +6,7 @@ from keras_opt._base.arguments import Check, Place, argument
 from keras_opt._base.base_rule import BaseRule, Storage
 from keras_opt._kernels import ops
 from keras_opt._kernels.slots import Slot
-from keras_opt._kernels.trace import HandwrittenKernel, SlotValues, StepInfo, Trace, trace
+from keras_opt._kernels.trace import SlotValues, StepInfo, Trace, trace
 from keras_opt._kernels.values import Value
 from keras_opt._types import LearningRate
 
@@ -43,9 +43,6 @@ class Rule(BaseRule):
 
     def _check_arguments(self) -> None:
         """Raises if the rule's own arguments do not go together."""
-
-    def _cuda_kernel(self) -> HandwrittenKernel | None:
-        return None
 
     # What the base makes of that.
 
@@ -92,7 +89,7 @@ class Rule(BaseRule):
         for name in slots:
             if name in _RESERVED_NAMES or name.endswith("_tops"):
                 raise ValueError(f"Saved files use the name '{name}'. Give that slot another.")
-        return trace(self.update, slots, shape, has_decay, self._cuda_kernel())
+        return trace(self.update, slots, shape, has_decay)
 
 
 def _check_state_dtype(name: str, rules: list[Rule]) -> None:

@@ -1,16 +1,19 @@
 """Checks a path against keras.ops on a small input, before it may touch a model.
 
 Both run the rule's own formula for a few steps, one of them skipped, and measure its gradients. A
-dense formula also has one wrapper of each kind around it.
+dense formula also has one wrapper of each kind around it. A long list of variables is sent in the
+same way for every rule, so it is tried once, with NO_RULE.
 """
 
+import functools
 from collections.abc import Iterator, Mapping
 
 import keras
 import numpy as np
 
-from keras_opt._backend import native, tensors
+from keras_opt._backend import cache, native, tensors
 from keras_opt._backend.common import Place, Rows
+from keras_opt._backend.compiler import PACKAGE
 from keras_opt._kernels import reference
 from keras_opt._kernels.actions import Action, Blend, Sum
 from keras_opt._kernels.parameter import Parameter
@@ -30,9 +33,11 @@ from keras_opt._kernels.update import (
 from keras_opt._types import Tensor, Variable
 
 # Odd sizes, and more than one block.
-_DENSE = {(2311,): "float32", (7, 5): "bfloat16"}
-_TABLE = (53, 38)
-_IDS = 150  # most rows are named more than once, and some never
+_DENSE = [((2311,), "float32"), ((7, 5), "bfloat16")]
+_MANY_MORE = [((3,), "float32")] * 38
+_TABLE = (3001, 38)
+# Enough for several blocks of the sort. Some rows are named hundreds of times, and some never.
+_IDS = 20_000
 _FIRST_STEPS, _LATE_STEP = (1, 0, 2, 3), 1000  # 0 is a skipped step
 
 # A device may fuse and reorder the arithmetic, which can also tip a 16-bit rounding.
@@ -52,6 +57,15 @@ def check(passes: Passes, place: Place, formula: Formula) -> None:
                 _compare(variable, expected)
 
 
+@functools.cache
+def code_digest() -> str:
+    """Of the Python code that a pass rests on."""
+    paths = sorted(
+        path for part in ("_backend", "_kernels") for path in (PACKAGE / part).rglob("*.py")
+    )
+    return cache.digest(keras.__version__, *(path.read_bytes() for path in paths))
+
+
 def _compare(variable: Variable, expected: Variable) -> None:
     got, wanted = (np.array(tensors.fetch(v), "float64") for v in (variable, expected))
     tolerance = _TOLERANCES.get(variable.dtype, _TOLERANCE)
@@ -61,12 +75,13 @@ def _compare(variable: Variable, expected: Variable) -> None:
 
 
 class _Trial:
-    """Two dense variables and a table. The formula updates the kind that it is made for."""
+    """Dense variables and a table. The formula updates the kind that it is made for."""
 
     def __init__(self, formula: Formula) -> None:
         self.random = np.random.default_rng(0)
         self.state: list[Variable] = []
-        self.norms = self._variable("norms", np.zeros((2, len(_DENSE) + 1)))
+        self.dense = _DENSE + _MANY_MORE if formula is NO_RULE else _DENSE
+        self.norms = self._variable("norms", np.zeros((2, len(self.dense) + 1)))
         groups = [GroupOptions(rate_scale=0.5, decay=0.1, is_split=True)]
         if isinstance(formula, RowFormula):
             events = {t for period in formula.periods for t in (period - 1, period)}
@@ -94,7 +109,7 @@ class _Trial:
     def _parameters(
         self, dense_slots: Mapping[str, Slot], table_slots: Mapping[str, Slot]
     ) -> Iterator[Parameter]:
-        for i, (shape, dtype) in enumerate([*_DENSE.items(), (_TABLE, "float32")]):
+        for i, (shape, dtype) in enumerate([*self.dense, (_TABLE, "float32")]):
             weights = self._variable("weights", self.random.standard_normal(shape), dtype)
             master = None if dtype == "float32" else self._variable("master", np.zeros(shape))
             slots = table_slots if shape == _TABLE else dense_slots
@@ -108,7 +123,9 @@ class _Trial:
         return StoredSlot(name, slot, self._variable(name, zeros))
 
     def _copies(self, action: type[Action], *names: str) -> Copies:
-        copies = [tuple(self._variable(n, np.zeros(shape)) for n in names) for shape in _DENSE]
+        copies = [
+            tuple(self._variable(n, np.zeros(shape)) for n in names) for shape, _ in self.dense
+        ]
         return Copies(action, copies)
 
     def run(self, passes: Passes, place: Place) -> Iterator[list[Variable]]:
@@ -127,11 +144,15 @@ class _Trial:
 
         passes.prepare([self.update])
         take_step, tensor = native.stepper(place, step, self.state), keras.ops.convert_to_tensor
-        shapes = {**_DENSE, (_IDS, _TABLE[1]): "float32"}
+        shapes = [*self.dense, ((_IDS, _TABLE[1]), "float32")]
         for t in self.steps:
             take_step(
                 tensor([t] * len(self.parameters), "int32"),
-                tensor(self.random.integers(0, _TABLE[0], _IDS), "int32"),
-                *(tensor(self.random.standard_normal(s, "float32"), d) for s, d in shapes.items()),
+                tensor((self.random.random(_IDS) ** 3 * _TABLE[0]).astype("int32")),
+                *(tensor(self._gradient(shape), dtype) for shape, dtype in shapes),
             )
             yield self.state
+
+    def _gradient(self, shape: tuple[int, ...]) -> np.ndarray:
+        """Multiples of 1/64, so that a row's repeats have the same sum in any order."""
+        return np.round(64 * self.random.standard_normal(shape, "float32")) / 64

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from keras_opt._backend import compiler, loader
+from keras_opt._kernels.printing import encoded, statements
 from keras_opt._kernels.trace import Program, Trace
 from keras_opt._kernels.update import Update
 
@@ -108,28 +109,12 @@ def status() -> str:
 
 
 def source(loop: Loop) -> str:
-    """Holds only integers and the names of operations: no text and no number of a rule."""
     program = loop.program
-    lines = [
-        f"x[{place}] = compute<Op::k{op.name.title().replace('_', '')}>("
-        + ", ".join(f"x[{operand}]" for operand in operands)
-        + ");"
-        for place, (op, operands) in enumerate(program.instructions, start=program.input_count)
-    ]
-    lines += [f"results[{k}] = x[{place}];" for k, place in enumerate(program.outputs)]
     return _SOURCE.format(
         type="double" if loop.is_float64 else "float",
         slots=len(program.outputs) - 1,
         inputs=program.input_count,
         values=program.input_count + len(program.instructions),
         small_slots=loop.small_slots,
-        body="\n".join(f"    {line}" for line in lines),
+        body="\n".join(f"    {line}" for line in statements(program)),
     )
-
-
-def encoded(program: Program) -> list[float]:
-    """A program as the core reads it. Each instruction is padded to three operands."""
-    numbers: list[float] = [program.input_count, len(program.instructions)]
-    for op, operands in program.instructions:
-        numbers += (int(op), *operands, *operands[:1] * (3 - len(operands)))
-    return [*numbers, len(program.outputs), *program.outputs]

@@ -9,8 +9,9 @@ import numpy as np
 
 from keras_opt._backend import native, ops, sparse, tensors
 from keras_opt._backend.common import Rows
-from keras_opt._kernels import loops
+from keras_opt._kernels import cuda, loops
 from keras_opt._kernels.parameter import Parameter
+from keras_opt._kernels.printing import encoded
 from keras_opt._kernels.scalars import as_tensor, dtype_of, select
 from keras_opt._kernels.trace import Trace
 from keras_opt._kernels.update import NO_RULE, Formula, Gradient, NativeCall, StepInputs, Update
@@ -18,6 +19,7 @@ from keras_opt._types import Tensor
 
 _DENSE_ROWS = -1  # in a measurement, in place of the rows of a sparse gradient's table
 _PROGRAM_IS_LAST_INPUT = [-1.0]
+_MORE_ON_CUDA = 5  # times the variables in one call, since there each call costs launches
 _SLOT_KINDS = {"signed": 1, "positive": 2, None: 3}  # the core's `SlotKind`
 
 
@@ -35,11 +37,16 @@ class NativePasses:
     makes_calls_alike: bool = False
 
     def prepare(self, updates: Sequence[Update]) -> None:
-        if not self.on_cuda:
-            loops.load(loops.needed_by(updates))
+        self.load_code(updates)
         # With many small variables, encoding them would be much of each eager step.
         for update in updates:
             update.native_calls = self._calls(update, None)
+
+    def load_code(self, updates: Sequence[Update]) -> None:
+        if self.on_cuda:
+            cuda.load(cuda.needed_by(updates))
+        else:
+            loops.load(loops.needed_by(updates))
 
     def measure(
         self, parameters: Sequence[Parameter], gradients: Sequence[Gradient], dtype: str
@@ -79,6 +86,8 @@ class NativePasses:
             gradients = [sparse.padded(gradient) for gradient in gradients]
         elif is_kept and not all_dense and update.formula is not NO_RULE:
             gradients, all_dense = _filled(update.parameters, gradients), True
+        if self.on_cuda:
+            cuda.load_for_other_types(update, gradients)
         calls = update.native_calls if all_dense else None
         for call in calls or self._calls(update, gradients):
             own = [gradients[i] for i in call.gradient_indices]
@@ -90,7 +99,7 @@ class NativePasses:
 
     def _calls(self, update: Update, gradients: Sequence[Gradient] | None) -> list[NativeCall]:
         """With no `gradients`, the calls for a step in which all are dense."""
-        kernel, shared = self._encoded_formula(update.formula)
+        kernel, shared = _encoded_formula(update.formula)
         shared += (update.clip_value or math.inf, int(update.masters))
         shared.append(float(update.rounds_stochastically))
         shared += (len(update.wrappers), *(wrapper.action.NUMBER for wrapper in update.wrappers))
@@ -100,6 +109,7 @@ class NativePasses:
 
         calls: list[NativeCall] = []
         most = native.VARIABLES_PER_CALL or max(len(update.parameters), 1)
+        most *= _MORE_ON_CUDA if self.on_cuda else 1
         for start in range(0, len(update.parameters), most):
             program, state, indices = list(shared), [], []
             for parameter in update.parameters[start : start + most]:
@@ -111,24 +121,19 @@ class NativePasses:
             calls.append(NativeCall(kernel, [float(x) for x in program], state, indices))
         return calls
 
-    def _encoded_formula(self, formula: Formula) -> tuple[str, list[float]]:
-        """The kernel's name, and the start of the program."""
-        if isinstance(formula, Trace) and not self.on_cuda:
-            return "trace", [
-                len(formula.slots),
-                *(_SLOT_KINDS[slot.small] for slot in formula.slots),
-                len(formula.constants),
-                *formula.constants,
-                *loops.encoded(formula.numbers),
-                *loops.encoded(formula.elements),
-            ]
-        kernel = formula.cuda_kernel if isinstance(formula, Trace) else formula.kernel
-        assert kernel is not None  # or this path would not have been chosen
-        return kernel.name, [len(kernel.arguments), *kernel.arguments]
 
-
-def has_cuda_kernel(formula: Formula) -> bool:
-    return not isinstance(formula, Trace) or formula.cuda_kernel is not None
+def _encoded_formula(formula: Formula) -> tuple[str, list[float]]:
+    """The kernel's name, and the start of the program."""
+    if not isinstance(formula, Trace):
+        return formula.kernel.name, [len(formula.kernel.arguments), *formula.kernel.arguments]
+    return "trace", [
+        len(formula.slots),
+        *(_SLOT_KINDS[slot.small] for slot in formula.slots),
+        len(formula.constants),
+        *formula.constants,
+        *encoded(formula.numbers),
+        *encoded(formula.elements),
+    ]
 
 
 def _filled(parameters: Sequence[Parameter], gradients: Sequence[Gradient]) -> list[Gradient]:

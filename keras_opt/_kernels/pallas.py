@@ -64,7 +64,10 @@ class PallasPasses:
         # Operands even where they are known, so that no step compiles a kernel of its own.
         scalars = [inputs.rate, *(x for action in inputs.actions for x in action.controls)]
         factors = ops.reshape(operand(inputs.factors), (-1,))
-        shared = [inputs.steps, factors, ops.stack([operand(x) for x in scalars])]
+        # The backward pass must be done with a weight before it is overwritten, or XLA copies it.
+        gradients = [g.values if isinstance(g, Rows) else g for g in inputs.gradients]
+        steps = self.pallas.after([g for g in gradients if g is not None], inputs.steps)
+        shared = [steps, factors, ops.stack([operand(x) for x in scalars])]
         kernel = _RowKernel if update.formula.is_row_wise else _DenseKernel
         for parameter in update.parameters:
             if parameter.size:

@@ -54,14 +54,13 @@ def update(update: Update, inputs: StepInputs) -> None:
             written += [parameter.variable for parameter in parameters]
         tensors.when(is_busy(inputs.actions), written, lambda: _update(update, inputs))
     elif (
-        tensors.BRANCHES_ON_DEVICE
-        and inputs.is_update is not None
+        inputs.is_update is not None
         and not update.formula.is_row_wise
+        and any(tensors.may_branch_around_update(each.variable) for each in parameters[:1])
     ):
-        # With a `where` on each result instead, XLA copies the moments before it updates them.
         written = [variable for parameter in parameters for variable in update.state_of(parameter)]
         certain = dataclasses.replace(inputs, is_update=True)
-        tensors.when(inputs.is_update, written, lambda: _update(update, certain))
+        tensors.update_when(inputs.is_update, written, lambda: _update(update, certain))
     else:
         _update(update, inputs)
 

@@ -2,15 +2,21 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import ClassVar, TypeAlias
+from typing import ClassVar, NamedTuple, TypeAlias
 
 from keras_opt._kernels.slots import Slot
 from keras_opt._kernels.step_values import StepValues
-from keras_opt._kernels.trace import HandwrittenKernel
 from keras_opt._types import Flag, Tensor
 
 # The slots of some rows, in the order of their declaration. Each is a (rows, width) matrix.
 RowState: TypeAlias = tuple[Tensor, ...]
+
+
+class HandwrittenKernel(NamedTuple):
+    """A rule that is written out in row_rules.h, by its name there and its arguments in order."""
+
+    name: str
+    arguments: tuple[float, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,16 +9,15 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from keras_opt import _checks
-from keras_opt._backend import compiler, loader, native, tensors
+from keras_opt._backend import cache, compiler, loader, native, tensors
 from keras_opt._backend.common import Obstacle, Path, Place
-from keras_opt._kernels import check, pallas, reference, sharded
+from keras_opt._kernels import check, cuda, pallas, reference, sharded
 from keras_opt._kernels.differentiable import DifferentiablePasses
-from keras_opt._kernels.native import NativePasses, has_cuda_kernel
+from keras_opt._kernels.native import NativePasses
 from keras_opt._kernels.update import NO_RULE, Formula, Passes, Update
 from keras_opt._types import Variable
 
 _SILENCE = "KERAS_OPT_KERNELS=reference selects keras.ops without this message."
-NO_CUDA_KERNEL = "of the dense rules, only FusedAdam has a CUDA kernel"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +31,8 @@ class Selector:
     def __init__(self) -> None:
         setting = os.environ.get("KERAS_OPT_KERNELS") or "auto"
         self.mode = _checks.choice("KERAS_OPT_KERNELS", setting, ("auto", "fused", "reference"))
-        self.problem: str | None = None  # why nothing is loaded
+        self.problem: str | None = None  # why the core is not loaded
+        self.has_paths = self.mode != "reference"
         self.obstacles_met: list[str] = []
         self.is_switched_off = False
         self._told: set[str] = set()
@@ -47,7 +47,9 @@ class Selector:
             loader.load(native.library(), native.open_library)
         except (compiler.BuildError, OSError) as error:
             self.problem = str(error)
-            self.tell(Choice(None, [self.problem], is_alarming=True))
+            self.has_paths = native.may_need_no_core()
+            if not self.has_paths:
+                self.tell(Choice(None, [self.problem], is_alarming=True))
 
     def choose(
         self,
@@ -56,7 +58,7 @@ class Selector:
         checks_formulas: bool = True,
     ) -> Choice:
         """The first path that can run `updates` on `variables`, here and in the present trace."""
-        if self.problem:
+        if self.problem and not self.has_paths:
             return Choice(None, [self.problem])
         if forced := getattr(self._this_thread, "choice", None):
             return forced
@@ -66,9 +68,9 @@ class Selector:
         formulas = [update.formula for update in updates if checks_formulas]
         passed_over: list[Choice] = []
         for path in native.paths(place):
-            if limit := _limit_of(path, updates):
+            if limit := _limit_of_pallas(updates) if path.pallas else self.problem:
                 passed_over.append(Choice(None, [limit]))
-            elif failure := self._failure(path, place, formulas):
+            elif failure := self._failure(path, place, formulas, updates):
                 passed_over.append(failure)
             else:
                 reasons = [choice.reasons[0] for choice in passed_over]
@@ -86,7 +88,9 @@ class Selector:
             fused = sharded.ShardedPasses(NativePasses(path.on_cuda), self._note_obstacle)
         return DifferentiablePasses(fused) if tensors.DIFFERENTIATES_STEPS else fused
 
-    def _failure(self, path: Path, place: Place, formulas: Sequence[Formula]) -> Choice | None:
+    def _failure(
+        self, path: Path, place: Place, formulas: Sequence[Formula], updates: Sequence[Update]
+    ) -> Choice | None:
         """Opens and checks `path` as far as this process has not. One failure rules it out."""
         key = place, path.name
         if key not in self._failed and (path.open or path.needs_check):
@@ -98,6 +102,8 @@ class Selector:
             try:
                 if untried:
                     _outside_any_trace(lambda: self._try(path, place, list(untried.values())))
+                if path.on_cuda:  # the check has compiled the formulas, but not in all formats
+                    cuda.load(cuda.needed_by(updates))
             except Exception as error:  # each framework has its own kinds
                 self._failed[key] = _explained(path, error)
         return self._failed.get(key)
@@ -107,8 +113,19 @@ class Selector:
             path.open()
         for formula in formulas:
             if path.needs_check:
-                check.check(self.passes(path), place, formula)
+                self._check(path, place, formula)
             self._passed.add((place, path.name, formula.structure))
+
+    def _check(self, path: Path, place: Place, formula: Formula) -> None:
+        """A pass is kept in the cache, as it takes seconds."""
+        mark = None
+        if path.identity:
+            rests_on = path.name, str(place), path.identity(), check.code_digest()
+            mark = f"passed-{cache.digest(*rests_on, formula.structure)}"
+        if not mark or cache.read(mark) is None:
+            check.check(self.passes(path), place, formula)
+            if mark:
+                cache.write(mark, b"")
 
     @contextlib.contextmanager
     def using(self, path: Path | None) -> Iterator[None]:
@@ -156,12 +173,8 @@ class Selector:
         )
 
 
-def _limit_of(path: Path, updates: Sequence[Update]) -> str | None:
-    """Why `path` is not made for `updates`, if it is not."""
-    if path.on_cuda and not all(has_cuda_kernel(update.formula) for update in updates):
-        return NO_CUDA_KERNEL
-    if not path.pallas:
-        return None
+def _limit_of_pallas(updates: Sequence[Update]) -> str | None:
+    """Why Pallas is not made for `updates`, if it is not."""
     if any(sharded.is_split(parameter) for update in updates for parameter in update.parameters):
         return "Pallas takes no variable that is split over devices"
     return next(filter(None, map(pallas.beyond_reach, updates)), None)

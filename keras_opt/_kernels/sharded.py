@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from keras_opt._backend import shards
 from keras_opt._backend.common import SPLIT_AND_DITHERED, SPLIT_WITHIN_ROWS, Rows
-from keras_opt._kernels import loops, reference
+from keras_opt._kernels import reference
 from keras_opt._kernels.native import NativePasses
 from keras_opt._kernels.parameter import Parameter
 from keras_opt._kernels.update import Gradient, StepInputs, Update
@@ -20,8 +20,7 @@ class ShardedPasses:
     note_obstacle: Callable[[str], None]  # is told why a variable was left to keras.ops
 
     def prepare(self, updates: Sequence[Update]) -> None:
-        if not self.native.on_cuda:
-            loops.load(loops.needed_by(updates))
+        self.native.load_code(updates)
 
     def measure(
         self, parameters: Sequence[Parameter], gradients: Sequence[Gradient], dtype: str

@@ -54,13 +54,6 @@ class Program(NamedTuple):
     outputs: tuple[int, ...]
 
 
-class HandwrittenKernel(NamedTuple):
-    """A rule that is written out in custom_ops, by its name there and its arguments in order."""
-
-    name: str
-    arguments: tuple[float, ...] = ()
-
-
 @dataclasses.dataclass(frozen=True)
 class Trace:
     """A dense rule's arithmetic, in two programs.
@@ -77,7 +70,6 @@ class Trace:
     constants: tuple[float, ...]
     numbers: Program
     elements: Program
-    cuda_kernel: HandwrittenKernel | None = None  # the CUDA library runs no traces
 
     @property
     def structure(self) -> object:
@@ -90,7 +82,6 @@ def trace(
     slots: Mapping[str, Slot],
     shape: tuple[int, ...] = (),
     has_decay: bool = False,
-    cuda_kernel: HandwrittenKernel | None = None,
 ) -> Trace:
     if len(slots) > MOST_SLOTS:
         raise ValueError(f"A rule can have {MOST_SLOTS} slots. Received: {', '.join(slots)}.")
@@ -115,7 +106,6 @@ def trace(
         tuple(node.constant for node in nodes if node.constant is not None),
         _program([t, rate, decay, *constants], (x for x in nodes if not x.is_elementwise), numbers),
         _program([w, g, *stored, *numbers], elementwise, results),
-        cuda_kernel,
     )
 
 

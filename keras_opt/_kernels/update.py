@@ -13,7 +13,7 @@ from keras_opt._kernels.actions import Action
 from keras_opt._kernels.formats import NARROW
 from keras_opt._kernels.parameter import Parameter
 from keras_opt._kernels.row_formula import RowFormula
-from keras_opt._kernels.trace import HandwrittenKernel, Trace, trace
+from keras_opt._kernels.trace import Trace, trace
 from keras_opt._types import Flag, Scalar, Tensor, Variable
 
 Formula: TypeAlias = Trace | RowFormula
@@ -24,7 +24,7 @@ Gradient: TypeAlias = Tensor | Rows | None
 SHRINK = 2.0**-80
 
 # For a pass in which only the wrappers act.
-NO_RULE = trace(lambda w, g, s, h: w, {}, cuda_kernel=HandwrittenKernel("keep"))
+NO_RULE = trace(lambda w, g, s, h: w, {})
 
 
 class GroupOptions(NamedTuple):
@@ -73,6 +73,7 @@ class Update:
     def __post_init__(self) -> None:
         # The native path keeps here its calls for the usual step, in which all gradients are dense.
         self.native_calls: list[NativeCall] | None = None
+        self.gradient_types: list[object] | None = None  # for which its CUDA kernels are loaded
 
     def only(self, parameters: Sequence[Parameter]) -> "Update":
         return dataclasses.replace(self, parameters=parameters)

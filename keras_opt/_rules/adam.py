@@ -12,7 +12,6 @@ from keras_opt._base.rule import (
     argument,
     ops,
 )
-from keras_opt._kernels.trace import HandwrittenKernel
 
 
 @keras.saving.register_keras_serializable("keras_opt")
@@ -83,9 +82,3 @@ class FusedAdam(Rule):
         c2 = h.bias_correction(self.beta_2) if self.bias_correction else 1.0
         root_c2 = ops.sqrt(c2)  # moved onto the scalars, which spares each element a division
         return w - h.rate / c1 * root_c2 * s.m / (ops.sqrt(v) + self.epsilon * root_c2)
-
-    def _cuda_kernel(self) -> HandwrittenKernel | None:
-        if type(self).update is not FusedAdam.update:
-            return None
-        arguments = self.beta_1, self.beta_2, self.epsilon, self.adam_w_mode, self.bias_correction
-        return HandwrittenKernel("amsgrad" if self.amsgrad else "adam", arguments)

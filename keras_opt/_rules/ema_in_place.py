@@ -10,10 +10,9 @@ import keras
 from keras_opt import _checks
 from keras_opt._base import groups
 from keras_opt._base.arguments import argument
-from keras_opt._kernels.row_formula import RowFormula, RowState, Sweep
+from keras_opt._kernels.row_formula import HandwrittenKernel, RowFormula, RowState, Sweep
 from keras_opt._kernels.scalars import both
 from keras_opt._kernels.step_values import StepValues
-from keras_opt._kernels.trace import HandwrittenKernel
 from keras_opt._rules.rowwise_adagrad import RowwiseAdagrad
 from keras_opt._step import tables as marks
 from keras_opt._types import Flag, Tensor, Variable

@@ -9,11 +9,10 @@ from keras_opt._backend import ops, tensors
 from keras_opt._base.arguments import argument
 from keras_opt._base.averaging import Averages
 from keras_opt._kernels.parameter import Parameter
-from keras_opt._kernels.row_formula import RowFormula, RowState, Sweep
+from keras_opt._kernels.row_formula import HandwrittenKernel, RowFormula, RowState, Sweep
 from keras_opt._kernels.scalars import both, dtype_of, either, is_known, never, real, select
 from keras_opt._kernels.slots import RowSlot, Slot
 from keras_opt._kernels.step_values import StepValues
-from keras_opt._kernels.trace import HandwrittenKernel
 from keras_opt._rules.rowwise_adagrad import RowwiseAdagrad
 from keras_opt._types import Flag, Tensor
 

@@ -5,10 +5,9 @@ import keras
 from keras_opt._backend import ops
 from keras_opt._base.arguments import argument
 from keras_opt._base.row_rule import RowRule
-from keras_opt._kernels.row_formula import RowFormula, RowState
+from keras_opt._kernels.row_formula import HandwrittenKernel, RowFormula, RowState
 from keras_opt._kernels.slots import Slot
 from keras_opt._kernels.step_values import StepValues
-from keras_opt._kernels.trace import HandwrittenKernel
 from keras_opt._types import LearningRate, Tensor
 
 

@@ -8,18 +8,14 @@ from keras_opt._kernels.ops import where
 from keras_opt._kernels.parameter import Parameter
 from keras_opt._kernels.rows import densified, touched_rows
 from keras_opt._kernels.scalars import dtype_of, never, select
-from keras_opt._kernels.trace import HandwrittenKernel, trace
+from keras_opt._kernels.trace import trace
 from keras_opt._kernels.update import Gradient, Passes, StepInputs, Update
 from keras_opt._step.counters import Counters
 from keras_opt._types import Flag, Scalar, Tensor, Variable
 
 # A rule whose "weights" are the sums, and whose `t` counts the gradients since the last update.
 # The first gradient replaces the old sum, which saves a sweep to clear it.
-_ADD = trace(
-    lambda total, g, s, h: where(h.t == 1, g, total + g),
-    {},
-    cuda_kernel=HandwrittenKernel("accumulate"),
-)
+_ADD = trace(lambda total, g, s, h: where(h.t == 1, g, total + g), {})
 _ALMOST_ZERO = 1e-37
 
 

@@ -115,7 +115,7 @@ class Partition:
 
     def passes(self) -> Passes:
         """Those of its path, which is chosen anew if the first variable has moved."""
-        if selector.problem or selector.is_switched_off or not self.variables:
+        if not selector.has_paths or selector.is_switched_off or not self.variables:
             return selector.passes(None)
         whereabouts = native.whereabouts(self.variables[0])
         if self._passes is None or (whereabouts is not None and whereabouts != self._whereabouts):

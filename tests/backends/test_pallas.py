@@ -128,7 +128,7 @@ def test_compiled_steps_over_several_blocks_match_keras_ops(name, monkeypatch):
 def test_lowers_for_cuda_in_place(name, monkeypatch):
     import jax
 
-    # The warning of a bad id is a callback, which lowers only for a platform that is present.
+    # So that every custom call is one of Pallas's.
     monkeypatch.setattr(_backend.sparse, "checked_ids", lambda ids, rows, table: ids)
     with selector.using(pallas_path(interpret=False)):
         optimizer, variables = built(name, count=2)

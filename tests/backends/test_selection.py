@@ -113,14 +113,6 @@ def test_the_check_reaches_a_rules_rare_events(name, arguments, monkeypatch):
     assert_only_the_right_kernel_passes(make, "rare events", monkeypatch)
 
 
-def test_a_rule_with_no_cuda_kernel_says_so_and_trains_on_keras_ops(monkeypatch):
-    offer(monkeypatch, Path("test path", on_cuda=True))
-    (message,) = warnings_of_two_optimizers(ko.FusedLion)
-    assert "only FusedAdam has a CUDA kernel" in message
-    assert "FusedLion: keras.ops" in ko.kernel_report()
-    assert "FusedAdam: fused" in ko.kernel_report()
-
-
 @pytest.mark.parametrize(
     ("fault", "make"),
     [
@@ -152,14 +144,14 @@ def test_a_wrong_path_is_an_error_at_every_try_under_fused(monkeypatch):
 
 
 def unbuildable():
-    raise compiler.BuildError("nvcc was not found. Install it")
+    raise compiler.BuildError("NVRTC was not found. Install it")
 
 
 def test_all_paths_failing_make_one_warning_with_each_reason(monkeypatch):
     offer(monkeypatch, Path("first", lambda: 1 / 0), Path("second", unbuildable))
     (message,) = warnings_of_two_optimizers()
     assert "its first does not run here (division by zero)" in message
-    assert "nvcc was not found. Install it" in message
+    assert "NVRTC was not found. Install it" in message
 
 
 def test_a_missing_path_gives_way_to_the_next_even_under_fused(monkeypatch):
@@ -167,7 +159,7 @@ def test_a_missing_path_gives_way_to_the_next_even_under_fused(monkeypatch):
     selector.mode = "fused"
     assert warnings_of_two_optimizers() == []
     assert "FusedAdam: fused (second" in ko.kernel_report()
-    assert "Passed over: nvcc was not found" in ko.kernel_report()
+    assert "Passed over: NVRTC was not found" in ko.kernel_report()
 
 
 @pytest.mark.parametrize(("obstacle", "count"), [(no_kernel_for("tpu"), 1), (SPREAD, 0)])

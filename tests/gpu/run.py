@@ -15,14 +15,10 @@ from tests.gpu.devices import SHARING, backends_in_use
 
 SITE = Path("build/gpu-site").resolve()
 PYTEST = (sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "--tb=short", "--maxfail=10")
-BUILD_CUDA = (
-    "import ctypes; from keras_opt._backend import compiler, loader; "
-    "loader.load(compiler.cuda_library(), ctypes.CDLL)"
-)
 SANITIZED = "numbers and not float64 and (int8 or full_stack or ema_in_place or ensemble_iteration)"
 
 # Seconds from the start. The tests stop early enough to leave the benchmarks their turn.
-TESTS_END, ALL_END = 330, 460
+TESTS_END, ALL_END = 420, 570
 
 
 class Checks:
@@ -69,7 +65,6 @@ class Checks:
                 "wheels", [*install, f"--target={SITE}", *map(str, Path(wheels).glob("*.whl"))]
             )
         # In turn, so that no library is built twice.
-        self.run("CUDA library", [sys.executable, "-c", BUILD_CUDA], KERAS_BACKEND=backends[0])
         for backend in backends:
             report = [sys.executable, "-m", "keras_opt", "--build"]
             self.run(f"{backend} kernels", report, KERAS_BACKEND=backend, **SHARING)
@@ -83,7 +78,7 @@ class Checks:
             self.outcomes[name] = "skipped: it needs a GPU and compute-sanitizer on the PATH"
             return
         # Only our kernels are watched. Without its cache, each of torch's tensors has own bounds.
-        options = [f"--tool={tool}", "--error-exitcode=1", "--kernel-name", "kns=2ko4cuda"]
+        options = [f"--tool={tool}", "--error-exitcode=1", "--kernel-name", "kns=ko_"]
         command = ["compute-sanitizer", *options, *PYTEST, "tests/gpu/parity.py", "-k", SANITIZED]
         settings = {"KERAS_BACKEND": backend, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1", **SHARING}
         if "Device not supported" in self.run(name, command, **settings):
@@ -94,8 +89,9 @@ class Checks:
         jobs = [(self.test, backend, file) for backend in backends for file in files]
         if "torch" in backends and not self.is_dry_run:
             jobs.append((self.test, "torch", "tests/gpu/streams.py"))
-        # racecheck sees only shared memory, and the kernels use none.
-        jobs += [(self.sanitize, backends[0], tool) for tool in ("memcheck", "synccheck")]
+        jobs += [
+            (self.sanitize, backends[0], tool) for tool in ("memcheck", "synccheck", "racecheck")
+        ]
         with ThreadPoolExecutor(max((os.cpu_count() or 1) // 2, 1)) as pool:
             list(pool.map(lambda job: job[0](*job[1:]), jobs))
 

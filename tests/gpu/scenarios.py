@@ -1,6 +1,6 @@
 """Short runs that between them reach every branch of the CUDA kernels.
 
-They are replayed on the host shim (custom_ops/tests/cuda) and run on a real GPU (parity.py).
+They run on the simulated GPU (simulated_kernels.py) and on a real one (parity.py).
 """
 
 import contextlib
@@ -131,6 +131,10 @@ SCENARIOS = {
     "adam_bfloat16_moments": Scenario(lambda: adam(state_dtype="bfloat16")),
     "adam_int8_moments": Scenario(lambda: adam(state_dtype="int8")),
     "amsgrad_int8_moments": Scenario(lambda: adam(state_dtype="int8", amsgrad=True)),
+    "adan_int8_beside_an_exact_slot": Scenario(
+        lambda: ko.Adan(0.05, state_dtype="int8"), dtypes=MIXED[:2]
+    ),
+    "sgd_with_no_slot": Scenario(lambda: ko.FusedSGD(0.05), dtypes=MIXED[:2]),
     "adam_float32_gradients": Scenario(adam, gradient_dtype="float32"),
     "adam_accumulation": Scenario(lambda: adam(gradient_accumulation_steps=2, global_clipnorm=1.0)),
     "adam_many_tensors": Scenario(

@@ -17,7 +17,7 @@ BACKENDS = ("jax", "torch", "tensorflow")
 SOURCES = ("wheel", "sdist", "git")
 TRAIN = Path(__file__).with_name("train.py")
 # An empty PATH hides every compiler.
-NO_COMPILER = {"PATH": os.devnull, "CXX": "", "NVCC": "", "CUDA_HOME": ""}
+NO_COMPILER = {"PATH": os.devnull, "CXX": ""}
 # The functions of custom_ops/core/cpu.h that run only on a processor that has their instructions.
 DISPATCHED = re.compile("run_avx2|run_avx512|F16c")
 
@@ -49,11 +49,7 @@ class User:
 
     def python(self, *arguments, error=None, **settings):
         ours = ("KERAS_", "PYTHON", "XDG_CACHE_HOME")
-        inherited = {
-            name: value
-            for name, value in os.environ.items()
-            if name == "KERAS_OPT_BUILD_CUDA" or not name.startswith(ours)
-        }
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
         environment = {**inherited, "HOME": self.home, "KERAS_BACKEND": self.backend, **settings}
         return run(
             self.venv / "bin/python", *arguments, error=error, env=environment, cwd=self.home
@@ -63,8 +59,8 @@ class User:
         wanted = [f"keras_opt[{self.backend}] @ {url}"]
         if (self.backend, sys.platform, platform.machine()) == ("tensorflow", "linux", "x86_64"):
             wanted = [f"keras_opt @ {url}", "tensorflow-cpu"]  # the extra's is far larger
-        # pip keeps its own home, for its settings. The release has already built CUDA.
-        settings = {"HOME": Path.home(), "KERAS_OPT_BUILD_CUDA": "0"}
+        # pip keeps its own home, for its settings.
+        settings = {"HOME": Path.home()}
         self.python("-m", "pip", "uninstall", "--yes", "keras_opt", **settings)
         # With the cache, pip compiles each source once for all three backends.
         options = ("--constraint", ROOT / "requirements-dev.txt", "--cache-dir", pip_cache)
@@ -91,20 +87,16 @@ def from_the_sdist(user):
 
 def from_git(user):
     """A container image: `--build`, and from then on no compiler and no writing."""
-    # The CUDA library is slow to build, and the same for all backends.
-    cuda = {} if user.backend == BACKENDS[0] else {"KERAS_OPT_BUILD_CUDA": "0"}
-    built = ready(user.python("-m", "keras_opt", "--build", **cuda))
+    built = ready(user.python("-m", "keras_opt", "--build"))
     written = user.cache.stat().st_mtime_ns  # as root writes despite the mode
     user.cache.chmod(0o555)
-    found = ready(user.python("-m", "keras_opt", "--build", **cuda, **NO_COMPILER))
+    found = ready(user.python("-m", "keras_opt", "--build", **NO_COMPILER))
     require(set(found) == set(built), f"--build left {built}, but a later process finds {found}")
     # torch.compile needs a compiler for its own code.
     user.python(TRAIN, *["--jit-compile"] * (user.backend != "torch"), **NO_COMPILER)
     require(user.cache.stat().st_mtime_ns == written, "a run after --build wrote to the cache")
     user.cache.chmod(0o755)
     names = sorted({path.name.split("-")[0] for path in built})
-    if cuda == {} and shutil.which("nvcc") and os.environ.get("KERAS_OPT_BUILD_CUDA") != "0":
-        require("cuda" in names, "--build left out the CUDA library, although nvcc is there")
     return f"--build left {', '.join(names)}"
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import pytest
 
 from keras_opt import __main__ as command_line
 from keras_opt._backend import compiler, loader
+from keras_opt._backend.cuda import nvrtc
 from keras_opt._kernels import loops
 from keras_opt._kernels.selection import selector
 from tests.install.check import NO_COMPILER, ROOT, TRAIN, ready
@@ -36,14 +38,15 @@ def test_what_build_lists_is_all_that_a_compiled_fit_needs(tmp_path):
 
 @pytest.fixture
 def build(monkeypatch, tmp_path, capsys):
-    """Runs `--build` in this process, with no nvcc and no CUDA library, and gives its output."""
+    """Runs `--build` in this process, with no compiler, NVRTC or GPU, and gives its output."""
     monkeypatch.setattr(loader, "opened", list(loader.opened))
-    monkeypatch.setattr(loader, "load_cuda_core", loader.load_cuda_core.__wrapped__)
+    monkeypatch.setattr(nvrtc, "_places", list)
+    monkeypatch.setattr(nvrtc, "installed", nvrtc.installed.__wrapped__)
     monkeypatch.setattr(loops, "_tried", set())
     monkeypatch.setattr(loops, "problem", None)
-    monkeypatch.setattr(sys, "argv", ["keras_opt", "--build"])
 
-    def run(**settings):
+    def run(*arguments, **settings):
+        monkeypatch.setattr(sys, "argv", ["keras_opt", "--build", *arguments])
         usual = {**NO_COMPILER, "KERAS_OPT_CACHE": tmp_path, "KERAS_OPT_BUILD_CUDA": ""}
         for name, value in {**usual, **settings}.items():
             monkeypatch.setenv(name, str(value))
@@ -53,53 +56,56 @@ def build(monkeypatch, tmp_path, capsys):
     return run
 
 
-@pytest.fixture
-def with_nvcc(tmp_path):
-    """Settings with an nvcc that makes an empty library, at once."""
-    script = tmp_path / "bin" / "nvcc"
-    script.parent.mkdir()
-    script.write_text('#!/bin/sh\nfor last; do :; done\nc++ -shared -x c++ /dev/null -o "$last"\n')
-    script.chmod(0o755)
-    return {"CUDA_HOME": tmp_path, "PATH": os.environ["PATH"]}
-
-
 def names(output):
     return [path.name.split("-")[0] for path in ready(output) if "loop-" not in path.name]
 
 
 @once
-def test_build_leaves_cuda_out_where_there_is_no_nvcc_and_says_so(build):
-    output = build()
+@pytest.mark.parametrize("released", [{}, {"NVCC": "no-such-nvcc", "CUDA_HOME": os.devnull}])
+def test_with_no_gpu_build_leaves_its_kernels_out_and_says_what_is_missing(build, released):
+    output = build(**released)
     assert names(output) == ["core", "torch"]
-    assert "Left out: the CUDA library" in output
-    assert "FusedAdam: fused" in output
-
-
-@once
-def test_build_takes_cuda_in_where_there_is_nvcc_unless_told_not_to(build, with_nvcc, tmp_path):
-    assert "cuda" not in names(build(**with_nvcc, KERAS_OPT_BUILD_CUDA=0))
-    assert ready(build(**with_nvcc))[-1] == tmp_path / compiler.cuda_library().file_name
+    for line in (
+        "Left out: the GPU kernels",
+        "FusedAdam: fused",
+        "NVRTC: .*pip install",
+        "Driver: ",
+    ):
+        assert re.search(f"^{line}", output, re.MULTILINE)
 
 
 @once
 @pytest.mark.parametrize(
-    ("settings", "complaint"),
+    ("arguments", "setting", "complaint"),
     [
-        ({"KERAS_OPT_BUILD_CUDA": 1}, "nvcc was not found"),
-        ({"KERAS_OPT_BUILD_CUDA": "yes"}, "must be 0, 1 or unset"),
-        ({"NVCC": "no-such-nvcc"}, "no-such-nvcc.*KERAS_OPT_BUILD_CUDA=0"),
-        ({"NVCC": shutil.which("false")}, "false failed"),
+        (["--gpu", "sm_75"], "0", "NVRTC was not found.*pip install"),
+        ([], "1", "NVRTC was not found.*pip install"),
+        (["--gpu", "sm_61"], "", "sm_61 is too old"),
+        ([], "yes", "must be 0, 1 or unset"),
     ],
 )
-def test_build_fails_without_a_cuda_library_that_was_asked_for(settings, complaint, build):
+def test_build_fails_without_gpu_kernels_that_were_asked_for(arguments, setting, complaint, build):
     with pytest.raises(SystemExit, match=complaint):
-        build(**settings)
+        build(*arguments, KERAS_OPT_BUILD_CUDA=setting)
 
 
 @once
-def test_build_fails_if_it_cannot_keep_what_it_built(build, with_nvcc):
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [(["--build", "--gpu", "T4"], "such as sm_75"), (["--gpu", "sm_75"], "Add --build")],
+)
+def test_a_wrong_use_of_the_gpu_flag_is_explained(arguments, complaint, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["keras_opt", *arguments])
+    with pytest.raises(SystemExit):
+        command_line.main()
+    assert complaint in capsys.readouterr().err
+
+
+@once
+def test_build_fails_if_it_cannot_keep_what_it_built(build, tmp_path):
+    loader.opened.append(tmp_path / "built for one process.so")
     with pytest.raises(SystemExit, match="is not writable"):
-        build(**with_nvcc, KERAS_OPT_CACHE=f"{os.devnull}/cache")
+        build()
 
 
 @once

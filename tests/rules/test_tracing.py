@@ -339,13 +339,3 @@ def test_adan_keeps_the_last_gradient_exact_beside_small_state():
     optimizer, g = ko.Adan(state_dtype="bfloat16"), np.linspace(0.1, 3, 4096, dtype="float32")
     optimizer.apply([tensor(g)], [variable(g)])
     assert_same([v for v in optimizer.variables if v.name == "last_0"], [g])
-
-
-@once
-def test_a_subclass_with_another_formula_does_not_take_adams_cuda_kernel():
-    class Halved(ko.FusedAdam):
-        def update(self, w, g, s, h):
-            return super().update(w, g / 2, s, h)
-
-    assert Halved()._formula((4,), has_decay=False).cuda_kernel is None
-    assert ko.FusedAdam()._formula((4,), has_decay=False).cuda_kernel.name == "adam"

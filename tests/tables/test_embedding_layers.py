@@ -1,5 +1,9 @@
 """What the two lookup layers compute, and which rows their gradients touch."""
 
+import os
+import subprocess
+import sys
+
 import keras
 import numpy as np
 import pytest
@@ -288,3 +292,26 @@ def test_a_tables_gradient_shares_no_memory_with_another():
     for _ in range(3):
         ((layer(BAGS[:1]) + offsets[None]) * torch.ones(1, 3, WIDTH)).sum().backward()
     assert_same([layer.embeddings.value.grad.to_dense()[BAGS[0]]], [np.full((3, WIDTH), 3)])
+
+
+@pytest.mark.only("jax", path="fused")
+def test_a_step_from_the_compilation_cache_still_warns_of_a_bad_id(tmp_path):
+    script = """if True:
+        import keras, numpy as np, keras_opt as ko
+        table = ko.layers.SparseEmbedding(5, 1)
+        model = keras.Sequential([keras.Input((1,), dtype="int32"), table])
+        model.compile(ko.RowwiseAdagrad(), "mse")
+        model.train_on_batch(np.array([[7]]), np.ones((1, 1, 1)))
+    """
+    settings = {
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        "JAX_LOG_COMPILES": "1",
+    }
+    for is_cached in (False, True):
+        command = [sys.executable, "-c", script]
+        log = subprocess.run(
+            command, env=os.environ | settings, capture_output=True, text=True
+        ).stderr
+        assert ("cache hit for 'jit_train_step'" in log) == is_cached
+        assert "Id 7 is out of range" in log

@@ -1,40 +1,32 @@
-# Runs the CUDA kernels' source on the CPU, through shim/. It needs g++ and no CUDA.
-PYTHON ?= python3
-ROOT := ../../..
-BUILD := $(ROOT)/build/cuda-shim
+# Builds the stand-in for NVIDIA's driver, and the core's CUDA side with the sanitizers. It needs
+# g++ and no CUDA. tests/gpu/simulation.py opens the two, and has kernels compiled by the last rule.
+BUILD ?= ../../../build/gpu/simulation
 
 # As on a GPU, a misaligned access is fatal, and a vector may alias its elements.
-SANITIZE := -fsanitize=address,alignment,shift,signed-integer-overflow -fno-sanitize-recover=all
-FLAGS := -std=c++17 -O1 -g1 -Wall -Wextra -Werror -Wno-unknown-pragmas -ffp-contract=off \
-	-fno-strict-aliasing -fcf-protection=none -Ishim
-HEADERS := $(wildcard ../../core/*.h ../../cuda/*.cuh *.h shim/*.h shim/cub/*/*.cuh) Makefile
-KERNELS := $(patsubst ../../cuda/%.cu,$(BUILD)/%.o,$(wildcard ../../cuda/*.cu))
-SHARED := $(KERNELS) $(BUILD)/program.o $(BUILD)/device.o $(BUILD)/fibers.o
+SANITIZE := -fsanitize=address,alignment,shift,signed-integer-overflow,float-cast-overflow \
+	-fno-sanitize-recover=all
+FLAGS := -std=c++17 -Og -g1 -fPIC -Wall -Wextra -Werror -Wno-unknown-pragmas -ffp-contract=off \
+	-fno-strict-aliasing -fcf-protection=none
+HEADERS := $(wildcard ../../core/*.h ../../cuda/*.h *.h) Makefile
+CORE := $(addprefix ../../core/,api.cc program.cc cpu_loops.cc id_check.cc) \
+	$(wildcard ../../cuda/*.cc) no_cpu.cc
 
-vpath %.cc shim ../../core
-vpath %.cu ../../cuda
+.PHONY: all
+all: $(BUILD)/libcuda.so.1 $(BUILD)/core.so
 
-.PHONY: check $(BUILD)/calls.bin
-.SECONDARY:
+$(BUILD)/core.so: $(CORE) $(HEADERS) | $(BUILD)
+	$(CXX) $(FLAGS) $(SANITIZE) -fvisibility=hidden -shared -Wl,-Bsymbolic $(CORE) -o $@
 
-check: $(BUILD)/replay $(BUILD)/limits $(BUILD)/calls.bin
-	$(BUILD)/replay $(BUILD)/calls.bin
-	$(BUILD)/limits
+$(BUILD)/libcuda.so.1: driver.cc device.cc $(BUILD)/fibers.o $(HEADERS)
+	$(CXX) $(FLAGS) $(SANITIZE) -shared -Wl,-soname,libcuda.so.1 $(filter %.cc %.o,$^) -o $@
 
-$(BUILD)/calls.bin: | $(BUILD)
-	KERAS_BACKEND=torch KERAS_OPT_KERNELS=reference CUDA_VISIBLE_DEVICES= PYTHONPATH=$(ROOT) \
-		$(PYTHON) record.py $@
-
-$(BUILD)/replay $(BUILD)/limits: %: %.o $(SHARED)
-	$(CXX) $(SANITIZE) $^ -o $@
-
-$(BUILD)/fibers.o: SANITIZE :=
-
-$(BUILD)/%.o: %.cc $(HEADERS) | $(BUILD)
-	$(CXX) $(FLAGS) $(SANITIZE) -c $< -o $@
-
-$(BUILD)/%.o: %.cu $(HEADERS) | $(BUILD)
-	$(CXX) $(FLAGS) $(SANITIZE) -x c++ -c $< -o $@
+$(BUILD)/fibers.o: fibers.cc $(HEADERS) | $(BUILD)
+	$(CXX) $(FLAGS) -O2 -fno-semantic-interposition -c $< -o $@
 
 $(BUILD):
 	mkdir -p $@
+
+# With no unique symbols, or the loader would merge the `Formula` of one kernel with another's.
+$(BUILD)/kernel-%.so: $(BUILD)/kernel-%.cc $(wildcard ../../cuda/*.cuh) $(HEADERS)
+	$(CXX) $(FLAGS) $(SANITIZE) -shared -fno-gnu-unique -Wl,-Bsymbolic -include shim.h \
+		-I../../cuda $< -o $@.$$$$ && mv $@.$$$$ $@

@@ -5,6 +5,7 @@ import ctypes
 import functools
 import pathlib
 from collections.abc import Callable, Sequence
+from importlib import metadata
 from typing import Any
 
 import jax
@@ -14,9 +15,10 @@ from jax import Array as Tensor
 from keras import Variable
 
 from keras_opt import _keras
-from keras_opt._backend import compiler, loader
+from keras_opt._backend import compiler
 from keras_opt._backend.common import SPREAD, Path, no_kernel_for
-from keras_opt._backend.jax.pallas import Pallas
+from keras_opt._backend.cuda import devices
+from keras_opt._backend.jax.pallas import Pallas, check_device
 from keras_opt._backend.jax.shards import split_axes
 from keras_opt._backend.jax.tensors import read
 
@@ -35,7 +37,16 @@ def open_library(path: pathlib.Path) -> None:
     global _handlers
     _handlers = ctypes.CDLL(str(path))
     for name in _TARGETS:
-        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(_handlers[name]), platform="cpu")
+        register(name, "cpu")
+
+
+def is_open() -> bool:
+    return _handlers is not None
+
+
+def register(target: str, platform: str) -> None:
+    handler = _handlers[target if platform == "cpu" else f"{target}_cuda"]
+    jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(handler), platform=platform)
 
 
 def build_ahead() -> None:
@@ -44,10 +55,13 @@ def build_ahead() -> None:
 
 @functools.cache
 def _open_cuda() -> None:
-    loader.load_cuda_core()
     for name in _TARGETS:
-        handler = jax.ffi.pycapsule(_handlers[f"{name}_cuda"])
-        jax.ffi.register_ffi_target(name, handler, platform="CUDA")
+        register(name, "CUDA")
+
+
+def may_need_no_core() -> bool:
+    """Whether Pallas may be enough. Asking for the devices would start JAX too early."""
+    return any("cuda" in each.name for each in metadata.entry_points(group="jax_plugins"))
 
 
 def device() -> str:
@@ -71,8 +85,8 @@ def survey(variables: Sequence[Variable]) -> Any:
     homes = {frozenset(sharding.addressable_devices) for sharding in shardings}
     if len(homes) > 1 and any(len(home) == 1 for home in homes):
         return SPREAD
-    devices = homes.pop() if homes else jax.local_devices(backend=device())
-    first = min(devices, key=lambda device: device.id)
+    home = homes.pop() if homes else jax.local_devices(backend=device())
+    first = min(home, key=lambda device: device.id)
     if first.platform == "cpu" or "cuda" in first.client.platform_version.lower():
         return first
     return no_kernel_for(first.device_kind)
@@ -86,9 +100,16 @@ def paths(place: Any) -> list[Path]:
     """In the order of choice."""
     if place.platform == "cpu":
         return [Path("JAX FFI call")]
+    identity = jax.__version__, place.client.platform_version, place.device_kind
     return [
-        Path("Pallas kernel", needs_check=True, pallas=Pallas()),
-        Path("JAX FFI call to CUDA", _open_cuda, needs_check=True, on_cuda=True),
+        Path(
+            "Pallas kernel",
+            functools.partial(check_device, place),
+            needs_check=True,
+            pallas=Pallas(),
+            identity=lambda: identity,
+        ),
+        devices.path("JAX FFI call to CUDA", jax.__version__, _open_cuda),
     ]
 
 

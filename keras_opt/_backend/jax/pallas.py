@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array as Tensor
 
+from keras_opt._backend.compiler import BuildError
+
 Ref = Any  # an array in the device's memory, inside a kernel
 Body = Callable[[Sequence[Ref], Sequence[Ref]], None]
 
@@ -22,6 +24,11 @@ def _modules() -> tuple[Any, Any]:
     from jax.experimental.pallas import triton
 
     return pallas, triton
+
+
+def check_device(device: Any) -> None:
+    if float(device.compute_capability) < 8:
+        raise BuildError(f"Pallas needs an A100 or newer, not a {device.device_kind}")
 
 
 @dataclasses.dataclass(unsafe_hash=True)
@@ -67,6 +74,10 @@ class Pallas:
             return _call(kernel, inputs, state)
         finally:
             kernel.body = None  # or the cache would keep the optimizer and its state alive
+
+    def after(self, earlier: list[Tensor], tensor: Tensor) -> Tensor:
+        """`tensor`, for work that must not start before all of `earlier` is computed."""
+        return jax.lax.optimization_barrier((earlier, tensor))[1]
 
     def for_each_block(self, blocks: int, is_active: Any, visit: Callable[[Tensor], None]) -> None:
         """Inside a kernel: visits this program's share of the blocks, if `is_active`."""

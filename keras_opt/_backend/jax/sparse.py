@@ -8,7 +8,6 @@ gradients of several lookups meet in our backward pass and not in JAX's addition
 """
 
 import functools
-import warnings
 import weakref
 from typing import Any
 
@@ -21,7 +20,8 @@ from jax.custom_derivatives import SymbolicZero
 from jax.experimental.sparse import JAXSparse
 from keras import Variable
 
-from keras_opt._backend.common import DROPPED_NOTE, Found, Rows, bad_id_message, check_id_range
+from keras_opt._backend.common import Found, Rows, check_id_range
+from keras_opt._backend.jax import id_check
 from keras_opt._backend.jax.tensors import is_traced, read
 
 
@@ -164,28 +164,15 @@ def checked_ids(ids: Tensor, rows: int, table: str) -> Tensor:
         check_id_range(on_host.min(), on_host.max(), table, rows)
         return ids
     is_bad = (ids < 0) | (ids >= rows)
-    past_the_end = jnp.asarray(rows, ids.dtype)
-
-    def warn(lowest: Any, highest: Any) -> Any:
-        if lowest < 0 or highest >= rows:  # under vmap, both branches of a conditional run
-            message = bad_id_message(table, rows, lowest if lowest < 0 else highest)
-            warnings.warn(message + DROPPED_NOTE, RuntimeWarning, stacklevel=1)
-        return np.asarray(rows, past_the_end.dtype)
-
-    # A pure callback costs nothing until its branch is taken; one with effects slows every step.
-    def report() -> Tensor:
-        result = jax.ShapeDtypeStruct((), ids.dtype)
-        return jax.pure_callback(warn, result, ids.min(), ids.max(), vmap_method="sequential")
-
-    is_exported = any(jax.export.is_symbolic_dim(size) for size in ids.shape)
-    marker = (
-        past_the_end if is_exported else jax.lax.cond(is_bad.any(), report, lambda: past_the_end)
-    )
-    return jnp.where(is_bad, marker, ids)
+    if not any(jax.export.is_symbolic_dim(size) for size in ids.shape):  # else it is exported
+        extremes = id_check.reported(jnp.stack([ids.min(), ids.max()]), rows, table)
+        is_bad &= (extremes[0] < 0) | (extremes[1] >= rows)  # or XLA would drop the report
+    return jnp.where(is_bad, jnp.asarray(rows, ids.dtype), ids)
 
 
 def warn_of_dropped_ids() -> None:
     """Reports what compiled steps could not report themselves."""
+    id_check.report_late()
 
 
 def read_rows(variable: Variable, ids: Tensor) -> Tensor:

@@ -17,8 +17,6 @@ from keras_opt._backend.jax import shards
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-# Whether `when` becomes part of the compiled step, rather than making Python wait for its flag.
-BRANCHES_ON_DEVICE = True
 # Whether a compiled step is traced again when an attribute that it has read changes.
 RETRACES_BY_ITSELF = False
 # Whether a user can take the derivative of a step. Only then is there `with_derivative_of`.
@@ -176,17 +174,51 @@ def when(flag: Any, variables: Sequence[Variable], action: Callable[[], None]) -
             action()
         return
 
+    act = _as_function(variables, action)
+    _assign_all(variables, jax.lax.cond(flag, act, list, [v.value for v in variables]))
+
+
+def may_branch_around_update(variable: Variable) -> bool:
+    """Whether `update_when` is better for `variable` than a `where` on each result."""
+    return True
+
+
+def update_when(flag: Any, variables: Sequence[Variable], action: Callable[[], None]) -> None:
+    """`when`, for an action that is seldom skipped and is harmless if its results are dropped.
+
+    XLA's CPU compiler copies what a `where` chooses between, and its GPU compiler what a
+    conditional passes through. Which of them gets the step is known only when it is lowered.
+    """
+    if isinstance(flag, bool):
+        return when(flag, variables, action)
+    act = jax.jit(_as_function(variables, action), inline=True)  # so that it is traced once
+    results = jax.lax.platform_dependent(
+        flag,
+        [variable.value for variable in variables],
+        cpu=lambda flag, old: jax.lax.cond(flag, act, list, old),
+        default=lambda flag, old: [
+            jnp.where(flag, *each) for each in zip(act(old), old, strict=True)
+        ],
+    )
+    _assign_all(variables, results)
+
+
+def _as_function(
+    variables: Sequence[Variable], action: Callable[[], None]
+) -> Callable[[list[Tensor]], list[Tensor]]:
     def act(values: list[Tensor]) -> list[Tensor]:
         # A branch that assigned to the real variables would leak its tracers.
         with _keras.nested_stateless_scope():
-            for variable, value in zip(variables, values, strict=True):
-                variable.assign(value)
+            _assign_all(variables, values)
             action()
             return [variable.value for variable in variables]
 
-    results = jax.lax.cond(flag, act, lambda values: values, [v.value for v in variables])
-    for variable, result in zip(variables, results, strict=True):
-        variable.assign(result)
+    return act
+
+
+def _assign_all(variables: Sequence[Variable], values: Sequence[Tensor]) -> None:
+    for variable, value in zip(variables, values, strict=True):
+        variable.assign(value)
 
 
 def fail_if(flag: Tensor, message: str, written: Sequence[Variable]) -> bool:

@@ -15,6 +15,7 @@ from tensorflow import Tensor
 from keras_opt import _keras
 from keras_opt._backend import compiler, loader
 from keras_opt._backend.common import SPREAD, Path, no_kernel_for
+from keras_opt._backend.cuda import devices
 from keras_opt._backend.tensorflow.tensors import is_under_xla, local, read, write
 
 VARIABLES_PER_CALL = None
@@ -62,13 +63,15 @@ def build_ahead() -> None:
 @functools.cache
 def _open_xla(kind: str) -> None:
     platform, suffix = (b"Host", "") if kind == "CPU" else (b"CUDA", "_cuda")
-    if kind != "CPU":
-        loader.load_cuda_core()
     handlers, ops = _xla_libraries()
     ops.ko_register_xla_handler.restype = ctypes.c_bool
     for name in ("keras_opt_measure", "keras_opt_update"):
         if not ops.ko_register_xla_handler(name.encode(), platform, handlers[name + suffix]):
             raise RuntimeError(f"XLA refuses the handler {name}")
+
+
+def may_need_no_core() -> bool:
+    return False
 
 
 def device() -> str:
@@ -97,10 +100,10 @@ def survey(variables: Sequence[Variable]) -> Any:
 def paths(place: _Place) -> list[Path]:
     on_gpu = place.kind == "GPU"
     name = "TensorFlow CUDA op" if on_gpu else "TensorFlow custom op"
-    open_it: Callable[[], object] | None = loader.load_cuda_core if on_gpu else None
+    open_it: Callable[[], object] | None = None
     if place.is_under_xla:
         name, open_it = f"{name} under XLA", functools.partial(_open_xla, place.kind)
-    return [Path(name, open_it, needs_check=on_gpu, on_cuda=on_gpu)]
+    return [devices.path(name, tf.__version__, open_it) if on_gpu else Path(name, open_it)]
 
 
 def placed(place: _Place) -> contextlib.AbstractContextManager[Any]:

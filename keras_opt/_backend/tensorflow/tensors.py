@@ -19,7 +19,6 @@ from keras_opt._backend.common import TABLE_MARK, Rows, keras_ops_with
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-BRANCHES_ON_DEVICE = True
 RETRACES_BY_ITSELF = False
 DIFFERENTIATES_STEPS = False
 
@@ -184,6 +183,14 @@ def when(flag: Any, variables: Sequence[Variable], action: Callable[[], None]) -
         )
         for variable, result in zip(variables, results, strict=True):
             variable.assign(result)
+
+
+def may_branch_around_update(variable: Variable) -> bool:
+    # On a GPU a conditional waits for the device, and under XLA it also copies the state.
+    return "GPU" not in getattr(local(variable), "device", "")
+
+
+update_when = when
 
 
 def fail_if(flag: Tensor, message: str, written: Sequence[Variable]) -> bool:

@@ -11,8 +11,9 @@ from keras import Variable
 from torch import Tensor
 
 from keras_opt import _keras
-from keras_opt._backend import compiler, loader
+from keras_opt._backend import compiler
 from keras_opt._backend.common import SPREAD, Path, no_kernel_for
+from keras_opt._backend.cuda import devices
 from keras_opt._backend.torch.tensors import writable
 
 VARIABLES_PER_CALL = None
@@ -38,6 +39,10 @@ def build_ahead() -> None:
     pass
 
 
+def may_need_no_core() -> bool:
+    return False
+
+
 def device() -> str:
     return keras.ops.zeros(()).device.type
 
@@ -60,7 +65,7 @@ def survey(variables: Sequence[Variable]) -> Any:
 def paths(place: Any) -> list[Path]:
     if place.type == "cpu":
         return [Path("torch extension")]
-    return [Path("torch CUDA extension", loader.load_cuda_core, needs_check=True, on_cuda=True)]
+    return [devices.path("torch CUDA extension", torch.__version__)]
 
 
 def placed(place: Any) -> contextlib.AbstractContextManager[Any]:

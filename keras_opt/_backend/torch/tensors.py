@@ -17,7 +17,6 @@ from keras_opt._backend.torch import transfers
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-BRANCHES_ON_DEVICE = False
 RETRACES_BY_ITSELF = True
 DIFFERENTIATES_STEPS = False
 
@@ -206,6 +205,13 @@ def when(flag: Any, variables: Sequence[Variable], action: Callable[[], None]) -
     action()
     for variable, old in zip(variables, before, strict=True):
         write(variable, torch.where(flag, read(variable), old))
+
+
+def may_branch_around_update(variable: Variable) -> bool:
+    return False  # Python would wait for the flag
+
+
+update_when = when
 
 
 def fail_if(flag: Tensor, message: str, written: Sequence[Variable]) -> bool:

@@ -1,8 +1,7 @@
-// Runs the queued launches, a warp at a time, on 32 fibers.
+// Runs a launch, a warp at a time, on 32 fibers.
 //
 // This file is built without the sanitizer, which would take each switch for a throw and forget
 // the stack's guards. A ucontext only starts a fiber, since switching to one is a system call.
-#include <cuda_runtime.h>
 #include <ucontext.h>
 
 #include <algorithm>
@@ -12,13 +11,9 @@
 #include <random>
 #include <vector>
 
-struct Queue {
-  struct Launch {
-    unsigned blocks, threads_per_block;
-    std::function<void()> thread;
-  };
-  std::vector<Launch> launches;
-};
+#include "shim.h"
+
+Index threadIdx, blockIdx;
 
 namespace shim {
 namespace {
@@ -34,11 +29,11 @@ struct Fiber {
   alignas(64) char stack[1 << 18];
 };
 
-Queue queue;
 Place scheduler;
 Fiber fibers[kLanes];
 uint64_t offered[kLanes], agreed[kLanes];
-const std::function<void()>* running;
+const Kernel* running;
+const void* running_arguments;
 int current;
 
 [[noreturn]] void fail(const char* problem, int line) {
@@ -60,7 +55,7 @@ void wait_on(int line) {
 void serve() {
   while (true) {
     wait_on(kFinished);
-    (*running)();
+    running->run(running_arguments);
   }
 }
 
@@ -101,35 +96,23 @@ void run_warp(unsigned first_thread, Order order) {
 
 }  // namespace
 
-cudaStream_t stream() { return &queue; }
-
-cudaError_t enqueue(const cudaLaunchConfig_t& config, std::function<void()> thread) {
-  const unsigned blocks = config.gridDim.x, threads = config.blockDim.x;
-  if (config.stream != &queue || blocks == 0 || threads == 0 || threads % kLanes ||
-      threads > 1024) {
-    return cudaErrorInvalidValue;
-  }
-  queue.launches.push_back({blocks, threads, std::move(thread)});
-  return cudaSuccess;
-}
-
-Totals run(Order order) {
+void run(const Kernel& kernel, const void* arguments, unsigned blocks, unsigned threads,
+         Order order) {
   if (!running) {
     for (int lane = 0; lane < kLanes; ++lane) start(lane);
   }
-  Totals totals;
-  for (const Queue::Launch& launch : queue.launches) {
-    running = &launch.thread;
-    const unsigned warps_per_block = launch.threads_per_block / kLanes;
-    for (const unsigned warp : turns(launch.blocks * warps_per_block, order)) {
-      blockIdx.x = warp / warps_per_block;
-      run_warp(warp % warps_per_block * kLanes, order);
-    }
-    ++totals.launches;
-    totals.threads += int64_t{launch.blocks} * launch.threads_per_block;
+  running = &kernel, running_arguments = arguments;
+  const unsigned warps_per_block = threads / kLanes;
+  for (const unsigned warp : turns(blocks * warps_per_block, order)) {
+    blockIdx.x = warp / warps_per_block;
+    run_warp(warp % warps_per_block * kLanes, order);
   }
-  queue.launches.clear();
-  return totals;
+}
+
+unsigned lanes_with(uint64_t value) {
+  unsigned lanes = 0;
+  for (int lane = 0; lane < kLanes; ++lane) lanes |= unsigned{agreed[lane] == value} << lane;
+  return lanes;
 }
 
 const uint64_t* exchange(unsigned mask, uint64_t value, int line) {

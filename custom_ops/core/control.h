@@ -1,0 +1,61 @@
+// The parts of a call that host and device both read.
+#pragma once
+
+#include "handwritten.h"
+
+namespace ko {
+
+enum class GradientKind : int32_t { kNone, kDense, kRows };
+
+enum class MasterUse : int32_t {
+  kNone,
+  kChecked,  // an element that differs from its rounded master was written from outside, and wins
+  kTrusted,  // a stock optimizer has just moved the master
+};
+
+// With kRows, ids[i] gets row i / bag of `values`. Ids outside the table are dropped.
+struct Gradient {
+  GradientKind kind = GradientKind::kNone;
+  Buffer values, ids;
+  int64_t table_rows = 0, width = 0, bag = 1;
+};
+
+struct Slot {
+  void* data = nullptr;
+  int16_t* tops = nullptr;  // for 8-bit moments
+  DType dtype = DType::kUnsupported;
+};
+
+struct GroupOptions {
+  double rate_scale, decay;
+  bool is_split;
+};
+
+constexpr double kShrink = 0x1p-80, kShrinkSquared = kShrink * kShrink;
+
+// What all targets of a call share. The buffers change from step to step and may be on a device.
+struct Control {
+  double arguments[kMaxArguments];  // of a row-wise rule
+  double clip_value;                // infinite for none
+  MasterUse masters;
+  bool rounds_stochastically;
+  Buffer steps;  // each variable's step count after this update, or 0 if it has none
+  Buffer rate;   // a scalar
+  // What each gradient is multiplied by: one per variable, or one for all. A negative one stands
+  // for its magnitude times kShrink.
+  Buffer factors;
+
+  KO_INLINE StepInfo step_info(int64_t variable, const GroupOptions& group) const {
+    return {arguments, integer_at(steps.data, steps.dtype, variable),
+            number_at(rate.data, rate.dtype, 0) * group.rate_scale, group.decay, group.is_split};
+  }
+
+  template <class T>
+  KO_INLINE Conditioner<T> conditioner(int64_t variable) const {
+    const double factor = number_at(factors.data, factors.dtype, factors.size > 1 ? variable : 0);
+    return {static_cast<T>(factor < 0 ? kShrink : 1), static_cast<T>(std::fabs(factor)),
+            static_cast<T>(clip_value)};
+  }
+};
+
+}  // namespace ko

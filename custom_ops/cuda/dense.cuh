@@ -1,0 +1,187 @@
+// The update pass of a dense rule: widen, condition, rule, wrappers, round, store.
+//
+// keras_opt/_kernels/cuda_source.py prints the `Formula`: the trace's two programs and the number
+// formats.
+#pragma once
+
+#include "moments.cuh"
+
+namespace ko::cuda {
+
+KO_DEVICE void find_busy_wrappers(const DenseArguments& call) {
+  Stack stack{0, false};
+  for (int s = 0, first = 0; s < call.wrapper_count;
+       first += copies_of(call.wrappers[s++].action)) {
+    const BusyWrapper wrapper(call.wrappers[s], first);
+    if (wrapper.is_idle()) continue;
+    stack.writes_back |= wrapper.writes_back();
+    call.busy[stack.busy_count++] = wrapper;
+  }
+  *call.stack = stack;
+}
+
+// A thread for each variable works out its numbers. They need powers in double, which would cost
+// every warp of the update time and registers.
+template <class Formula>
+KO_DEVICE void prepare_dense(const DenseArguments& call) {
+  using T = typename Formula::T;
+  using Numbers = typename Formula::Numbers;
+  const int i = thread_index();
+  if (i == 0) find_busy_wrappers(call);
+  if (i >= call.deal.tensors) return;
+  const DenseTarget target = call.targets[i];
+  const StepInfo h = call.control.step_info(target.variable, call.groups[target.group]);
+  static_cast<DenseStep<T>*>(call.steps)[i] = {h.t, call.control.conditioner<T>(target.variable)};
+
+  double x[Numbers::kValues], results[Numbers::kOutputs + 1];
+  x[0] = static_cast<double>(h.t), x[1] = h.rate, x[2] = h.decay;
+  KO_EACH(k, Numbers::kInputs - 3) x[3 + k] = call.constants[k];
+  Numbers::run(x, results);
+  T* const numbers = static_cast<T*>(call.numbers) + i * Numbers::kOutputs;
+  KO_EACH(k, Numbers::kOutputs) numbers[k] = static_cast<T>(results[k]);
+}
+
+// One variable's update, a tile at a time. No branch around an exchange depends on the lane.
+template <class Formula>
+class TileUpdate {
+  using T = typename Formula::T;
+  using Elements = typename Formula::Elements;
+  using State = typename Formula::State;
+  using Weights = Format<Formula::kWeights>;
+  using Gradients = Format<Formula::kGradient>;
+  static constexpr bool kHasMaster = Formula::kHasMaster;
+  static constexpr int kNumbers = Formula::Numbers::kOutputs;
+
+ public:
+  KO_DEVICE TileUpdate(const DenseArguments& call, int tensor)
+      : call_(call),
+        target_(call.targets[tensor]),
+        step_(static_cast<const DenseStep<T>*>(call.steps)[tensor]),
+        stack_(*call.stack),
+        state_(call.state + tensor * call.state_per_target),
+        weights_(state_[0]),
+        master_(state_[kHasMaster]),
+        slots_(state_ + 1 + kHasMaster),
+        runs_rule_(step_.t > 0 && target_.gradient),
+        stores_(runs_rule_ || (step_.t > 0 && kHasMaster) || stack_.writes_back) {
+    KO_EACH(k, kNumbers) numbers_[k] = static_cast<const T*>(call.numbers)[tensor * kNumbers + k];
+  }
+
+  KO_DEVICE bool is_idle() const { return !stores_ && stack_.busy_count == 0; }
+  KO_DEVICE int64_t size() const { return target_.size; }
+
+  KO_DEVICE void operator()(Run run) {
+    const auto stored = load<typename Weights::Stored>(weights_, run);
+    Quad<T> master{}, first_copy{};
+    if constexpr (kHasMaster) master = load<T>(master_, run);
+    // The first wrapper's copy is asked for now, so that it arrives along with the rule's tensors.
+    if (stack_.busy_count) first_copy = load<T>(copy(call_.busy[0], 0), run);
+    Quad<typename Gradients::Stored> gradient{};
+    if (runs_rule_) {
+      gradient = load<typename Gradients::Stored>(target_.gradient, run);
+      slots_.each([&](auto& slot, int) { slot.fetch(run); });
+    }
+
+    Quad<T> before;
+    KO_EACH(i, kQuad) before[i] = widened(stored[i], master[i]);
+    Quad<T> w = runs_rule_ ? run_rule(run, before, gradient) : before;
+    for (int s = 0; s < stack_.busy_count; ++s) {
+      const BusyWrapper wrapper = call_.busy[s];
+      if (s > 0) first_copy = load<T>(copy(wrapper, 0), run);
+      if (wrapper.action == Action::kSum) {
+        run_sum(wrapper, run, w, first_copy);
+      } else {
+        run_blend(wrapper, run, w, wrapper.blend.seed ? before : first_copy);
+      }
+    }
+    if (stores_) store_weights(run, w);
+  }
+
+ private:
+  KO_DEVICE void* copy(const BusyWrapper& wrapper, int k) const {
+    return state_[1 + kHasMaster + State::kBuffers + wrapper.first_copy + k];
+  }
+
+  KO_DEVICE T widened(typename Weights::Stored stored, [[maybe_unused]] T master) const {
+    if constexpr (kHasMaster) {
+      const bool is_trusted = call_.control.masters == MasterUse::kTrusted;
+      if (is_trusted || Weights::rounded(master) == stored) return master;
+    }
+    return Weights::widened(stored);
+  }
+
+  KO_DEVICE void store_weights(Run run, Quad<T> w) const {
+    if constexpr (kIsNarrow<Formula::kWeights>) {
+      if constexpr (kHasMaster) {
+        store(master_, run, w);
+      } else if (call_.control.rounds_stochastically && runs_rule_) {
+        const Noise noise(target_.variable, step_.t, Noise::kWeights);
+        KO_EACH(i, kQuad) w[i] = Weights::dithered(w[i], noise(run.at + i));
+      }
+      Quad<uint16_t> rounded;
+      KO_EACH(i, kQuad) rounded[i] = Weights::rounded(w[i]);
+      store(weights_, run, rounded);
+    } else {
+      store(weights_, run, w);
+    }
+  }
+
+  KO_DEVICE Quad<T> run_rule(Run run, const Quad<T>& w, const Quad<typename Gradients::Stored>& g) {
+    Quad<T> outputs[Elements::kOutputs];  // the weights, and then the slots
+    KO_EACH(i, kQuad) {
+      T x[Elements::kValues], results[Elements::kOutputs];
+      x[0] = w[i], x[1] = step_.condition(static_cast<T>(Gradients::widened(g[i])));
+      slots_.each([&](const auto& slot, int k) { x[2 + k] = slot[i]; });
+      KO_EACH(k, kNumbers) x[2 + State::kCount + k] = numbers_[k];
+      Elements::run(x, results);
+      KO_EACH(k, Elements::kOutputs) outputs[k][i] = results[k];
+    }
+    slots_.each([&](const auto& slot, int k) {
+      slot.put(run, outputs[1 + k], Noise(target_.variable, step_.t, Noise::kFirstSlot + k));
+    });
+    return outputs[0];
+  }
+
+  KO_DEVICE void run_blend(const BusyWrapper& wrapper, Run run, Quad<T>& w, Quad<T> kept) const {
+    const bool blends = wrapper.blend.weight != 0;
+    if (blends) {
+      KO_EACH(i, kQuad) kept[i] = wrapper.blend(w[i], kept[i]);
+    }
+    if (blends || wrapper.blend.seed) store(copy(wrapper, 0), run, kept);
+    if (wrapper.blend.write_back) w = kept;
+  }
+
+  KO_DEVICE void run_sum(const BusyWrapper& wrapper, Run run, const Quad<T>& w,
+                         Quad<T> recent) const {
+    const bool moves_banked = wrapper.sum.bank || wrapper.sum.close;
+    Quad<T> banked{}, closed{};
+    if (moves_banked) banked = load<T>(copy(wrapper, 1), run);
+    KO_EACH(i, kQuad) wrapper.sum(w[i], recent[i], banked[i], closed[i]);
+    store(copy(wrapper, 0), run, recent);
+    if (moves_banked) store(copy(wrapper, 1), run, banked);
+    if (wrapper.sum.close) store(copy(wrapper, 2), run, closed);
+  }
+
+  const DenseArguments& call_;
+  const DenseTarget target_;
+  const DenseStep<T> step_;
+  const Stack stack_;
+  void* const* const state_;
+  void *const weights_, *const master_;
+  State slots_;
+  const bool runs_rule_, stores_;
+  T numbers_[kNumbers + 1];  // an array cannot be empty
+};
+
+template <class Formula>
+KO_DEVICE void update_tiles(const DenseArguments& call) {
+  Share share;
+  if (!find_share(call.deal, share)) return;
+  TileUpdate<Formula> update(call, share.tensor);
+  if (update.is_idle()) return;
+  for (int64_t tile = share.first; tile * kTile < update.size(); tile += share.stride) {
+    update(Run(tile, update.size()));
+  }
+}
+
+}  // namespace ko::cuda

@@ -1,0 +1,77 @@
+// The read pass: each gradient's sum of squares. In double, float32 values cannot overflow it.
+//
+// Each warp writes one partial sum, and a second launch adds those in a fixed order. With no
+// atomics, the result depends on the sizes and values alone.
+#pragma once
+
+#include "merge.cuh"
+
+namespace ko::cuda {
+
+template <class Values>
+KO_DEVICE double dense_squares(const Buffer values, Share share) {
+  constexpr int kTiles = MeasureArguments::kTilesAtOnce;
+  double total = 0;
+  for (int64_t unit = share.first; unit * kTiles * kTile < values.size; unit += share.stride) {
+    Quad<typename Values::Stored> loaded[kTiles];
+    KO_EACH(k, kTiles) {
+      loaded[k] = load<typename Values::Stored>(values.data, Run(unit * kTiles + k, values.size));
+    }
+    KO_EACH(k, kTiles) {
+      KO_EACH(i, kQuad) {
+        const double g = Values::widened(loaded[k][i]);
+        total += g * g;
+      }
+    }
+  }
+  return total;
+}
+
+template <class Values>
+KO_DEVICE double sparse_squares(const SortedGradient& sorted, Share share) {
+  double total = 0;
+  for (int64_t i = share.first; i < sorted.gradient.ids.size; i += share.stride) {
+    Repeats repeats;
+    if (!starts_row(sorted, i, repeats)) continue;
+    for (int64_t column = lane(); column < sorted.gradient.width; column += kLanes) {
+      const double g = sum_of<typename Values::Wide, Values::kValue>(sorted, repeats, column);
+      total += g * g;
+    }
+  }
+  return total;
+}
+
+KO_KERNEL(ko_sum_squares, MeasureArguments) {
+  Share share;
+  if (!find_share(arguments.deal, share)) return;
+  const SortedGradient& sorted = arguments.gradients[share.tensor];
+  const double total = warp_sum(with_format(sorted.gradient.values.dtype, [&](auto format) {
+    return sorted.gradient.kind == GradientKind::kDense
+               ? dense_squares<decltype(format)>(sorted.gradient.values, share)
+               : sparse_squares<decltype(format)>(sorted, share);
+  }));
+  if (lane() == 0) arguments.parts[warp_index()] = total;
+}
+
+// A warp for each variable.
+KO_KERNEL(ko_add_parts, MeasureArguments) {
+  const Buffer& result = arguments.result;
+  const int variable = warp_index(), variables = static_cast<int>(result.size / 2);
+  if (variable >= variables) return;
+  double total = 0;
+  for (int i = arguments.bounds[variable] + lane(); i < arguments.bounds[variable + 1];
+       i += kLanes) {
+    total += arguments.parts[i];
+  }
+  total = warp_sum(total);
+  if (lane() > 1) return;
+  const int at = lane() * variables + variable;
+  total *= lane() ? kShrinkSquared : 1;
+  if (result.dtype == DType::kFloat64) {
+    static_cast<double*>(result.data)[at] = total;
+  } else {
+    static_cast<float*>(result.data)[at] = static_cast<float>(total);
+  }
+}
+
+}  // namespace ko::cuda

@@ -1,0 +1,23 @@
+// The passes on a CUDA device. Each only puts work on the executor's stream.
+#pragma once
+
+#include "../core/program.h"
+#include "stream.h"
+
+namespace ko::cuda {
+
+void measure(std::vector<Measured> gradients, const Buffer& result, const Executor& executor);
+void update_dense(const Update& update, const Executor& executor);
+void update_rows(const Update& update, const Executor& executor);
+
+// One sort serves all sparse gradients. The others come back with `gradient` alone set.
+std::vector<SortedGradient> sort_gradients(const std::vector<Gradient>& gradients, Stream& stream);
+
+// The formats of a target's weights and gradient. With no gradient, the weights' stands in.
+inline std::vector<double> formats_of(const Target& target) {
+  const bool has_gradient = target.gradient.kind != GradientKind::kNone;
+  const DType gradient = has_gradient ? target.gradient.values.dtype : target.weights.dtype;
+  return {static_cast<double>(target.weights.dtype), static_cast<double>(gradient)};
+}
+
+}  // namespace ko::cuda

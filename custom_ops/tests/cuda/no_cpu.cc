@@ -1,0 +1,12 @@
+// In place of the core's CPU kernels, so that nothing can fall back to them.
+#include <cstdlib>
+
+#include "../../core/cpu.h"
+
+namespace ko::cpu {
+
+void measure(const std::vector<Measured>&, const Buffer&, Executor) { abort(); }
+void update_dense(const Update&, Executor) { abort(); }
+void update_rows(const Update&, Executor) { abort(); }
+
+}  // namespace ko::cpu

@@ -1,0 +1,1 @@
+"""NVIDIA's driver and run-time compiler, which all three frameworks share."""

@@ -1,0 +1,102 @@
+"""Asks NVIDIA's driver for its GPUs, and loads compiled kernels. The core launches them."""
+
+import ctypes
+import functools
+from collections.abc import Sequence
+from ctypes import POINTER, byref, c_char_p, c_int, c_uint, c_void_p
+from typing import Any, NamedTuple
+
+from keras_opt._backend.compiler import BuildError
+
+# The parameters of each function. tests/gpu/headers.py checks them against NVIDIA's header.
+FUNCTIONS: dict[str, tuple[Any, ...]] = {
+    "cuDriverGetVersion": (POINTER(c_int),),
+    "cuGetErrorName": (c_int, POINTER(c_char_p)),
+    "cuInit": (c_uint,),
+    "cuDeviceGetCount": (POINTER(c_int),),
+    "cuDeviceGet": (POINTER(c_int), c_int),
+    "cuDeviceGetName": (c_char_p, c_int, c_int),
+    "cuDeviceGetAttribute": (POINTER(c_int), c_int, c_int),
+    "cuLibraryLoadData": (POINTER(c_void_p), c_void_p, *(c_void_p, c_void_p, c_uint) * 2),
+    "cuLibraryGetKernel": (POINTER(c_void_p), c_void_p, c_char_p),
+}
+CONSTANTS = {
+    "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR": 75,
+    "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR": 76,
+}
+
+# By the major version of CUDA, the first release of the driver that supports it.
+FIRST_RELEASE = {12: 525, 13: 580}
+_FILE = "libcuda.so.1"
+_INSTALL = f"Install NVIDIA's driver, release {FIRST_RELEASE[12]} or later"
+
+
+class Gpu(NamedTuple):
+    device: int
+    name: str
+    architecture: int  # 75 for sm_75
+
+    def __str__(self) -> str:
+        return f"{self.name} (sm_{self.architecture})"
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(_FILE)
+    except OSError as error:
+        raise BuildError(
+            f"no NVIDIA driver was found. {_INSTALL}, and start a container with `--gpus all`"
+        ) from error
+
+
+def _call(name: str, *arguments: Any, fix: str = "See whether `nvidia-smi` works") -> None:
+    function = _library()[name]
+    function.argtypes = FUNCTIONS[name]
+    if status := function(*arguments):
+        text = c_char_p()
+        _library().cuGetErrorName(status, byref(text))
+        raise BuildError(f"{name} gives {text.value.decode() if text.value else status}. {fix}")
+
+
+def _integer(name: str, *arguments: Any) -> int:
+    result = c_int()
+    _call(name, byref(result), *arguments)
+    return result.value
+
+
+def version() -> tuple[int, int]:
+    """The newest CUDA that the driver supports."""
+    major, minor = divmod(_integer("cuDriverGetVersion") // 10, 100)
+    if major < min(FIRST_RELEASE):
+        raise BuildError(f"NVIDIA's driver supports only CUDA {major}.{minor}. {_INSTALL}")
+    return major, minor
+
+
+def gpus() -> list[Gpu]:
+    """Those that this process can see."""
+    version()
+    _call("cuInit", 0, fix="See whether `nvidia-smi` lists a GPU, and check CUDA_VISIBLE_DEVICES")
+    return [_gpu(_integer("cuDeviceGet", i)) for i in range(_integer("cuDeviceGetCount"))]
+
+
+def _gpu(device: int) -> Gpu:
+    name = ctypes.create_string_buffer(256)
+    _call("cuDeviceGetName", name, len(name), device)
+    major, minor = (_integer("cuDeviceGetAttribute", each, device) for each in CONSTANTS.values())
+    return Gpu(device, name.value.decode(), 10 * major + minor)
+
+
+# The driver may read an image as late as a kernel's first launch.
+_images: list[bytes] = []
+
+
+def load(image: bytes, names: Sequence[str]) -> list[c_void_p]:
+    """The handles of kernels in a cubin or in PTX. They serve every context, and stay loaded."""
+    fix = "Upgrade NVIDIA's driver"
+    _images.append(image)
+    library, kernels = c_void_p(), [c_void_p() for _ in names]
+    _call("cuLibraryLoadData", byref(library), image, None, None, 0, None, None, 0, fix=fix)
+    for kernel, name in zip(kernels, names, strict=True):
+        _call("cuLibraryGetKernel", byref(kernel), library, name.encode(), fix=fix)
+    return kernels

@@ -1,0 +1,65 @@
+"""Compiles the CUDA kernels that updates need, loads them, and hands them to the core."""
+
+import ctypes
+import functools
+import os
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from keras_opt._backend import loader
+from keras_opt._backend.common import Rows
+from keras_opt._backend.cuda import devices, driver
+from keras_opt._backend.cuda.nvrtc import Compiler
+from keras_opt._kernels.cuda_source import COMMON, Formats, Module, module_for
+from keras_opt._kernels.scalars import dtype_of
+from keras_opt._kernels.update import NO_RULE, Formula, Gradient, Update
+
+_loaded: set[Module] = set()
+
+
+def needed_by(updates: Sequence[Update]) -> set[Module]:
+    """For gradients that have the types of their variables."""
+    needed = {(each.formula, Formats.of(p)) for each in updates for p in each.parameters}
+    # The wrappers and the masters may also get a pass of their own.
+    wrapped = (p for each in updates if each.wrappers or each.masters for p in each.parameters)
+    needed |= {(NO_RULE, Formats.of(parameter.without_slots())) for parameter in wrapped}
+    return {module_for(*each) for each in needed}
+
+
+def load_for_other_types(update: Update, gradients: Sequence[Gradient]) -> None:
+    """A kernel is made for one type of gradient, and only the usual one is known before a step."""
+    values = [each.values if isinstance(each, Rows) else each for each in gradients]
+    types = [None if each is None else each.dtype for each in values]
+    if types == update.gradient_types:
+        return
+    given = [(p, dtype_of(g)) for p in update.parameters if (g := values[p.index]) is not None]
+    for formats in {Formats.of(p, dtype) for p, dtype in given if dtype != p.dtype}:
+        _load_one(update.formula, formats)
+    update.gradient_types = types
+
+
+def images(modules: Iterable[Module], compiler: Compiler) -> list[bytes]:
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return list(pool.map(lambda module: compiler.image(module.kind, module.source), modules))
+
+
+def load(modules: set[Module]) -> None:
+    """On every GPU that can be served. Raises BuildError."""
+    new = list({COMMON, *modules} - _loaded)
+    for compiler, gpus in devices.served().items() if new else ():
+        for module, image in zip(new, images(new, compiler), strict=True):
+            _register(module, driver.load(image, module.kernels), gpus)
+    _loaded.update(new)
+
+
+@functools.lru_cache
+def _load_one(formula: Formula, formats: Formats) -> None:
+    load({module_for(formula, formats)})
+
+
+def _register(module: Module, kernels: list[ctypes.c_void_p], gpus: list[driver.Gpu]) -> None:
+    count = len(module.numbers)
+    variant = module.rule.encode(), (ctypes.c_double * count)(*module.numbers), count
+    for gpu in gpus:
+        for name, kernel in zip(module.kernels, kernels, strict=True):
+            loader.core().ko_register_kernel(gpu.device, name.encode(), *variant, kernel)

@@ -1,0 +1,155 @@
+"""Prints the CUDA source of a formula in given number formats.
+
+Only the arithmetic and the formats are printed. The loops around them are in custom_ops/cuda.
+"""
+
+from typing import NamedTuple
+
+from keras_opt._kernels.parameter import Parameter
+from keras_opt._kernels.printing import camel_case, encoded, statements
+from keras_opt._kernels.row_formula import RowFormula
+from keras_opt._kernels.trace import Program, Trace
+from keras_opt._kernels.update import Formula
+
+# The core's `DType`.
+_DTYPES = {"int8": 2, "float16": 6, "bfloat16": 7, "float32": 8, "float64": 9}
+
+
+class Formats(NamedTuple):
+    """How a variable, its gradient and its dense slots are stored."""
+
+    weights: str
+    gradient: str
+    has_master: bool = False
+    slots: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, parameter: Parameter, gradient: str | None = None) -> "Formats":
+        slots = tuple(slot.values.dtype for slot in parameter.slots)
+        return cls(
+            parameter.dtype, gradient or parameter.dtype, parameter.master is not None, slots
+        )
+
+
+class Module(NamedTuple):
+    """Kernels that are compiled together."""
+
+    source: str
+    kernels: tuple[str, ...]
+    # The core finds the kernels by these two, its `Variant`.
+    rule: str = ""
+    numbers: tuple[float, ...] = ()
+
+    @property
+    def kind(self) -> str:
+        return self.rule or "common"
+
+
+COMMON = Module(
+    '#include "common.cuh"\n',
+    (
+        *("ko_unpack", "ko_sum_squares", "ko_add_parts", "ko_write_entries"),
+        *("ko_count_digits", "ko_sum_counts", "ko_move_entries", "ko_sum_groups"),
+    ),
+)
+
+_SOURCE = """\
+#include "{header}"
+
+namespace ko::cuda {{
+
+struct Formula {{
+  static constexpr DType kWeights = DType::k{weights}, kGradient = DType::k{gradient};
+  using T = Format<kWeights>::Wide;
+{members}
+}};
+
+{kernels}
+
+}}  // namespace ko::cuda
+"""
+
+_PROGRAM = """
+  struct {name} {{
+    static constexpr int kInputs = {inputs}, kValues = {values}, kOutputs = {outputs};
+
+    static KO_DEVICE void run([[maybe_unused]] {type}* x, [[maybe_unused]] {type}* results) {{
+{body}
+    }}
+  }};"""
+
+
+def module_for(formula: Formula, formats: Formats) -> Module:
+    return _dense(formula, formats) if isinstance(formula, Trace) else _rows(formula, formats)
+
+
+def _dense(trace: Trace, formats: Formats) -> Module:
+    slots = [
+        (x, slot.small == "signed") for x, slot in zip(formats.slots, trace.slots, strict=True)
+    ]
+    members = [
+        f"  static constexpr bool kHasMaster = {int(formats.has_master)};",
+        f"  using State = Slots<{', '.join(_slot_class(*slot) for slot in slots)}>;",
+        _program("Numbers", "double", trace.numbers),
+        _program("Elements", "T", trace.elements),
+    ]
+    kernels = {
+        "ko_prepare_dense": "prepare_dense<Formula>",
+        "ko_update_tiles": "update_tiles<Formula>",
+    }
+    numbers = (
+        *(_DTYPES[formats.weights], _DTYPES[formats.gradient], formats.has_master),
+        *(x for dtype, is_signed in slots for x in (_DTYPES[dtype], is_signed)),
+        *encoded(trace.numbers),
+        *encoded(trace.elements),
+    )
+    source = _source("dense.cuh", formats, members, "DenseArguments", kernels)
+    return Module(source, tuple(kernels), "trace", numbers)
+
+
+def _slot_class(dtype: str, is_signed: bool) -> str:
+    small = {"bfloat16": "Bfloat16Slot<T>", "int8": f"Int8Slot<T, {str(is_signed).lower()}>"}
+    return small.get(dtype, "WideSlot<T>")
+
+
+def _program(name: str, dtype: str, program: Program) -> str:
+    return _PROGRAM.format(
+        name=name,
+        type=dtype,
+        inputs=program.input_count,
+        values=program.input_count + len(program.instructions),
+        outputs=len(program.outputs),
+        body="\n".join(f"      {line}" for line in statements(program)),
+    )
+
+
+def _rows(formula: RowFormula, formats: Formats) -> Module:
+    rule = formula.kernel.name
+    kernels = {
+        "ko_prepare_rows": "prepare_rows<Formula>",
+        "ko_update_rows": "visit_rows<Formula, Phase::kTouched>",
+    }
+    if formula.before:
+        kernels["ko_sweep_before"] = "visit_rows<Formula, Phase::kBefore>"
+    if formula.after:
+        kernels["ko_sweep_after"] = "visit_rows<Formula, Phase::kAfter>"
+    members = [f"  using Rule = {camel_case(rule)}<T>;"]
+    source = _source("rows.cuh", formats, members, "RowArguments", kernels)
+    return Module(
+        source, tuple(kernels), rule, (_DTYPES[formats.weights], _DTYPES[formats.gradient])
+    )
+
+
+def _source(
+    header: str, formats: Formats, members: list[str], arguments: str, kernels: dict[str, str]
+) -> str:
+    return _SOURCE.format(
+        header=header,
+        weights=camel_case(formats.weights),
+        gradient=camel_case(formats.gradient),
+        members="\n".join(members),
+        kernels="\n".join(
+            f"KO_KERNEL({name}, {arguments}) {{ {function}(arguments); }}"
+            for name, function in kernels.items()
+        ),
+    )
