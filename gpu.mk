@@ -20,7 +20,7 @@ build/gpu/%/ready: tests/gpu/requirements-%.txt | setup
 	$(BIN)/pip install --quiet --no-deps --target=$(@D) -r $<
 	touch $@
 
-gpu-check-nvrtc: build/gpu/nvrtc/ready
+gpu-check-nvrtc: build/gpu/nvrtc/ready build/gpu/oldest-nvrtc/ready
 	KERAS_BACKEND=torch PYTHONPATH=build/gpu/nvrtc \
 		$(GPU_PYTEST) tests/gpu/headers.py tests/gpu/compiling.py
 

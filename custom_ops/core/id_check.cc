@@ -52,13 +52,15 @@ std::map<Table, Inbox> inboxes;
 
 void send(const Table& table, const Buffer& extremes, const Executor& executor) {
   const cuda::StreamContext context(executor.stream, executor.device);
-  const std::lock_guard<std::mutex> guard(lock);
+  std::unique_lock<std::mutex> guard(lock);
   Inbox& inbox = inboxes[table];
   if (!inbox.places) {
+    guard.unlock();  // allocating may wait for this GPU, and that for another's thread
     constexpr size_t kBytes = Inbox::kPlaces * sizeof(Inbox::Extremes);
     void* memory;
     cuda::check(cuda::driver().cuMemHostAlloc(&memory, kBytes, cuda::kPinnedForAllDevices));
-    inbox.places = static_cast<Inbox::Extremes*>(memset(memory, 0, kBytes));
+    guard.lock();
+    if (!inbox.places) inbox.places = static_cast<Inbox::Extremes*>(memset(memory, 0, kBytes));
   }
   inbox.next = (inbox.next + 1) % Inbox::kPlaces;
   cuda::check(cuda::driver().cuMemcpyDtoHAsync_v2(inbox.places[inbox.next],

@@ -27,6 +27,7 @@ enum class Op : int32_t {
 constexpr int kOpCount = static_cast<int>(Op::kBiasCorrection) + 1;
 
 // A comparison gives 1 or 0. An operation ignores the operands that it does not have.
+// NVRTC before 12.2 cannot parse `T{-1}` here.
 template <Op kOp, class T>
 KO_INLINE T compute(T a, [[maybe_unused]] T b = 0, [[maybe_unused]] T c = 0) {
   if constexpr (kOp == Op::kAdd) return a + b;
@@ -35,14 +36,14 @@ KO_INLINE T compute(T a, [[maybe_unused]] T b = 0, [[maybe_unused]] T c = 0) {
   if constexpr (kOp == Op::kDivide) return a / b;
   if constexpr (kOp == Op::kSqrt) return std::sqrt(a);
   if constexpr (kOp == Op::kAbs) return std::fabs(a);
-  if constexpr (kOp == Op::kSign) return a > 0 ? T{1} : a < 0 ? T{-1} : a;
+  if constexpr (kOp == Op::kSign) return a > 0 ? T(1) : a < 0 ? T(-1) : a;
   if constexpr (kOp == Op::kExpm1) return std::expm1(a);
   // These two give NaN if either operand is one.
   if constexpr (kOp == Op::kMaximum) return a != a ? a : a > b ? a : b;
   if constexpr (kOp == Op::kMinimum) return a != a ? a : a < b ? a : b;
-  if constexpr (kOp == Op::kLess) return a < b ? T{1} : T{0};
-  if constexpr (kOp == Op::kLessEqual) return a <= b ? T{1} : T{0};
-  if constexpr (kOp == Op::kEqual) return a == b ? T{1} : T{0};
+  if constexpr (kOp == Op::kLess) return a < b ? T(1) : T(0);
+  if constexpr (kOp == Op::kLessEqual) return a <= b ? T(1) : T(0);
+  if constexpr (kOp == Op::kEqual) return a == b ? T(1) : T(0);
   if constexpr (kOp == Op::kWhere) return a != 0 ? b : c;
   if constexpr (kOp == Op::kBiasCorrection) return 1 - std::pow(a, b);  // 1 - beta^t
 }

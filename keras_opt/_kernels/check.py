@@ -13,7 +13,7 @@ import numpy as np
 
 from keras_opt._backend import cache, native, tensors
 from keras_opt._backend.common import Place, Rows
-from keras_opt._backend.compiler import PACKAGE
+from keras_opt._backend.compiler import PACKAGE, SOURCES
 from keras_opt._kernels import reference
 from keras_opt._kernels.actions import Action, Blend, Sum
 from keras_opt._kernels.parameter import Parameter
@@ -59,10 +59,8 @@ def check(passes: Passes, place: Place, formula: Formula) -> None:
 
 @functools.cache
 def code_digest() -> str:
-    """Of the Python code that a pass rests on."""
-    paths = sorted(
-        path for part in ("_backend", "_kernels") for path in (PACKAGE / part).rglob("*.py")
-    )
+    """Of the code that a pass rests on."""
+    paths = sorted([*PACKAGE.rglob("*.py"), *SOURCES.glob("*/binding.cc")])
     return cache.digest(keras.__version__, *(path.read_bytes() for path in paths))
 
 
@@ -154,5 +152,7 @@ class _Trial:
             yield self.state
 
     def _gradient(self, shape: tuple[int, ...]) -> np.ndarray:
-        """Multiples of 1/64, so that a row's repeats have the same sum in any order."""
-        return np.round(64 * self.random.standard_normal(shape, "float32")) / 64
+        values = self.random.standard_normal(shape, "float32")
+        # A row's repeats must have the same sum in any order. Dense values must not be so round:
+        # where they cancel exactly, a fused multiply-add would decide Lion's sign.
+        return np.round(64 * values) / 64 if shape[0] == _IDS else values

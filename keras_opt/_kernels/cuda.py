@@ -29,13 +29,11 @@ def needed_by(updates: Sequence[Update]) -> set[Module]:
 def load_for_other_types(update: Update, gradients: Sequence[Gradient]) -> None:
     """A kernel is made for one type of gradient, and only the usual one is known before a step."""
     values = [each.values if isinstance(each, Rows) else each for each in gradients]
-    types = [None if each is None else each.dtype for each in values]
-    if types == update.gradient_types:
-        return
-    given = [(p, dtype_of(g)) for p in update.parameters if (g := values[p.index]) is not None]
-    for formats in {Formats.of(p, dtype) for p, dtype in given if dtype != p.dtype}:
-        _load_one(update.formula, formats)
-    update.gradient_types = types
+    given = [(p, g) for p in update.parameters if (g := values[p.index]) is not None]
+    one_of_each_kind = {(p.dtype, g.dtype): g for p, g in given}
+    if any(dtype_of(g) != dtype for (dtype, _), g in one_of_each_kind.items()):
+        for formats in {Formats.of(p, dtype_of(g)) for p, g in given}:
+            _load_one(update.formula, formats)
 
 
 def images(modules: Iterable[Module], compiler: Compiler) -> list[bytes]:
@@ -61,5 +59,6 @@ def _register(module: Module, kernels: list[ctypes.c_void_p], gpus: list[driver.
     count = len(module.numbers)
     variant = module.rule.encode(), (ctypes.c_double * count)(*module.numbers), count
     for gpu in gpus:
+        driver.copy_to(gpu, kernels)
         for name, kernel in zip(module.kernels, kernels, strict=True):
             loader.core().ko_register_kernel(gpu.device, name.encode(), *variant, kernel)

@@ -73,7 +73,6 @@ class Update:
     def __post_init__(self) -> None:
         # The native path keeps here its calls for the usual step, in which all gradients are dense.
         self.native_calls: list[NativeCall] | None = None
-        self.gradient_types: list[object] | None = None  # for which its CUDA kernels are loaded
 
     def only(self, parameters: Sequence[Parameter]) -> "Update":
         return dataclasses.replace(self, parameters=parameters)

@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -175,3 +176,20 @@ def test_build_fills_the_cache_for_gpus_that_are_not_there():
     assert len(cubins) == len(_built_in.default_modules())
     assert all(path.read_bytes().startswith(b"\x7fELF") for path in cubins)
     assert re.search(r"^NVRTC: 12\.5 .*, 13\.0 ", output, re.MULTILINE)
+
+
+def test_what_pip_has_installed_comes_before_a_toolkit(monkeypatch, tmp_path):
+    (tmp_path / "lib64").mkdir()
+    (in_toolkit := tmp_path / "lib64" / "libnvrtc.so.12").touch()
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    places = list(nvrtc._places())
+    assert places[: places.index(in_toolkit)] == [each.path for each in nvrtc.installed()]
+
+
+def test_the_first_nvrtc_of_cuda_12_compiles_them_too():
+    (path,) = Path("build/gpu/oldest-nvrtc").absolute().rglob("libnvrtc.so.12")
+    oldest = nvrtc.Nvrtc(path)
+    assert oldest.version == (12, 0)
+    others = (in_formats(FORMULAS[name], **OTHER_FORMATS[0]) for name in ("lion 0", "ensemble 0"))
+    for module in (COMMON, *others):
+        assert oldest.compile(module.source, "sm_75").cubin.startswith(b"\x7fELF")

@@ -12,6 +12,7 @@ from keras_opt._backend import compiler, sparse
 from keras_opt._backend.cuda import devices, driver, nvrtc
 from keras_opt._kernels import check, cuda
 from keras_opt._kernels.selection import selector
+from tests.backends import test_execution_modes
 from tests.backends.test_selection import assert_trains_rightly, warnings_of_two_optimizers
 from tests.gpu.simulation import HostCompiler
 from tests.support import assert_close, reference_path, snapshot, variable
@@ -192,3 +193,8 @@ def test_a_driver_that_fails_to_send_the_ids_does_not_fail_the_step(gpu):
     layer.build()
     with pytest.warns(RuntimeWarning, match="cannot report ids.*LAUNCH_FAILED"):
         assert jax.jit(layer)(np.array([1])).any()
+
+
+@only("torch")
+def test_torch_compile_traces_a_first_step_whole_and_once():
+    test_execution_modes.test_torch_compile_traces_the_step_whole_and_once()

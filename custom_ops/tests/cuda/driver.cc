@@ -47,6 +47,7 @@ Stream& checked(void* stream) {
 struct Loaded {
   const Kernel* kernel;
   std::string name;
+  bool is_on_device[3] = {};
 };
 
 }  // namespace
@@ -105,6 +106,16 @@ int cuLibraryGetKernel(Loaded** loaded, void* library, const char* name) {
   return kernel ? kSuccess : kNotFound;
 }
 
+int cuKernelGetFunction(void** function, Loaded* loaded) {
+  require(has_current_context(), "no current context");
+  return loaded->is_on_device[current.back()->device] = true, *function = loaded, kSuccess;
+}
+
+// The framework uses the first two.
+int cuDevicePrimaryCtxGetState(int device, unsigned* flags, int* is_active) {
+  return require_device(device), *flags = 0, *is_active = device < 2, kSuccess;
+}
+
 int cuStreamGetCtx(Stream* stream, Context** context) {
   require(stream == &lent_stream(), "a default stream has no context of its own");
   return *context = stream->context, kSuccess;
@@ -152,6 +163,7 @@ int cuLaunchKernel(const Loaded* loaded, unsigned blocks, unsigned blocks_y, uns
   require(bytes == loaded->kernel->argument_bytes,
           "an argument has another size than its kernel's");
   require(bytes <= 4096, "the arguments exceed 4 kB");
+  require(loaded->is_on_device[shim_settings.device], "a launch had to load its kernel first");
   if (shim_settings.launch_error) return kLaunchFailed;
 
   const char* first = static_cast<const char*>(extra[1]);

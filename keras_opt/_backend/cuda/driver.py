@@ -1,5 +1,6 @@
 """Asks NVIDIA's driver for its GPUs, and loads compiled kernels. The core launches them."""
 
+import contextlib
 import ctypes
 import functools
 from collections.abc import Sequence
@@ -19,6 +20,12 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "cuDeviceGetAttribute": (POINTER(c_int), c_int, c_int),
     "cuLibraryLoadData": (POINTER(c_void_p), c_void_p, *(c_void_p, c_void_p, c_uint) * 2),
     "cuLibraryGetKernel": (POINTER(c_void_p), c_void_p, c_char_p),
+    "cuKernelGetFunction": (POINTER(c_void_p), c_void_p),
+    "cuDevicePrimaryCtxGetState": (c_int, POINTER(c_uint), POINTER(c_int)),
+    "cuDevicePrimaryCtxRetain": (POINTER(c_void_p), c_int),
+    "cuDevicePrimaryCtxRelease_v2": (c_int,),
+    "cuCtxPushCurrent_v2": (c_void_p,),
+    "cuCtxPopCurrent_v2": (POINTER(c_void_p),),
 }
 CONSTANTS = {
     "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR": 75,
@@ -100,3 +107,21 @@ def load(image: bytes, names: Sequence[str]) -> list[c_void_p]:
     for kernel, name in zip(kernels, names, strict=True):
         _call("cuLibraryGetKernel", byref(kernel), library, name.encode(), fix=fix)
     return kernels
+
+
+def copy_to(gpu: Gpu, kernels: Sequence[c_void_p]) -> None:
+    """Does now what a kernel's first launch would, if the framework uses this GPU.
+
+    That waits for the GPU with a lock of the driver held, which can hang a step on several GPUs.
+    """
+    is_in_use, context = c_int(), c_void_p()
+    _call("cuDevicePrimaryCtxGetState", gpu.device, byref(c_uint()), byref(is_in_use))
+    if not is_in_use.value:  # a context of our own would take memory on another process's GPU
+        return
+    with contextlib.ExitStack() as undo:
+        _call("cuDevicePrimaryCtxRetain", byref(context), gpu.device)
+        undo.callback(_call, "cuDevicePrimaryCtxRelease_v2", gpu.device)
+        _call("cuCtxPushCurrent_v2", context)
+        undo.callback(_call, "cuCtxPopCurrent_v2", byref(context))
+        for kernel in kernels:
+            _call("cuKernelGetFunction", byref(c_void_p()), kernel, fix="Upgrade NVIDIA's driver")

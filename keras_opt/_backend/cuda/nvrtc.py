@@ -108,17 +108,19 @@ def _places() -> Iterator[Path]:
     """In pip's packages, in a toolkit, and last by name alone, for the loader to find."""
     nvcc = shutil.which(os.environ.get("NVCC", "").strip() or "nvcc")
     toolkits = [os.environ.get("CUDA_HOME"), nvcc and Path(nvcc).parent.parent, sys.prefix]
-    for major, in_packages in _IN_PACKAGES.items():
-        name = f"libnvrtc.so.{major}"
-        folders = [Path(entry, in_packages) for entry in sys.path]
-        folders += (Path(home, lib) for home in toolkits if home for lib in ("lib64", "lib"))
-        yield from (folder.absolute() / name for folder in folders if os.path.isfile(folder / name))
-        yield Path(name)
+    in_toolkits = [Path(home, lib) for home in toolkits if home for lib in ("lib64", "lib")]
+    names = {major: f"libnvrtc.so.{major}" for major in _IN_PACKAGES}
+    files = [
+        Path(entry, _IN_PACKAGES[major], names[major]) for major in names for entry in sys.path
+    ]
+    files += (folder / name for name in names.values() for folder in in_toolkits)
+    yield from (file.absolute() for file in files if os.path.isfile(file))
+    yield from map(Path, names.values())
 
 
 @functools.cache
 def installed() -> list[Nvrtc]:
-    """The first of each major version, the older one first."""
+    """The first of each major version, in the order of choice."""
     found: dict[str, Nvrtc] = {}
     for path in _places():
         try:
@@ -178,6 +180,7 @@ def compiler_for(architecture: int, driver: tuple[int, int] | None = None) -> Co
         if architecture in nvrtc.architectures:
             return Compiler(nvrtc, name)
     # For a GPU that is newer than NVRTC, the driver compiles PTX, unless that is newer than itself.
+    usable.sort(key=lambda each: each.version)
     for nvrtc in reversed(usable):
         older = [each for each in nvrtc.architectures if each < architecture]
         if older and driver and nvrtc.version <= driver:

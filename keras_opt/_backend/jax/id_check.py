@@ -1,5 +1,6 @@
 """Warns of an id that is out of range in a compiled step, which cannot raise."""
 
+import atexit
 import ctypes
 import functools
 import warnings
@@ -60,6 +61,7 @@ def _on_bad_id(table: bytes, rows: int, bad_id: int, problem: bytes | None) -> N
 @functools.cache
 def _connect() -> None:
     loader.core().ko_on_bad_id(_on_bad_id)
+    atexit.register(report_late)  # for the last batch of a `predict`
     native.register(_TARGET, "cpu")
     native.register(_TARGET, "CUDA")
 

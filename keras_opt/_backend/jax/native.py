@@ -9,6 +9,7 @@ from importlib import metadata
 from typing import Any
 
 import jax
+import jaxlib
 import keras
 import numpy as np
 from jax import Array as Tensor
@@ -100,7 +101,7 @@ def paths(place: Any) -> list[Path]:
     """In the order of choice."""
     if place.platform == "cpu":
         return [Path("JAX FFI call")]
-    identity = jax.__version__, place.client.platform_version, place.device_kind
+    identity = jax.__version__, jaxlib.__version__, place.client.platform_version, place.device_kind
     return [
         Path(
             "Pallas kernel",
