@@ -1,5 +1,6 @@
 """One process tests one backend on one path; `make test` runs all six."""
 
+import gc
 import os
 import sys
 
@@ -47,6 +48,8 @@ def belongs_here(item):
 def pytest_collection_modifyitems(config, items):
     config.hook.pytest_deselected(items=[item for item in items if not belongs_here(item)])
     items[:] = filter(belongs_here, items)
+    # The frameworks' millions of objects would be walked again at every full collection.
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
