@@ -29,7 +29,8 @@ def needed_by(updates: Sequence[Update]) -> set[Module]:
 def load_for_other_types(update: Update, gradients: Sequence[Gradient]) -> None:
     """A kernel is made for one type of gradient, and only the usual one is known before a step."""
     values = [each.values if isinstance(each, Rows) else each for each in gradients]
-    given = [(p, g) for p in update.parameters if (g := values[p.index]) is not None]
+    pairs = [(p, values[p.index]) for p in update.parameters]
+    given = [(p, g) for p, g in pairs if g is not None]
     one_of_each_kind = {(p.dtype, g.dtype): g for p, g in given}
     if any(dtype_of(g) != dtype for (dtype, _), g in one_of_each_kind.items()):
         for formats in {Formats.of(p, dtype_of(g)) for p, g in given}:
