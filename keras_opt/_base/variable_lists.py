@@ -1,5 +1,6 @@
 """Checks the lists of variables and gradients that a caller hands to an optimizer."""
 
+import operator
 from collections.abc import Iterable, Sequence, Sized
 from typing import Any
 
@@ -78,9 +79,9 @@ def in_plan_order(plan: Plan, grads: list[Any], variables: Sequence[object] | No
     if variables is None:
         check_count(grads, plan.variables)
         return grads
-    positions = [plan.positions.get(id(variable), -1) for variable in variables]
-    if positions == plan.all_positions:
+    if len(variables) == len(plan.variables) and all(map(operator.is_, variables, plan.variables)):
         return grads
+    positions = [plan.positions.get(id(variable), -1) for variable in variables]
     ordered: dict[int, Any] = {}
     for position, gradient, variable in zip(positions, grads, variables, strict=True):
         if position < 0:
@@ -92,4 +93,4 @@ def in_plan_order(plan: Plan, grads: list[Any], variables: Sequence[object] | No
         if position in ordered:
             raise _listed_twice(plan.variables[position])
         ordered[position] = gradient
-    return [ordered.get(position) for position in plan.all_positions]
+    return [ordered.get(position) for position in range(len(plan.variables))]

@@ -147,7 +147,6 @@ class Plan:
 
     def __post_init__(self) -> None:
         self.positions = {id(variable): i for i, variable in enumerate(self.variables)}
-        self.all_positions = list(self.positions.values())
         # A custom loop may also name a variable by the framework's own object.
         for i, variable in enumerate(self.variables):
             self.positions.update((id(alias), i) for alias in tensors.aliases(variable))
