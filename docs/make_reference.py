@@ -109,6 +109,12 @@ def _shared_members() -> str:
     return _table("member", rows)
 
 
+def _operation(name: str) -> str:
+    function = getattr(ko.ops, name)
+    summary, *rest = map(_markdown, paragraphs(function.__doc__))
+    return "\n\n".join([f"`ops.{' '.join(_signature(name, function).split())}`: {summary}", *rest])
+
+
 def _chapter_of(item: Any) -> str:
     bases = getattr(item, "__mro__", ())
     return next((title for title, base in CHAPTERS.items() if base in bases), "Helpers")
@@ -133,7 +139,11 @@ def page() -> str:
         + ", ".join(f"[`{item.__name__}`](#{item.__name__.lower()})" for item in items.values())
         for title, items in chapters.items()
     )
-    parts = [INTRODUCTION, "\n".join(contents), "## Every optimizer"]
+    parts = [
+        INTRODUCTION,
+        "\n".join([*contents, "- [Operations](#operations)"]),
+        "## Every optimizer",
+    ]
     parts += ["Use these on the outermost optimizer of a nesting.", _shared_members()]
     for title, items in chapters.items():
         parts.append(f"## {title}")
@@ -142,6 +152,7 @@ def page() -> str:
             summary, *rest = map(_markdown, paragraphs(item.__doc__))
             parts += [f"### {item.__name__}", summary, f"```text\n{_signature(name, item)}\n```"]
             parts += rest
+    parts += ["## Operations", ko.ops.__doc__, *map(_operation, ko.ops.__all__)]
     return "\n\n".join(parts) + "\n"
 
 

@@ -1,22 +1,31 @@
 """Fused, resumable optimizers for Keras 3 on TensorFlow, torch and JAX."""
 
-from keras_opt import callbacks, interop, layers
+from keras_opt import callbacks, interop, layers, ops
+from keras_opt._base.arguments import argument
+from keras_opt._base.rule import Rule
 from keras_opt._carry import carry_state
+from keras_opt._kernels.slots import Slot
 from keras_opt._reports import kernel_report, memory_report
 from keras_opt._rules.adabelief import AdaBelief
+from keras_opt._rules.adafactor import FusedAdafactor
 from keras_opt._rules.adagrad import FusedAdagrad
 from keras_opt._rules.adam import FusedAdam
 from keras_opt._rules.adan import Adan
 from keras_opt._rules.ademamix import AdEMAMix
 from keras_opt._rules.ema_in_place import EMAInPlaceRowwiseAdagrad
 from keras_opt._rules.ensemble import EnsembleRowwiseAdagrad
+from keras_opt._rules.lamb import FusedLamb
 from keras_opt._rules.lazy_adam import LazyAdam
 from keras_opt._rules.lion import FusedLion
+from keras_opt._rules.muon import FusedMuon
 from keras_opt._rules.partial_rowwise_adam import PartialRowwiseAdam
+from keras_opt._rules.prodigy import Prodigy
 from keras_opt._rules.radam import RAdam
 from keras_opt._rules.rmsprop import FusedRMSprop
 from keras_opt._rules.rowwise_adagrad import RowwiseAdagrad
+from keras_opt._rules.schedule_free import ScheduleFreeAdamW
 from keras_opt._rules.sgd import FusedSGD
+from keras_opt._rules.soap import SOAP
 from keras_opt._step.gradients import SparseRows
 from keras_opt._weights import TargetNetwork, refresh_batch_norm
 from keras_opt._wrappers.fp16 import FP16Optimizer
@@ -28,6 +37,7 @@ from keras_opt._wrappers.sparse_dense import SparseDense
 __version__ = "0.1.0"
 
 __all__ = [
+    "SOAP",
     "AdEMAMix",
     "AdaBelief",
     "Adan",
@@ -35,27 +45,36 @@ __all__ = [
     "EnsembleRowwiseAdagrad",
     "ExponentialAverage",
     "FP16Optimizer",
+    "FusedAdafactor",
     "FusedAdagrad",
     "FusedAdam",
+    "FusedLamb",
     "FusedLion",
+    "FusedMuon",
     "FusedRMSprop",
     "FusedSGD",
     "LazyAdam",
     "Lookahead",
     "ModelAverage",
     "PartialRowwiseAdam",
+    "Prodigy",
     "RAdam",
     "RowwiseAdagrad",
+    "Rule",
+    "ScheduleFreeAdamW",
+    "Slot",
     "SparseDense",
     "SparseRows",
     "StochasticWeightAverage",
     "TargetNetwork",
+    "argument",
     "callbacks",
     "carry_state",
     "interop",
     "kernel_report",
     "layers",
     "memory_report",
+    "ops",
     "refresh_batch_norm",
 ]
 

@@ -1,10 +1,11 @@
 """The rules that the package exports, for the report and for building ahead."""
 
-from keras_opt._base.base_rule import BaseRule
+from keras_opt._base.base_rule import PROBE_SHAPE, BaseRule
+from keras_opt._base.matching import Membership
 from keras_opt._kernels.cuda_source import COMMON, Formats, Module, module_for
 from keras_opt._kernels.loops import Loop
 from keras_opt._kernels.trace import Trace
-from keras_opt._kernels.update import NO_RULE, Formula
+from keras_opt._kernels.update import NO_RULE, Formula, Update
 
 
 def rules() -> list[BaseRule]:
@@ -13,7 +14,7 @@ def rules() -> list[BaseRule]:
     while classes:
         cls = classes.pop()
         classes += cls.__subclasses__()
-        if cls.__module__ == "keras_opt":  # as all that is exported
+        if cls.__module__ == "keras_opt" and cls._kind:  # it is exported, and no mere base
             found.append(cls(name=cls.__name__))
     return found
 
@@ -22,13 +23,20 @@ def _usual_formulas() -> list[Formula]:
     """Those of the default arguments, with and without decay and a momentum."""
     usual = rules()
     usual += [type(rule)(momentum=0.9) for rule in usual if "momentum" in rule._arguments]
-    return [rule._formula((), has_decay) for rule in usual for has_decay in (False, True)]
+    formulas = [
+        rule._as_seen_by(Membership(kind=kind))._formula(shape, has_decay)
+        for rule in usual
+        for kind, shape in ((0, (2,)), (1, PROBE_SHAPE))  # a bias, and a kernel
+        for has_decay in (False, True)
+    ]
+    sums = [each.formula for formula in formulas for each in Update(formula, ()).sum_passes()]
+    return [*formulas, *sums]
 
 
 def default_loops() -> set[Loop]:
     """For the usual formulas, with and without small state."""
     return {
-        Loop(trace.elements, small_slots=small_slots)
+        Loop(trace.layout, trace.elements, small_slots=small_slots)
         for trace in _usual_formulas()
         if isinstance(trace, Trace)
         for small_slots in (0, sum(bool(slot.small) << k for k, slot in enumerate(trace.slots)))

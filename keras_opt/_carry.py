@@ -110,7 +110,7 @@ def _check_same_slots(old: State, new: State) -> None:
     sources = {id(parameter.variable): parameter for parameter in old.parameters}
     for parameter in new.parameters:
         before, after = (
-            [f"{slot.values.dtype} {slot.name}" for slot in each.slots]
+            [f"{slot.values.dtype} {name}" for name, slot in each.all_slots.items()]
             for each in (sources.get(id(parameter.variable), parameter), parameter)
         )
         if before != after:

@@ -9,6 +9,7 @@ import numpy as np
 from keras_opt import _backend, _built_in
 from keras_opt._backend import loader, native
 from keras_opt._backend.common import SPREAD
+from keras_opt._base.base_rule import PROBE_SHAPE
 from keras_opt._base.optimizer import all_of_ours
 from keras_opt._kernels import loops
 from keras_opt._kernels.selection import Choice, selector
@@ -28,7 +29,7 @@ def kernel_report() -> str:
     lines = [f"Backend {_backend.NAME} on {native.device()}, KERAS_OPT_KERNELS={selector.mode}"]
     choices = {}
     for rule in _built_in.rules():
-        update = Update(rule._formula((), has_decay=False), ())
+        update = Update(rule._formula(PROBE_SHAPE, has_decay=False), ())
         # Checking every rule would take a minute on a GPU, so a rule's own check is left to it.
         choices[rule.name] = selector.choose([variable], [update], checks_formulas=False)
     lines += [f"{name}: {_describe(choice)}" for name, choice in sorted(choices.items())]

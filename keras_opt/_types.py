@@ -24,7 +24,7 @@ class Tensor:
         raise NotImplementedError
 
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _with_other
-    __truediv__ = __rtruediv__ = __floordiv__ = __mod__ = __pow__ = _with_other
+    __truediv__ = __rtruediv__ = __floordiv__ = __mod__ = __pow__ = __matmul__ = _with_other
     __and__ = __rand__ = __or__ = __ror__ = __xor__ = _with_other
     __lt__ = __le__ = __gt__ = __ge__ = _with_other
     __eq__ = __ne__ = _with_other  # type: ignore[assignment]

@@ -73,7 +73,7 @@ def no_fallback(request, monkeypatch):
 
         return run
 
-    for name in ("measure", "update"):
+    for name in ("measure", "sums", "update"):
         monkeypatch.setattr(reference, name, guarded(getattr(reference, name)))
 
 

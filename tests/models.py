@@ -103,7 +103,7 @@ class PlainRule:
         self.paths = None
         self.constraints = {}
         self.calls = self.updates = 0
-        self.sums, self.state = {}, {}
+        self.sums, self.state, self.shared = {}, {}, Zeros()
         self.ema = None
 
     def step(self, weights, grads):
@@ -118,14 +118,17 @@ class PlainRule:
                 self.sums[i] = self.sums.get(i, 0) + np.asarray(g) / period
         if self.calls % period:
             return False
-        means, self.sums = self.sums, {}
+        means, self.sums, moved = self.sums, {}, {}
         for i, g in self.clip(means).items():
             group = self.group(i)
             decay = group.get("weight_decay", self.options.get("weight_decay", 0.0))
             state = self.state.setdefault(i, Zeros())
-            state.t += 1
+            state.t, state.shared = state.t + 1, self.shared
             own_rate = rate * group.get("learning_rate_scale", 1)
-            weights[i][...] = self.move(weights[i], g, state, own_rate, decay, self.options | group)
+            moved[i] = self.move(weights[i], g, state, own_rate, decay, self.options | group)
+        totals = sum(next(x) for x in moved.values() if inspect.isgenerator(x))
+        for i, new in moved.items():
+            weights[i][...] = new.send(totals) if inspect.isgenerator(new) else new
             if i in self.constraints:
                 weights[i][...] = self.constraints[i](weights[i])
         self.updates += 1

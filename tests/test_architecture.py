@@ -126,4 +126,4 @@ def test_private_keras_modules_have_one_home():
 
 def test_the_public_modules_are_deliberate():
     public = {home(path) for path in SOURCES if not home(path).startswith("_")}
-    assert public == {"callbacks", "interop", "layers"}
+    assert public == {"callbacks", "interop", "layers", "ops"}

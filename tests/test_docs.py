@@ -20,7 +20,7 @@ pytestmark = pytest.mark.only(path="fused")
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PYTHON_BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
-COMPUTE_NOTHING = (ko.SparseRows, ko.callbacks.UseAverage)
+COMPUTE_NOTHING = (ko.SparseRows, ko.Slot, ko.callbacks.UseAverage)
 
 each_public_name = pytest.mark.parametrize("item", PUBLIC.values(), ids=lambda item: item.__name__)
 

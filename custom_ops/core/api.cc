@@ -27,12 +27,14 @@ const char* reporting_errors(const Body& body) {
 }
 
 // A framework that compiles a call for each distinct attribute passes the program as an input.
-std::vector<double> take_program_from(Span<Buffer>& inputs) {
-  if (inputs.size == 0 || inputs.data[inputs.size - 1].dtype != DType::kInt32) return {};
+Span<double> program_of(Span<double> given, Span<Buffer>& inputs, const Executor& executor,
+                        std::vector<double>& memory) {
+  if (executor.allocate || given.size != 1 || given.data[0] != kProgramIsLastInput) return given;
+  if (inputs.size == 0 || inputs.data[inputs.size - 1].dtype != DType::kInt32) return given;
   const Buffer& last = inputs.data[--inputs.size];
-  std::vector<double> program(last.size / 2);
-  if (!program.empty()) std::memcpy(program.data(), last.data, program.size() * sizeof(double));
-  return program;
+  memory.resize(last.size / 2);
+  if (!memory.empty()) std::memcpy(memory.data(), last.data, memory.size() * sizeof(double));
+  return span_of(memory);
 }
 
 cpu::InstructionSet widest_instruction_set() {
@@ -59,6 +61,13 @@ cpu::InstructionSet& cpu::instruction_set() {
 const char* ko_measure(ko::Span<double> program, ko::Span<ko::Buffer> inputs, ko::Buffer result,
                        ko::Executor executor) {
   return ko::reporting_errors([&] {
+    std::vector<double> passed;
+    program = ko::program_of(program, inputs, executor, passed);
+    if (program.size && program.data[0] == ko::kProgramOfSums) {
+      const ko::Update sums = ko::read_sums(program, inputs, result);
+      if (executor.allocate) return ko::cuda::sum_dense(sums, result, executor);
+      return ko::cpu::sum_dense(sums, result, executor);
+    }
     const std::vector<ko::Measured> gradients = ko::read_measure(program, inputs, result);
     if (executor.allocate) return ko::cuda::measure(gradients, result, executor);
     ko::cpu::measure(gradients, result, executor);
@@ -69,10 +78,7 @@ const char* ko_update(const char* rule, ko::Span<double> program, ko::Span<ko::B
                       ko::Span<ko::Buffer> inputs, ko::Executor executor) {
   return ko::reporting_errors([&] {
     std::vector<double> passed;
-    if (!executor.allocate && program.size == 1 && program.data[0] == -1) {
-      passed = ko::take_program_from(inputs);
-      program = ko::span_of(passed);
-    }
+    program = ko::program_of(program, inputs, executor, passed);
     const ko::Update update = ko::read_update(rule, program, state, inputs);
     if (executor.allocate) {
       (update.is_row_wise ? ko::cuda::update_rows : ko::cuda::update_dense)(update, executor);

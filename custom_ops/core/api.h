@@ -42,7 +42,8 @@ struct Executor {
 // Both return null, or a message that stays valid until this thread's next call.
 
 // Writes each gradient's sum of squares into the first row of `result`, and the same sum shrunk
-// by 2^-160 into the second. The second is finite exactly when all elements are.
+// by 2^-160 into the second. The second is finite exactly when all elements are. With another
+// program it writes the sums of a trace.
 KO_EXPORT const char* ko_measure(ko::Span<double> program, ko::Span<ko::Buffer> inputs,
                                  ko::Buffer result, ko::Executor executor);
 

@@ -26,6 +26,15 @@ struct Slot {
   DType dtype = DType::kUnsupported;
 };
 
+// A tensor that Python has computed for the kernel to read. The variable is seen as three axes,
+// (any, repeats, inner), and this has one value for the whole of the middle one.
+struct Given {
+  const void* data = nullptr;
+  int64_t repeats = 1, inner = 1;
+
+  KO_INLINE int64_t place_of(int64_t i) const { return i / (repeats * inner) * inner + i % inner; }
+};
+
 struct GroupOptions {
   double rate_scale, decay;
   bool is_split;
@@ -44,6 +53,11 @@ struct Control {
   // What each gradient is multiplied by: one per variable, or one for all. A negative one stands
   // for its magnitude times kShrink.
   Buffer factors;
+  Buffer given_numbers;  // rows with one for each variable
+
+  KO_INLINE double given_number(int k, int64_t variable) const {
+    return number_at(given_numbers.data, given_numbers.dtype, k * steps.size + variable);
+  }
 
   KO_INLINE StepInfo step_info(int64_t variable, const GroupOptions& group) const {
     return {arguments, integer_at(steps.data, steps.dtype, variable),

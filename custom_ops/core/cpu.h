@@ -17,6 +17,7 @@ namespace ko::cpu {
 
 void measure(const std::vector<Measured>& gradients, const Buffer& result, Executor executor);
 void update_dense(const Update& update, Executor executor);
+void sum_dense(const Update& sums, const Buffer& result, Executor executor);
 void update_rows(const Update& update, Executor executor);
 
 struct CompiledLoop {

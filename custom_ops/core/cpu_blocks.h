@@ -40,6 +40,27 @@ T* widened(void* data, DType dtype, int64_t at, int64_t n, T* scratch) {
   return scratch;
 }
 
+// What `given` holds for elements [at, at + n): where it lies, or spread out in `scratch`.
+template <class T>
+const T* spread(const Given& given, int64_t at, int64_t n, T* scratch) {
+  const T* data = static_cast<const T*>(given.data);
+  if (given.repeats == 1) return data + at;
+  const bool is_one_value = given.inner == 1;
+  const int64_t period = is_one_value ? given.repeats : given.inner;
+  for (int64_t done = 0, count; done < n; done += count) {
+    const T* from = data + given.place_of(at + done);
+    count = std::min(n - done, period - (at + done) % period);
+    if (is_one_value) {
+      std::fill_n(scratch + done, count, *from);
+    } else if (count == n) {
+      return from;
+    } else {
+      convert(from, count, scratch + done);
+    }
+  }
+  return scratch;
+}
+
 template <class Conversions>
 void round_to_nearest(const float* from, int64_t n, DType dtype, uint16_t* to) {
   if (dtype == DType::kFloat16) return Conversions::round_to_float16(from, n, to);

@@ -1,4 +1,5 @@
 // The update pass of the dense rules: widen, run the trace, run the wrappers, round, store.
+// The pass of a trace's sums reads the same tensors, and writes none.
 #include <optional>
 
 #include "cpu_interpreter.h"
@@ -16,7 +17,7 @@ struct Shared {
   explicit Shared(const Update& call)
       : update(call),
         loops(loops_for(call.trace.elements)),
-        registers(call.trace.elements, Trace::kFirstSlot + call.slots.size()) {
+        registers(call.trace.elements, call.trace.first_number()) {
     int first_copy = 0;
     for (const Wrapper& wrapper : call.wrappers) {
       if (const BusyWrapper read(wrapper, first_copy); !read.is_idle()) wrappers.push_back(read);
@@ -41,7 +42,8 @@ template <class T>
 class BlockUpdate {
  public:
   BlockUpdate(const Shared& shared, const Target& target)
-      : control_(shared.update.control),
+      : trace_(shared.update.trace),
+        control_(shared.update.control),
         slot_kinds_(shared.update.slots),
         wrappers_(shared.wrappers),
         target_(target),
@@ -66,10 +68,21 @@ class BlockUpdate {
     if (stores_) store_weights<Conversions>(w, at, n);
   }
 
+  // Adds a block's terms to `sums`. Only within the block are they added in T.
+  template <class Conversions>
+  void add_terms(int64_t at, int64_t n, double* sums) {
+    alignas(64) T scratch[kBlock], terms[kMaxSums][kBlock];
+    for (int k = 0; k < kMaxSums; ++k) block_.terms[k] = terms[k];
+    run_rule<Conversions>(load_weights<Conversions>(at, n, scratch), at, n);
+    for (size_t k = 0; k < trace_.elements.outputs.size(); ++k) {
+      sums[k] += sum_in_lanes<T, 32>(n, [&](int64_t i) { return terms[k][i]; });
+    }
+  }
+
  private:
   void prepare_rule(const Shared& shared) {
-    const Trace& trace = shared.update.trace;
-    work_out_numbers(trace, step_.t, step_.rate, step_.decay, numbers_);
+    const auto given = [&](int k) { return control_.given_number(k, target_.variable); };
+    work_out_numbers(trace_, step_.t, step_.rate, step_.decay, given, numbers_);
     block_.numbers = numbers_;
     block_.condition = control_.conditioner<T>(target_.variable);
     for (int k = 0; k < slot_count(); ++k) {
@@ -82,7 +95,7 @@ class BlockUpdate {
     if (loop_) return;
     count_interpreted_chunk();
     const int64_t longest = std::min(kBlock, target_.weights.size);
-    interpreter_.emplace(trace.elements, shared.registers, small_slots_, numbers_, longest);
+    interpreter_.emplace(trace_, shared.registers, small_slots_, numbers_, longest);
   }
 
   int slot_count() const { return slot_kinds_.size(); }
@@ -117,7 +130,7 @@ class BlockUpdate {
 
   template <class Conversions>
   void run_rule(T* w, int64_t at, int64_t n) {
-    alignas(64) T gradient[kBlock];
+    alignas(64) T gradient[kBlock], given[kMaxGiven][kBlock];
     alignas(64) uint16_t decoded[kMaxSlots][kBlock];
     // Memory would stand idle while small slots are converted.
     if (loop_ && small_slots_) next_block(at).fetch_part();
@@ -133,7 +146,11 @@ class BlockUpdate {
                                        : load_small_moments<false>(slot, at, n, decoded[k]);
       }
     }
+    for (int k = 0; k < trace_.given_tensors; ++k) {
+      block_.given[k] = spread(target_.given[k], at, n, given[k]);
+    }
     loop_ ? loop_(block_) : interpreter_->run(block_, next_block(at));
+    if (trace_.is_sum) return;
     for (int k = 0; small_slots_ >> k; ++k) {
       if (!is_small(k)) continue;
       is_signed(k) ? store_small_moments<true>(decoded[k], target_.slots[k], at, n)
@@ -166,6 +183,7 @@ class BlockUpdate {
     if (wrapper.blend.write_back) convert(first, n, w);
   }
 
+  const Trace& trace_;
   const Control& control_;
   const std::vector<SlotKind>& slot_kinds_;
   const std::vector<BusyWrapper>& wrappers_;
@@ -192,7 +210,48 @@ void update_chunk(const Shared& shared, const Chunk& chunk) {
   });
 }
 
+template <class T>
+void sum_chunk(const Shared& shared, const Chunk& chunk, double* sums) {
+  BlockUpdate<T> blocks(shared, shared.update.targets[chunk.item]);
+  vectorized([&](auto conversions) {
+    for (int64_t at = chunk.begin; at < chunk.end; at += kBlock) {
+      blocks.template add_terms<decltype(conversions)>(at, std::min(kBlock, chunk.end - at), sums);
+    }
+  });
+}
+
 }  // namespace
+
+void sum_dense(const Update& call, const Buffer& result, Executor executor) {
+  const Shared shared(call);
+  const Buffer& steps = call.control.steps;
+  Chunks chunks;
+  for (size_t i = 0; i < call.targets.size(); ++i) {
+    const Target& target = call.targets[i];
+    const bool has_step = integer_at(steps.data, steps.dtype, target.variable) > 0;
+    if (has_step) chunks.add(i, target.gradient.values.size);
+  }
+  std::vector<std::array<double, kMaxSums>> parts(chunks.all().size());
+  chunks.run(executor, [&](const Chunk& chunk, int64_t index) {
+    std::array<double, kMaxSums> own{};  // or threads would share a cache line
+    const bool is_double = call.targets[chunk.item].weights.dtype == DType::kFloat64;
+    (is_double ? sum_chunk<double> : sum_chunk<float>)(shared, chunk, own.data());
+    parts[index] = own;
+  });
+
+  std::vector<double> sums(result.size);
+  for (size_t index = 0; index < parts.size(); ++index) {
+    const int64_t variable = call.targets[chunks.all()[index].item].variable;
+    for (size_t k = 0; k < call.trace.elements.outputs.size(); ++k) {
+      sums[k * steps.size + variable] += parts[index][k];
+    }
+  }
+  if (result.dtype == DType::kFloat64) {
+    convert(sums.data(), result.size, static_cast<double*>(result.data));
+  } else {
+    convert(sums.data(), result.size, static_cast<float*>(result.data));
+  }
+}
 
 void update_dense(const Update& update, Executor executor) {
   static_assert(Chunks::kValuesPerChunk % kBlock == 0 && kBlock % int8::kBlock == 0);

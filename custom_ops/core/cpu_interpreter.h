@@ -40,14 +40,14 @@ struct Registers {
 template <class T>
 class Interpreter {
  public:
-  Interpreter(const Program& program, const Registers& registers, unsigned small_slots,
+  Interpreter(const Trace& trace, const Registers& registers, unsigned small_slots,
               const T* numbers, int64_t longest_block)
-      : program_(program),
+      : trace_(trace),
+        program_(trace.elements),
         registers_(registers),
         small_slots_(small_slots),
-        slot_count_(program.outputs.size() - 1),
         memory_(new Register[registers.count]) {
-    for (int value = Trace::kFirstSlot + slot_count_; value < program.input_count; ++value) {
+    for (int value = trace.first_number(); value < program_.input_count; ++value) {
       std::fill_n(at(value), longest_block, *numbers++);
     }
   }
@@ -66,6 +66,9 @@ class Interpreter {
       KO_SIMD
       for (int i = 0; i < n; ++i) slot[i] = block.load_slot(k, is_small, i);
     });
+    for (int k = 0; k < trace_.given_tensors; ++k) {
+      convert(block.given[k], n, at(trace_.first_given() + k));
+    }
 
     int value = program_.input_count;
     for (const Instruction& each : program_.instructions) {
@@ -79,6 +82,11 @@ class Interpreter {
       });
     }
 
+    if (trace_.is_sum) {
+      T* const* terms = block.terms;
+      for (int output : program_.outputs) convert(at(output), n, *terms++);
+      return;
+    }
     convert(at(program_.outputs[0]), n, block.w);
     for_each_slot([&](int k, auto is_small) {
       const T* slot = at(program_.outputs[1 + k]);
@@ -96,15 +104,15 @@ class Interpreter {
 
   template <class Visit>
   void for_each_slot(const Visit& visit) const {
-    for (int k = 0; k < slot_count_; ++k) {
+    for (int k = 0; k < trace_.slots; ++k) {
       small_slots_ >> k & 1 ? visit(k, std::true_type{}) : visit(k, std::false_type{});
     }
   }
 
+  const Trace& trace_;
   const Program& program_;
   const Registers& registers_;
   const unsigned small_slots_;
-  const int slot_count_;
   const std::unique_ptr<Register[]> memory_;
 };
 

@@ -20,7 +20,9 @@ struct Block {
   T* w;
   const T* g;
   void* slots[kMaxSlots];  // of T, or for a small slot the top 16 bits of its float32 values
-  const T* numbers;        // the outputs of the trace's `numbers`
+  const T* given[kMaxGiven];
+  T* terms[kMaxSums];  // where a trace of sums puts its outputs
+  const T* numbers;    // the outputs of the trace's `numbers`
   Conditioner<T> condition;
   int size;
   // For rounding the small slots.
@@ -48,7 +50,7 @@ using Loop = void (*)(const Block<T>&);
 
 template <class Formula, class T>
 KO_INLINE void run_loop(const Block<T>& given) {
-  constexpr int kSlots = Formula::kSlots, kFirstNumber = 2 + kSlots;
+  constexpr int kSlots = Formula::kSlots, kFirstNumber = 2 + kSlots + Formula::kGiven;
   const Block<T> block = given;  // a copy, which the compiler knows that no store can change
   T x[Formula::kValues];
 #pragma GCC unroll 256
@@ -59,12 +61,19 @@ KO_INLINE void run_loop(const Block<T>& given) {
 #pragma GCC unroll 8
     for (int k = 0; k < kSlots; ++k)
       x[2 + k] = block.load_slot(k, Formula::kSmallSlots >> k & 1, i);
-    T results[1 + kSlots];
-    Formula::run(x, results);
-    block.w[i] = results[0];
 #pragma GCC unroll 8
-    for (int k = 0; k < kSlots; ++k) {
-      block.store_slot(k, Formula::kSmallSlots >> k & 1, i, results[1 + k]);
+    for (int k = 0; k < Formula::kGiven; ++k) x[2 + kSlots + k] = block.given[k][i];
+    T results[Formula::kOutputs];
+    Formula::run(x, results);
+    if constexpr (Formula::kIsSum) {
+#pragma GCC unroll 8
+      for (int k = 0; k < Formula::kOutputs; ++k) block.terms[k][i] = results[k];
+    } else {
+      block.w[i] = results[0];
+#pragma GCC unroll 8
+      for (int k = 0; k < kSlots; ++k) {
+        block.store_slot(k, Formula::kSmallSlots >> k & 1, i, results[1 + k]);
+      }
     }
   }
 }

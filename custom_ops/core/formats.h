@@ -94,7 +94,7 @@ KO_INLINE double number_at(const void* data, DType dtype, int64_t i) {
 }
 
 // A variable has eight streams of noise, and its slots take all but two.
-constexpr int kMaxSlots = 6;
+constexpr int kMaxSlots = 6, kMaxGiven = 8, kMaxSums = 4;
 
 // Rounding noise is a hash of variable, step and position. With no generator there is no state to
 // save, and the order of the work cannot change a result.

@@ -23,8 +23,12 @@ enum class Op : int32_t {
   kEqual,
   kWhere,
   kBiasCorrection,
+  kExp,
+  kLog,
+  kPower,
+  kModulo,
 };
-constexpr int kOpCount = static_cast<int>(Op::kBiasCorrection) + 1;
+constexpr int kOpCount = static_cast<int>(Op::kModulo) + 1;
 
 // A comparison gives 1 or 0. An operation ignores the operands that it does not have.
 // NVRTC before 12.2 cannot parse `T{-1}` here.
@@ -46,6 +50,13 @@ KO_INLINE T compute(T a, [[maybe_unused]] T b = 0, [[maybe_unused]] T c = 0) {
   if constexpr (kOp == Op::kEqual) return a == b ? T(1) : T(0);
   if constexpr (kOp == Op::kWhere) return a != 0 ? b : c;
   if constexpr (kOp == Op::kBiasCorrection) return 1 - std::pow(a, b);  // 1 - beta^t
+  if constexpr (kOp == Op::kExp) return std::exp(a);
+  if constexpr (kOp == Op::kLog) return std::log(a);
+  if constexpr (kOp == Op::kPower) return std::pow(a, b);
+  if constexpr (kOp == Op::kModulo) {  // with the sign of `b`, as in Python
+    const T rest = std::fmod(a, b);
+    return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+  }
 }
 
 // Unscales and clips a gradient. A NaN stays one.

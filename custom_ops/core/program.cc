@@ -1,5 +1,6 @@
 #include "program.h"
 
+#include <algorithm>
 #include <stdexcept>
 #include <string>
 
@@ -122,9 +123,9 @@ void take_slots(Queue<Buffer>& state, const std::vector<SlotKind>& kinds, Target
   }
 }
 
-Program take_program(Queue<double>& numbers, int input_count) {
+Program take_program(Queue<double>& numbers, int input_count, const double* start) {
   Program program;
-  program.encoded.data = numbers.position();
+  program.encoded.data = start;
   require(input_count <= kMaxValues, "a trace has too many inputs");
   int count = program.input_count = take_integer(numbers, input_count, input_count);
   program.instructions.resize(take_integer(numbers, 0, kMaxValues - count));
@@ -148,11 +149,31 @@ void take_trace(Queue<double>& program, Update& update) {
   Trace& trace = update.trace;
   trace.constants.resize(take_integer(program, 0, kMaxValues));
   for (double& constant : trace.constants) constant = program.take();
-  trace.numbers = take_program(program, Trace::kFirstConstant + trace.constants.size());
-  const int first_number = Trace::kFirstSlot + update.slots.size();
-  trace.elements = take_program(program, first_number + trace.numbers.outputs.size());
-  require(trace.elements.outputs.size() == 1 + update.slots.size(),
-          "a trace must give the weights and each slot");
+  const double* start = program.position();
+  trace.given_numbers = take_integer(program, 0, kMaxValues);
+  const int known = Trace::kFirstConstant + trace.constants.size() + trace.given_numbers;
+  trace.numbers = take_program(program, known, start);
+
+  const double* layout = program.position();
+  trace.slots = take_integer(program, update.slots.size(), update.slots.size());
+  trace.given_tensors = take_integer(program, 0, kMaxGiven);
+  trace.is_sum = take_integer(program, 0, 1);
+  trace.elements =
+      take_program(program, trace.first_number() + trace.numbers.outputs.size(), layout);
+  const int outputs = trace.elements.outputs.size();
+  require(trace.is_sum ? outputs > 0 && outputs <= kMaxSums : outputs == 1 + trace.slots,
+          "a trace must give the weights and each slot, or a few terms");
+}
+
+Given take_given(Queue<double>& program, Queue<Buffer>& inputs, const Buffer& weights) {
+  const Buffer& buffer = inputs.take();
+  const int64_t most = std::max<int64_t>(weights.size, 1);
+  const int64_t repeats = take_integer(program, 1, most);
+  const int64_t inner = take_integer(program, 1, most / repeats);
+  require(buffer.dtype == wide_dtype(weights.dtype) && weights.size % (repeats * inner) == 0 &&
+              buffer.size == weights.size / repeats,
+          "a given tensor does not fit its variable");
+  return {buffer.data, repeats, inner};
 }
 
 void take_arguments(Queue<double>& program, const Signature& signature, Update& update) {
@@ -210,8 +231,8 @@ std::vector<Measured> read_measure(Span<double> numbers, Span<Buffer> input_buff
   return measured;
 }
 
-Update read_update(std::string_view rule, Span<double> numbers, Span<Buffer> state_buffers,
-                   Span<Buffer> input_buffers) {
+static Update read_call(std::string_view rule, Span<double> numbers, Span<Buffer> state_buffers,
+                        Span<Buffer> input_buffers) {
   const Signature* row_rule = signature_of(RowRules{}, rule);
   const bool is_row_wise = row_rule;
   Queue<double> program(numbers, "numbers in the program");
@@ -222,6 +243,10 @@ Update read_update(std::string_view rule, Span<double> numbers, Span<Buffer> sta
   update.is_row_wise = is_row_wise;
   is_row_wise ? take_arguments(program, *row_rule, update) : take_trace(program, update);
   take_control(program, inputs, update.control);
+  if (const int count = update.trace.given_numbers) {
+    const Buffer& given = update.control.given_numbers = take_scalars(inputs);
+    require(given.size == count * update.control.steps.size, "the given numbers do not fit");
+  }
   update.wrappers = take_wrappers(program, inputs);
   require(!is_row_wise || (update.wrappers.empty() && update.control.masters == MasterUse::kNone),
           "a row-wise rule takes neither wrappers nor masters");
@@ -245,10 +270,37 @@ Update read_update(std::string_view rule, Span<double> numbers, Span<Buffer> sta
         take_choice(program, is_row_wise ? GradientKind::kRows : GradientKind::kDense);
     target.gradient = take_gradient(inputs, kind, weights.rows);
     check_fit(target.gradient, weights);
+    if (kind == GradientKind::kNone || !update.trace.given_tensors) continue;
+    auto& given = update.given.emplace_back();
+    for (int k = 0; k < update.trace.given_tensors; ++k) {
+      given[k] = take_given(program, inputs, weights);
+    }
+    target.given = given.data();
   }
   state.finish();
   inputs.finish();
   return update;
+}
+
+Update read_update(std::string_view rule, Span<double> program, Span<Buffer> state,
+                   Span<Buffer> inputs) {
+  Update update = read_call(rule, program, state, inputs);
+  require(!update.trace.is_sum, "an update was given the trace of sums");
+  return update;
+}
+
+Update read_sums(Span<double> numbers, Span<Buffer> inputs, const Buffer& result) {
+  Queue<double> program(numbers, "numbers in the program");
+  program.take();
+  const int64_t state = take_integer(program, 0, inputs.size);
+  Update sums = read_call("trace", {program.position(), numbers.size - 2}, {inputs.data, state},
+                          {inputs.data + state, inputs.size - state});
+  require(sums.trace.is_sum && sums.wrappers.empty(), "sums were given the program of an update");
+  const int64_t variables = sums.control.steps.size, count = sums.trace.elements.outputs.size();
+  require(is_float(result.dtype) && !is_narrow(result.dtype) && variables &&
+              result.size % variables == 0 && result.size >= count * variables,
+          "the result has no room for the sums");
+  return sums;
 }
 
 }  // namespace ko

@@ -5,17 +5,25 @@
 //           inputs:  values, then ids if sparse, per gradient
 // update    program: the formula; clip value; MasterUse; whether to round stochastically;
 //                    wrapper count, Actions; group count, (rate scale, decay, is split) each;
-//                    (variable, group, GradientKind) per target
-//           inputs:  steps, rate, factors; three controls per wrapper; gradients as for measure
+//                    per target (variable, group, GradientKind), and if it has a gradient
+//                    (repeats, inner) per given tensor
+//           inputs:  steps, rate, factors; the given numbers if any; three controls per wrapper;
+//                    per target its gradient as for measure, and with that its given tensors
 //           state:   weights, master if any, slots, the wrappers' copies, per target
-//           On a CPU the program may be just -1. Then the last input holds its bytes, as int32.
+// sums      is a call of measure. Its result has a row of each sum, with a number per variable.
+//           program: -2; the count of state tensors; the program of an update with no wrappers
+//           inputs:  the state of that update, and then its inputs
+// On a CPU a program may be just -1. Then the last input holds its bytes, as int32.
 //
 // formula   of a row-wise rule:    argument count, arguments
-//           of the rule "trace":   slot count, SlotKinds; constant count, constants; two Programs
+//           of the rule "trace":   slot count, SlotKinds; constant count, constants; count of given
+//                                  numbers, Program; (slot count, given tensors, is sum), Program
 // Program   input count; instruction count, (Op, three operands) each; output count, outputs
 #pragma once
 
+#include <array>
 #include <limits>
+#include <list>
 #include <string_view>
 #include <vector>
 
@@ -39,6 +47,7 @@ struct Target {
   Slot slots[kMaxSlots];
   const Buffer* copies = nullptr;  // those of all wrappers, in order
   Gradient gradient;
+  const Given* given = nullptr;
 };
 
 struct Update {
@@ -49,6 +58,7 @@ struct Update {
   Control control;
   std::vector<Wrapper> wrappers;
   std::vector<Target> targets;
+  std::list<std::array<Given, kMaxGiven>> given;  // to which the targets point
 };
 
 template <template <class> class Rule>
@@ -76,9 +86,12 @@ const Signature* signature_of(List list, std::string_view name) {
 constexpr int kSourceBits = 31;
 constexpr int64_t kMaxTableRows = int64_t{1} << (64 - kSourceBits);
 
-// Both throw std::invalid_argument.
+constexpr double kProgramIsLastInput = -1, kProgramOfSums = -2;
+
+// All throw std::invalid_argument.
 std::vector<Measured> read_measure(Span<double> program, Span<Buffer> inputs, const Buffer& result);
 Update read_update(std::string_view rule, Span<double> program, Span<Buffer> state,
                    Span<Buffer> inputs);
+Update read_sums(Span<double> program, Span<Buffer> inputs, const Buffer& result);
 
 }  // namespace ko

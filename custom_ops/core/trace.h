@@ -25,13 +25,21 @@ struct Program {
 };
 
 struct Trace {
-  // The inputs of `numbers` are t, the rate, the decay and then these.
+  // The inputs of `numbers` are t, the rate, the decay, these, and then the given numbers.
   static constexpr int kFirstConstant = 3;
   std::vector<double> constants;
+  int given_numbers = 0;
   Program numbers;  // runs once for each variable, in double
-  // From w, g, the slots and the outputs of `numbers` to the new w and slots.
+
+  // From w, g, the slots, the given tensors and the outputs of `numbers`, to the new w and slots.
+  // If `is_sum` it writes nothing, and its outputs are the terms of sums.
   static constexpr int kFirstSlot = 2;
+  int slots = 0, given_tensors = 0;
+  bool is_sum = false;
   Program elements;
+
+  int first_given() const { return kFirstSlot + slots; }
+  int first_number() const { return first_given() + given_tensors; }
 };
 
 template <class Visit, int... kOps>
@@ -46,12 +54,14 @@ void with_op(Op op, const Visit& visit) {
 }
 
 // Writes the numbers that the elements of one variable need.
-template <class T>
-void work_out_numbers(const Trace& trace, int64_t t, double rate, double decay, T* numbers) {
+template <class T, class Given>
+void work_out_numbers(const Trace& trace, int64_t t, double rate, double decay, const Given& given,
+                      T* numbers) {
   double values[kMaxValues];
   values[0] = static_cast<double>(t), values[1] = rate, values[2] = decay;
   int count = Trace::kFirstConstant;
   for (double constant : trace.constants) values[count++] = constant;
+  for (int k = 0; k < trace.given_numbers; ++k) values[count++] = given(k);
   for (const Instruction& each : trace.numbers.instructions) {
     const int* at = each.operands;
     with_op(each.op, [&](auto op) {

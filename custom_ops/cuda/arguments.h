@@ -109,6 +109,7 @@ struct DenseArguments {
   const DenseTarget* targets;
   void* const* state;  // of each target, in the order of program.h
   int state_per_target;
+  const Given* given;  // of each target
   const GroupOptions* groups;
   const double* constants;  // of the trace
   const Wrapper* wrappers;
@@ -119,6 +120,20 @@ struct DenseArguments {
   void* numbers;  // for each target, the outputs of the trace's `numbers`
   BusyWrapper* busy;
   Stack* stack;
+
+  double* parts;  // of a trace of sums: each warp's share of each
+};
+
+// One variable's part of `parts`.
+struct Parts {
+  const double* first;
+  int warps;
+};
+
+struct AddSumsArguments {
+  const Parts* parts;
+  int variables, sums;
+  Buffer result;
 };
 
 // The row-wise update.

@@ -1,4 +1,5 @@
 // The update pass of a dense rule: widen, condition, rule, wrappers, round, store.
+// The pass of a trace's sums reads the same tensors, and writes none.
 //
 // keras_opt/_kernels/cuda_source.py prints the `Formula`: the trace's two programs and the number
 // formats.
@@ -35,7 +36,11 @@ KO_DEVICE void prepare_dense(const DenseArguments& call) {
 
   double x[Numbers::kValues], results[Numbers::kOutputs + 1];
   x[0] = static_cast<double>(h.t), x[1] = h.rate, x[2] = h.decay;
-  KO_EACH(k, Numbers::kInputs - 3) x[3 + k] = call.constants[k];
+  constexpr int kFirstGiven = Numbers::kInputs - Formula::kGivenNumbers;
+  KO_EACH(k, kFirstGiven - 3) x[3 + k] = call.constants[k];
+  KO_EACH(k, Formula::kGivenNumbers) {
+    x[kFirstGiven + k] = call.control.given_number(k, target.variable);
+  }
   Numbers::run(x, results);
   T* const numbers = static_cast<T*>(call.numbers) + i * Numbers::kOutputs;
   KO_EACH(k, Numbers::kOutputs) numbers[k] = static_cast<T>(results[k]);
@@ -50,7 +55,7 @@ class TileUpdate {
   using Weights = Format<Formula::kWeights>;
   using Gradients = Format<Formula::kGradient>;
   static constexpr bool kHasMaster = Formula::kHasMaster;
-  static constexpr int kNumbers = Formula::Numbers::kOutputs;
+  static constexpr int kNumbers = Formula::Numbers::kOutputs, kGiven = Formula::kGiven;
 
  public:
   KO_DEVICE TileUpdate(const DenseArguments& call, int tensor)
@@ -59,6 +64,7 @@ class TileUpdate {
         step_(static_cast<const DenseStep<T>*>(call.steps)[tensor]),
         stack_(*call.stack),
         state_(call.state + tensor * call.state_per_target),
+        given_(call.given + tensor * kGiven),
         weights_(state_[0]),
         master_(state_[kHasMaster]),
         slots_(state_ + 1 + kHasMaster),
@@ -68,6 +74,7 @@ class TileUpdate {
   }
 
   KO_DEVICE bool is_idle() const { return !stores_ && stack_.busy_count == 0; }
+  KO_DEVICE bool runs_rule() const { return runs_rule_; }
   KO_DEVICE int64_t size() const { return target_.size; }
 
   KO_DEVICE void operator()(Run run) {
@@ -95,6 +102,21 @@ class TileUpdate {
       }
     }
     if (stores_) store_weights(run, w);
+  }
+
+  KO_DEVICE void add_terms(Run run, double* sums) {
+    const auto stored = load<typename Weights::Stored>(weights_, run);
+    Quad<T> w{}, terms[Elements::kOutputs];
+    if constexpr (kHasMaster) w = load<T>(master_, run);
+    const auto gradient = load<typename Gradients::Stored>(target_.gradient, run);
+    slots_.each([&](auto& slot, int) { slot.fetch(run); });
+    KO_EACH(i, kQuad) w[i] = widened(stored[i], w[i]);
+    evaluate(run, w, gradient, terms);
+    KO_EACH(k, Elements::kOutputs) {
+      T part = 0;  // most GPUs are slow in double
+      KO_EACH(i, kQuad) part += i < run.count ? terms[k][i] : 0;
+      sums[k] += part;
+    }
   }
 
  private:
@@ -126,16 +148,33 @@ class TileUpdate {
     }
   }
 
-  KO_DEVICE Quad<T> run_rule(Run run, const Quad<T>& w, const Quad<typename Gradients::Stored>& g) {
-    Quad<T> outputs[Elements::kOutputs];  // the weights, and then the slots
+  static KO_DEVICE Quad<T> load_given(const Given given, Run run) {
+    if (given.repeats == 1) return load<T>(given.data, run);
+    Quad<T> quad;
+    KO_EACH(i, kQuad) {
+      quad[i] = i < run.count ? static_cast<const T*>(given.data)[given.place_of(run.at + i)] : 0;
+    }
+    return quad;
+  }
+
+  KO_DEVICE void evaluate(Run run, const Quad<T>& w, const Quad<typename Gradients::Stored>& g,
+                          Quad<T>* outputs) {
+    [[maybe_unused]] Quad<T> given[kGiven + 1];
+    KO_EACH(k, kGiven) given[k] = load_given(given_[k], run);
     KO_EACH(i, kQuad) {
       T x[Elements::kValues], results[Elements::kOutputs];
       x[0] = w[i], x[1] = step_.condition(static_cast<T>(Gradients::widened(g[i])));
       slots_.each([&](const auto& slot, int k) { x[2 + k] = slot[i]; });
-      KO_EACH(k, kNumbers) x[2 + State::kCount + k] = numbers_[k];
+      KO_EACH(k, kGiven) x[2 + State::kCount + k] = given[k][i];
+      KO_EACH(k, kNumbers) x[2 + State::kCount + kGiven + k] = numbers_[k];
       Elements::run(x, results);
       KO_EACH(k, Elements::kOutputs) outputs[k][i] = results[k];
     }
+  }
+
+  KO_DEVICE Quad<T> run_rule(Run run, const Quad<T>& w, const Quad<typename Gradients::Stored>& g) {
+    Quad<T> outputs[Elements::kOutputs];  // the weights, and then the slots
+    evaluate(run, w, g, outputs);
     slots_.each([&](const auto& slot, int k) {
       slot.put(run, outputs[1 + k], Noise(target_.variable, step_.t, Noise::kFirstSlot + k));
     });
@@ -167,6 +206,7 @@ class TileUpdate {
   const DenseStep<T> step_;
   const Stack stack_;
   void* const* const state_;
+  const Given* const given_;
   void *const weights_, *const master_;
   State slots_;
   const bool runs_rule_, stores_;
@@ -181,6 +221,23 @@ KO_DEVICE void update_tiles(const DenseArguments& call) {
   if (update.is_idle()) return;
   for (int64_t tile = share.first; tile * kTile < update.size(); tile += share.stride) {
     update(Run(tile, update.size()));
+  }
+}
+
+template <class Formula>
+KO_DEVICE void sum_tiles(const DenseArguments& call) {
+  constexpr int kSums = Formula::Elements::kOutputs;
+  Share share;
+  if (!find_share(call.deal, share)) return;
+  TileUpdate<Formula> update(call, share.tensor);
+  const int64_t size = update.runs_rule() ? update.size() : 0;
+  double sums[kSums] = {};
+  for (int64_t tile = share.first; tile * kTile < size; tile += share.stride) {
+    update.add_terms(Run(tile, size), sums);
+  }
+  KO_EACH(k, kSums) {
+    const double total = warp_sum(sums[k]);
+    if (lane() == 0) call.parts[warp_index() * kSums + k] = total;
   }
 }
 

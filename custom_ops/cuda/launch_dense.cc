@@ -42,17 +42,22 @@ void add_state(const Target& target, const Update& update, std::vector<void*>& s
   }
 }
 
+// For a trace of sums, it notes in `parts` where those of each variable will be.
 template <class T>
 void launch(const Update& update, const std::vector<const Target*>& targets, const Variant& variant,
-            Stream& stream) {
+            Stream& stream, std::vector<Parts>& parts) {
   std::vector<DenseTarget> records;
   std::vector<void*> state;
   std::vector<GroupOptions> groups;
+  std::vector<Given> given;
   std::vector<Work> work;
   for (const Target* target : targets) {
     records.push_back({target->weights.size, target->gradient.values.data,
                        static_cast<int32_t>(target->variable), place_among(groups, target->group)});
     add_state(*target, update, state);
+    for (int k = 0; k < update.trace.given_tensors; ++k) {
+      given.push_back(target->given ? target->given[k] : Given{});
+    }
     work.push_back({divide_up(target->weights.size, kTile), kTile});
   }
   const std::vector<int> starts = deal(work, kLeastValuesPerWarp, kMostWarps);
@@ -62,32 +67,54 @@ void launch(const Update& update, const std::vector<const Target*>& targets, con
   call.control = update.control;
   call.state_per_target = state.size() / count;
   call.wrapper_count = update.wrappers.size();
-  std::tie(call.deal.starts, call.targets, call.state, call.groups, call.constants, call.wrappers) =
-      stream.upload(starts, records, state, groups, update.trace.constants, update.wrappers);
+  std::tie(call.deal.starts, call.targets, call.state, call.groups, call.constants, call.wrappers,
+           call.given) =
+      stream.upload(starts, records, state, groups, update.trace.constants, update.wrappers, given);
   call.steps = stream.allocate<DenseStep<T>>(count);
   call.numbers = stream.allocate<T>(count * update.trace.numbers.outputs.size());
   call.busy = stream.allocate<BusyWrapper>(call.wrapper_count);
   call.stack = stream.allocate<Stack>(1);
   stream.launch("ko_prepare_dense", divide_up(count, kLanes), call, variant);
-  stream.launch("ko_update_tiles", starts.back(), call, variant);
+  if (!update.trace.is_sum) return stream.launch("ko_update_tiles", starts.back(), call, variant);
+
+  const int sums = update.trace.elements.outputs.size();
+  call.parts = stream.allocate<double>(starts.back() * sums);
+  for (int i = 0; i < count; ++i) {
+    parts[targets[i]->variable] = {call.parts + starts[i] * sums, starts[i + 1] - starts[i]};
+  }
+  stream.launch("ko_sum_tiles", starts.back(), call, variant);
 }
 
-}  // namespace
-
-void update_dense(const Update& update, const Executor& executor) {
+std::vector<Parts> launch_all(const Update& update, Stream& stream) {
+  std::vector<Parts> parts(update.trace.is_sum ? update.control.steps.size : 0);
   std::map<std::vector<double>, std::vector<const Target*>> by_formats;
   for (const Target& target : update.targets) {
     if (target.weights.size) by_formats[all_formats_of(target, update)].push_back(&target);
   }
-  Stream stream(executor);
   for (const auto& [formats, targets] : by_formats) {
     Variant variant{std::string(update.rule), formats};
     for (const Span<double>& code : {update.trace.numbers.encoded, update.trace.elements.encoded}) {
       variant.numbers.insert(variant.numbers.end(), code.data, code.data + code.size);
     }
     const bool is_double = targets[0]->weights.dtype == DType::kFloat64;
-    (is_double ? launch<double> : launch<float>)(update, targets, variant, stream);
+    (is_double ? launch<double> : launch<float>)(update, targets, variant, stream, parts);
   }
+  return parts;
+}
+
+}  // namespace
+
+void update_dense(const Update& update, const Executor& executor) {
+  Stream stream(executor);
+  launch_all(update, stream);
+  stream.submit();
+}
+
+void sum_dense(const Update& sums, const Buffer& result, const Executor& executor) {
+  Stream stream(executor);
+  const auto [parts] = stream.upload(launch_all(sums, stream));
+  const int variables = sums.control.steps.size, count = sums.trace.elements.outputs.size();
+  stream.launch("ko_add_sums", result.size, AddSumsArguments{parts, variables, count, result});
   stream.submit();
 }
 

@@ -53,6 +53,14 @@ KO_KERNEL(ko_sum_squares, MeasureArguments) {
   if (lane() == 0) arguments.parts[warp_index()] = total;
 }
 
+KO_DEVICE void write_sum(const Buffer& result, int at, double total) {
+  if (result.dtype == DType::kFloat64) {
+    static_cast<double*>(result.data)[at] = total;
+  } else {
+    static_cast<float*>(result.data)[at] = static_cast<float>(total);
+  }
+}
+
 // A warp for each variable.
 KO_KERNEL(ko_add_parts, MeasureArguments) {
   const Buffer& result = arguments.result;
@@ -65,13 +73,20 @@ KO_KERNEL(ko_add_parts, MeasureArguments) {
   }
   total = warp_sum(total);
   if (lane() > 1) return;
-  const int at = lane() * variables + variable;
-  total *= lane() ? kShrinkSquared : 1;
-  if (result.dtype == DType::kFloat64) {
-    static_cast<double*>(result.data)[at] = total;
-  } else {
-    static_cast<float*>(result.data)[at] = static_cast<float>(total);
+  write_sum(result, lane() * variables + variable, lane() ? total * kShrinkSquared : total);
+}
+
+// Ends the pass of a trace's sums, with a warp for each number of the result.
+KO_KERNEL(ko_add_sums, AddSumsArguments) {
+  const int at = warp_index(), k = at / arguments.variables;
+  if (at >= arguments.result.size) return;
+  const Parts parts = arguments.parts[at % arguments.variables];
+  double total = 0;
+  for (int i = lane(); k < arguments.sums && i < parts.warps; i += kLanes) {
+    total += parts.first[i * arguments.sums + k];
   }
+  total = warp_sum(total);
+  if (lane() == 0) write_sum(arguments.result, at, total);
 }
 
 }  // namespace ko::cuda

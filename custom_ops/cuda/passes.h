@@ -8,6 +8,7 @@ namespace ko::cuda {
 
 void measure(std::vector<Measured> gradients, const Buffer& result, const Executor& executor);
 void update_dense(const Update& update, const Executor& executor);
+void sum_dense(const Update& sums, const Buffer& result, const Executor& executor);
 void update_rows(const Update& update, const Executor& executor);
 
 // One sort serves all sparse gradients. The others come back with `gradient` alone set.

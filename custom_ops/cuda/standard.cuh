@@ -13,10 +13,13 @@ using uint64_t = unsigned long;
 using uintptr_t = unsigned long;
 
 namespace std {
+using ::exp;
 using ::expm1;
 using ::fabs;
 using ::fmax;
 using ::fmin;
+using ::fmod;
+using ::log;
 using ::pow;
 using ::sqrt;
 }  // namespace std

@@ -136,9 +136,10 @@ class Generator {
       kind = one_of({SlotKind::kSigned, SlotKind::kPositive, SlotKind::kExact});
       program.push_back(static_cast<int>(kind));
     }
-    append(program, {2, 0.9, 1e-3});
+    append(program, {2, 0.9, 1e-3, 0});
     const int64_t numbers = integer(0, 5);
     add_program(program, Trace::kFirstConstant + 2, numbers);
+    append(program, {1.0 * kinds.size(), 0, 0});
     add_program(program, Trace::kFirstSlot + kinds.size() + numbers, 1 + kinds.size());
     return kinds;
   }

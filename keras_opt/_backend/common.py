@@ -1,6 +1,8 @@
 """What the three backends share."""
 
 import dataclasses
+import functools
+import pathlib
 import types
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeAlias
@@ -16,6 +18,7 @@ TABLE_MARK = "_keras_opt_table"  # an attribute of the variables that our layers
 # What the kernels cannot do one shard at a time.
 SPLIT_WITHIN_ROWS = "tables of a row-wise rule whose columns are split over devices"
 SPLIT_AND_DITHERED = "variables that are split over devices and rounded stochastically"
+SPLIT_AND_WHOLE = "variables that are split over devices, under a rule that steps on whole tensors"
 
 
 class Rows(NamedTuple):
@@ -67,8 +70,20 @@ class Path:
 
 
 def keras_ops_with(**replacements: Any) -> Any:
-    """keras.ops with `sum_of_squares`, and without the functions that narrow 64-bit tensors."""
-    return types.SimpleNamespace(**{**vars(keras.ops), **replacements})
+    """keras.ops with a few additions, and without the functions that narrow 64-bit tensors."""
+    additions = {"add_product": _add_product}
+    return types.SimpleNamespace(**{**vars(keras.ops), **additions, **replacements})
+
+
+def _add_product(x: Any, weight: float, a: Any, b: Any, factor: float) -> Any:
+    return weight * x + (a @ b if factor == 1 else factor * (a @ b))
+
+
+@functools.cache
+def has_matrix_unit() -> bool:
+    """Whether the CPU has Intel's AMX, which multiplies bfloat16 several times faster."""
+    info = pathlib.Path("/proc/cpuinfo")
+    return info.exists() and "amx_bf16" in info.read_text()
 
 
 def first_axis_of(layout: Any) -> Any:

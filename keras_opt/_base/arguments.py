@@ -8,6 +8,8 @@ import dataclasses
 import enum
 import functools
 import inspect
+import numbers
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
@@ -38,35 +40,55 @@ class Argument:
 
 
 def argument(
-    default: object,
-    allowed: str | tuple[str, ...] | Check | None = None,
-    *,
-    fixed: bool = False,
-    place: Place = Place.IN_ORDER,
+    default: object, allowed: str | tuple[str, ...] | Check | None = None, *, fixed: bool = False
 ) -> Any:
-    """Declares an argument, which becomes an attribute that is checked whenever it is set.
+    """Declares an argument of a `Rule`. It becomes an attribute that is checked whenever it is set.
+
+    The constructor's signature and the config come from the declarations, in their order.
+
+    >>> class Decaying(ko.Rule):
+    ...     keep: float = ko.argument(0.5, "[0, 1)")
+    ...     def update(self, w, g, s, h):
+    ...         return self.keep * w - h.rate * g
+    >>> Decaying(0.1, keep=0.9).get_config()["keep"]
+    0.9
 
     Args:
         default: It also gives the type: a flag, an integer, a real number, or with None a real
             number that may be left out.
-        allowed: An interval such as "[0, 1)", a tuple of choices, or a function that checks. By
-            default, what a base class allows under that name, or else "[0, inf)".
+        allowed: An interval such as "[0, 1)", a tuple of choices, or a function from a name and a
+            value to the value to keep. By default, what a base class allows under that name, or
+            else any finite number that is not negative unless the default is.
         fixed: Whether it can no longer change once the optimizer is built.
-        place: Where it stands in the signature.
     """
     check: Check
     if callable(allowed):
         check = allowed
-    elif isinstance(allowed, tuple):
-        check = functools.partial(_checks.choice, choices=allowed)
+    elif isinstance(allowed, tuple | list):
+        check = functools.partial(_checks.choice, choices=tuple(allowed))
     elif isinstance(default, bool):
         check = _checks.flag
-    elif isinstance(default, int):
-        check = functools.partial(_checks.integer, interval=allowed or "[0, inf)")
+    elif isinstance(default, numbers.Real | None) and _is_interval(allowed or "[0, 1]"):
+        usual = "(-inf, inf)" if default is not None and default < 0 else "[0, inf)"
+        kind = _checks.integer if isinstance(default, numbers.Integral) else _checks.number
+        check = functools.partial(kind, interval=allowed or usual)
     else:
-        check = functools.partial(_checks.number, interval=allowed or "[0, inf)")
+        raise TypeError(
+            "Write `argument(0.9, '[0, 1)')` for a number, `argument('a', ('a', 'b'))` for a "
+            "choice, or give a function that checks the value. "
+            f"Received: default={default!r}, allowed={allowed!r}."
+        )
     check = _or_none(check) if default is None else check
-    return Argument(default, check, fixed, place, inherits_check=allowed is None)
+    return Argument(default, check, fixed, inherits_check=allowed is None)
+
+
+def placed(place: Place, declared: Argument) -> Any:
+    return dataclasses.replace(declared, place=place)
+
+
+def _is_interval(text: object) -> bool:
+    end = r"-?(inf|[\d.]+(e-?\d+)?)"
+    return isinstance(text, str) and bool(re.fullmatch(rf"[\[(]{end}, *{end}[\])]", text))
 
 
 def _or_none(check: Check) -> Check:

@@ -104,12 +104,18 @@ class Average:
     def keep(self) -> dict[int, Tensor]:
         """Makes the average the training weights. Returns them by the id of their variable."""
         self._warn_if_unsound()
+        self.is_shown()  # which forgets parked weights that are stale
+        values, kept = self._values(), {}
         self._forget()
-        kept = {}
-        for parameter, value in zip(self.parameters, self._values(), strict=True):
+        for parameter, value in zip(self.parameters, values, strict=True):
             kept[id(parameter.variable)] = parameter.current() if value is None else value
             parameter.assign(kept[id(parameter.variable)])
         return kept
+
+    def training_weights(self, parameter: Parameter) -> Tensor:
+        """For an average that is computed from them, also while it is shown."""
+        parked = self._parked[parameter.index] if self._parked else None
+        return parameter.current(None if parked is None else tensors.as_tensor(parked))
 
     def parked_weights(self) -> list[Values]:
         """Empty unless the average is shown."""

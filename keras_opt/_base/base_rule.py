@@ -2,17 +2,18 @@
 
 import dataclasses
 import functools
-import math
+import types
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import keras
 import numpy as np
 
 from keras_opt import _checks, _keras
 from keras_opt._backend import ops, tensors
-from keras_opt._base.arguments import Check, Place, argument
+from keras_opt._base import slot_state
+from keras_opt._base.arguments import Check, Place, argument, placed
 from keras_opt._base.configurable import KerasBase
 from keras_opt._base.groups import Group, checked_groups, editable
 from keras_opt._base.matching import Matcher, Membership
@@ -22,23 +23,32 @@ from keras_opt._kernels import formats
 from keras_opt._kernels.actions import Blend
 from keras_opt._kernels.parameter import Parameter
 from keras_opt._kernels.scalars import both, dtype_of, is_known, select
-from keras_opt._kernels.slots import RowSlot, Slot, StoredSlot
+from keras_opt._kernels.slots import Slot, StoredSlot
+from keras_opt._kernels.trace import Trace
 from keras_opt._kernels.update import Formula, GroupOptions, Update
 from keras_opt._step.accumulation import Accumulator
 from keras_opt._step.counters import Counters
 from keras_opt._step.plan import Enclosure, Partition, RulePlan, WrapperPlan
 from keras_opt._types import Config, Flag, Scalar, Variable
 
-_keyword = functools.partial(argument, place=Place.KEYWORDS)
+# For questions about a rule's state that come before there is any variable.
+PROBE_SHAPE = (2, 2)
 _CLIPS = ("clipnorm", "clipvalue", "global_clipnorm")
+
+
+def _keyword(default: object, allowed: str | Check | None = None, fixed: bool = False) -> Any:
+    return placed(Place.KEYWORDS, argument(default, allowed, fixed=fixed))
 
 
 def _rate(name: str, value: object) -> object:
     return value if callable(value) else _checks.number(name, value)
 
 
-def _decay(name: str, value: object) -> float:
+def _decay_or_none(name: str, value: object) -> float:
     return _checks.number(name, 0.0 if value is None else value)
+
+
+Case: TypeAlias = tuple[Membership, tuple[int, ...]]  # all that a variable's formula depends on
 
 
 class Storage(NamedTuple):
@@ -54,13 +64,16 @@ class BaseRule(Optimizer):
     """Turns gradients into new weights. `Rule` and `RowRule` say how to give the formula."""
 
     _is_row_wise: ClassVar[bool]
+    # Set on the stand-ins of `_as_seen_by`.
+    _group: Mapping[str, Any] = types.MappingProxyType({})
+    _variable_kind = 0
     # Not among the declarations below, since the attributes of these names are properties.
     _arguments: ClassVar = {
         "learning_rate": argument(1e-3, _rate),
         "groups": _keyword(None, _checks.anything),  # checked once the other arguments are known
     }
 
-    weight_decay: float = _keyword(0.0, _decay)
+    weight_decay: float = _keyword(0.0, _decay_or_none)
     clipnorm: float | None = _keyword(None, "(0, inf)")
     clipvalue: float | None = _keyword(None, "(0, inf)")
     global_clipnorm: float | None = _keyword(None, "(0, inf)")
@@ -93,7 +106,7 @@ class BaseRule(Optimizer):
         if self.ema_overwrite_frequency is not None and not self.use_ema:
             raise ValueError("`ema_overwrite_frequency` needs `use_ema=True`.")
 
-    # What subclasses supply. The first two are called with the arguments of a variable's group.
+    # What subclasses supply. The first three are called on a stand-in from `_as_seen_by`.
 
     def _storage(self, shape: tuple[int, ...]) -> Storage:
         raise NotImplementedError
@@ -101,11 +114,15 @@ class BaseRule(Optimizer):
     def _formula(self, shape: tuple[int, ...], has_decay: bool) -> Formula:
         raise NotImplementedError
 
-    def _split_tables(self, variables: Sequence[Variable]) -> list[bool]:
-        return [False] * len(variables)
+    def _decay(self) -> float:
+        return self.weight_decay
 
-    def _check_tables(self, variables: Sequence[Variable]) -> None:
-        """Raises if the rule finds none of the tables that it is meant for."""
+    def _kinds_of(self, variables: Sequence[Variable]) -> Sequence[int]:
+        """The `kind` of each one's membership."""
+        return [0] * len(variables)
+
+    def _check_paths(self, variables: Sequence[Variable]) -> None:
+        """Raises or warns if the rule finds none of the variables that an argument names."""
 
     def _slot_category(self, name: str, slot: Slot) -> str:
         """Under which heading the memory report lists it."""
@@ -199,23 +216,28 @@ class BaseRule(Optimizer):
         names = [var_names] if isinstance(var_names, str) else var_names or ()
         self._matcher.exclude(var_list or (), names)
 
-    def _for_group(self, group: int | None) -> Self:
-        """A stand-in for this rule, with the group's arguments in place of its own."""
-        if group is None:
+    def _as_seen_by(self, membership: Membership) -> Self:
+        """A stand-in for this rule, with a variable's kind and the arguments of its group."""
+        if membership.group is None and not membership.kind:
             return self
+        group = {} if membership.group is None else self._matcher.groups[membership.group]
+        own = {"_group": group, "_variable_kind": membership.kind}
         stand_in = object.__new__(type(self))
-        object.__setattr__(stand_in, "__dict__", {**vars(self), **self._matcher.groups[group]})
+        object.__setattr__(stand_in, "__dict__", {**vars(self), **group, **own})
         return stand_in
 
     def _options(self, membership: Membership) -> GroupOptions:
-        group = {} if membership.group is None else self._matcher.groups[membership.group]
-        decay = group.get("weight_decay", self.weight_decay) if membership.decays else 0.0
-        return GroupOptions(group.get("learning_rate_scale", 1.0), decay, membership.is_split)
+        rule = self._as_seen_by(membership)
+        return GroupOptions(
+            rule._group.get("learning_rate_scale", 1.0),
+            rule._decay() if membership.decays else 0.0,
+            is_split=self._is_row_wise and bool(membership.kind),
+        )
 
     def _memberships(self, variables: list[Variable]) -> list[Membership]:
         if variables and not self._matcher.has_saved_outcomes:
-            self._check_tables(variables)
-        return self._matcher.match(variables, self._split_tables(variables))
+            self._check_paths(variables)
+        return self._matcher.match(variables, self._kinds_of(variables))
 
     # Building.
 
@@ -238,17 +260,14 @@ class BaseRule(Optimizer):
         distinct = list(dict.fromkeys(memberships))
         allows_masters = not (scaler and scaler.memory_efficient)
 
-        state.add_counts("steps", trained)
+        state.add_vector("steps", trained)
         for i, (variable, membership) in enumerate(zip(trained, memberships, strict=True)):
-            storage = self._for_group(membership.group)._storage(tuple(variable.shape))
+            storage = self._as_seen_by(membership)._storage(tuple(variable.shape))
             master = None
             if allows_masters and storage.has_master and variable.dtype in formats.NARROW:
                 # It starts at zero. The first update finds the variable written from outside.
                 master = state.add_for(variable, "master", i, "masters", "float32")
-            slots = [
-                self._add_slot(variable, i, name, slot, storage.state_dtype)
-                for name, slot in storage.slots.items()
-            ]
+            slots = [self._add_slot(trained, i, name, storage) for name in storage.slots]
             state.parameters.append(
                 Parameter(i, variable, master, slots, distinct.index(membership))
             )
@@ -274,22 +293,14 @@ class BaseRule(Optimizer):
             averages = self._state.owned("ema")
             _keras.publish_ema(self, [averages.get(id(v)) for v in _keras.built_variables(self)])
 
-    def _add_slot(
-        self, variable: Variable, i: int, name: str, slot: Slot, state_dtype: str
-    ) -> StoredSlot:
-        dtype = formats.wide_dtype(variable.dtype)
-        if slot.small and state_dtype != "float32":
-            dtype = state_dtype
-        elif isinstance(slot, RowSlot) and slot.is_count:
-            dtype = "int"
-        category, per_row = self._slot_category(name, slot), isinstance(slot, RowSlot)
-        start = slot.start if self._is_row_wise else 0  # a trace puts in its own
-        values = self._state.add_for(variable, name, i, category, dtype, start, per_row)
-        if dtype != "int8":
-            return StoredSlot(name, slot, values)
-        blocks = (-(-math.prod(variable.shape) // formats.INT8_BLOCK),)
-        tops = self._state.add_for(variable, f"{name}_tops", i, category, "int16", shape=blocks)
-        return StoredSlot(name, slot, values, tops)
+    def _add_slot(self, trained: list[Variable], i: int, name: str, storage: Storage) -> StoredSlot:
+        state, slot = self._state, storage.slots[name]
+        category = self._slot_category(name, slot)
+        if self._is_row_wise:
+            return slot_state.add_table_slot(state, trained[i], i, name, slot, category)
+        if slot.shape == ():
+            return slot_state.number_slot(state, trained, name, slot)
+        return slot_state.add_slot(state, trained[i], i, name, slot, storage.state_dtype, category)
 
     def _new_accumulator(self, period: int) -> Accumulator:
         state, parameters = self._state, self._state.parameters
@@ -297,7 +308,7 @@ class BaseRule(Optimizer):
         return Accumulator(
             period,
             parameters,
-            state.add_counts("accumulated_calls", [p.variable for p in parameters]),
+            state.add_vector("accumulated_calls", [p.variable for p in parameters]),
             [add(p.variable, "sum", p.index, dtype=p.wide_dtype) for p in parameters],
             [
                 add(p.variable, "touches", p.index, dtype="float32", per_row=True)
@@ -327,24 +338,39 @@ class BaseRule(Optimizer):
             enclosure = enclosure.with_innermost(WrapperPlan(Blend, copies, self._decide_ema))
         return [Partition(rule, state.parameters, state.overwritten, enclosure)]
 
+    def _alike(self) -> dict[Case, list[Parameter]]:
+        alike: dict[Case, list[Parameter]] = {}
+        for parameter, membership in zip(
+            self._state.parameters, self._matcher.memberships, strict=True
+        ):
+            alike.setdefault((membership, parameter.shape), []).append(parameter)
+        return alike
+
+    def _formulas(self, cases: Sequence[Case]) -> list[Formula]:
+        formulas = [
+            self._as_seen_by(membership)._formula(shape, bool(self._options(membership).decay))
+            for membership, shape in cases
+        ]
+        graphs = (formula.graph if isinstance(formula, Trace) else None for formula in formulas)
+        if len({graph.shared for graph in graphs if graph and graph.shared}) > 1:
+            raise ValueError(
+                f"{self._kind} keeps numbers that all variables share, and their formula differs "
+                "between groups or shapes. Give the arguments that enter it to the optimizer, and "
+                "not to a group."
+            )
+        return formulas
+
     def _updates(self) -> list[Update]:
         """There is a formula for each group and shape. Equal ones share one update."""
-        memberships = list(dict.fromkeys(self._matcher.memberships))
-        options = [self._options(membership) for membership in memberships]
-        alike: dict[tuple[int, tuple[int, ...]], list[Parameter]] = {}
-        for parameter in self._state.parameters:
-            alike.setdefault((parameter.group, parameter.shape), []).append(parameter)
-
+        options = [self._options(each) for each in dict.fromkeys(self._matcher.memberships)]
+        alike = self._alike()
         sharing: dict[tuple[Formula, bool], list[Parameter]] = {}
-        for (group, shape), parameters in alike.items():
-            rule = self._for_group(memberships[group].group)
-            storage, kept = rule._storage(shape), [slot.name for slot in parameters[0].slots]
-            if list(storage.slots) != kept:
-                raise _needs_other_state(
-                    f"The slots cannot change from {kept} to {[*storage.slots]}"
-                )
-            key = rule._formula(shape, bool(options[group].decay)), storage.rounds_stochastically
-            sharing.setdefault(key, []).extend(parameters)
+        for (membership, shape), formula in zip(alike, self._formulas(list(alike)), strict=True):
+            storage = self._as_seen_by(membership)._storage(shape)
+            parameters = alike[membership, shape]
+            for parameter in parameters:
+                _check_same_state(parameter, storage.slots)
+            sharing.setdefault((formula, storage.rounds_stochastically), []).extend(parameters)
         return [
             Update(
                 formula,
@@ -394,7 +420,7 @@ class BaseRule(Optimizer):
             return
         parameters = self._state.parameters
         variables, before = [p.variable for p in parameters], self._matcher.memberships
-        self._matcher.correct(variables, places[: len(variables)], self._split_tables(variables))
+        self._matcher.correct(variables, places[: len(variables)], self._kinds_of(variables))
         if (memberships := self._matcher.memberships) != before:
             distinct = list(dict.fromkeys(memberships))
             for parameter, membership in zip(parameters, memberships, strict=True):
@@ -418,7 +444,7 @@ class BaseRule(Optimizer):
 
     def _description(self) -> str:
         """Two rules with the same description can take over each other's state."""
-        storage = self._storage(())
+        storage = self._storage(PROBE_SHAPE)
         size = "" if storage.state_dtype == "float32" else f"{storage.state_dtype} "
         slots = (f"{size if slot.small else ''}{name}" for name, slot in storage.slots.items())
         return f"{self._kind} with state {', '.join(slots) or 'none'}"
@@ -437,6 +463,19 @@ class BaseRule(Optimizer):
         if matched:
             rule._matcher.load_config(matched)
         return rule
+
+
+def _check_same_state(parameter: Parameter, slots: Mapping[str, Slot]) -> None:
+    kept = {name: stored.slot for name, stored in parameter.all_slots.items()}
+    old, new = (
+        [
+            name if slot.shape is None else f"{name} of shape {slot.shape}"
+            for name, slot in sorted(each.items(), key=lambda item: not item[1].is_elementwise)
+        ]
+        for each in (kept, slots)
+    )
+    if old != new:
+        raise _needs_other_state(f"The slots cannot change from {old} to {new}")
 
 
 def _needs_other_state(what: str) -> ValueError:

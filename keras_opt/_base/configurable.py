@@ -27,12 +27,10 @@ class Configurable(KerasBase):
 
     def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
-        if cls.__module__.startswith(__package__):
-            cls._arguments = take_declarations(cls, cls._arguments)
-            return
-        if cls.__module__.startswith("keras_opt.") or not cls._kind:
-            cls._kind = cls.__name__
         inherited, cls._arguments = cls._arguments, take_declarations(cls, cls._arguments)
+        is_mere_base = cls.__module__.startswith(__package__)
+        if not is_mere_base and (cls.__module__.startswith("keras_opt.") or not cls._kind):
+            cls._kind = cls.__name__
         if cls._arguments != inherited and "__init__" not in vars(cls):
             init = with_signature(Configurable.__init__, signature_of(cls._arguments))
             cls.__init__ = init  # type: ignore[method-assign]
@@ -54,8 +52,8 @@ class Configurable(KerasBase):
         if hooks := _keras.overridden_hooks(type(self)):
             warnings.warn(
                 f"{type(self).__name__} overrides `{hooks[0]}`, which a keras_opt optimizer never "
-                "calls: its whole step is one kernel. To change the gradients, override `apply` "
-                "of the outermost optimizer, or subclass a stock one, which our wrappers take too.",
+                "calls: its whole step is one kernel. To change a rule's formula, override its "
+                "`update`. To change the gradients, override `apply` of the outermost optimizer.",
                 stacklevel=3,
             )
         self._is_constructed = True

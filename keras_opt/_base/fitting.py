@@ -63,8 +63,9 @@ def fit(state: State, identity: Identity, saved: Saved) -> Fit:
     }
     of_parameters = places[: len(state.parameters)]
     for name in (name for name in values if state.entries[name].is_per_parameter):
+        vector = values[name]
         values[name] = np.array(
-            [0 if p is None else values[name][p] for p in of_parameters], "int64"
+            [0 if p is None else vector[p] for p in of_parameters], vector.dtype
         )
     used = set(places)
     unused = [each.path for place, each in enumerate(saved.owners) if place not in used]

@@ -18,7 +18,9 @@ from keras_opt._types import Config, Variable
 class Membership(NamedTuple):
     group: int | None = None
     decays: bool = True
-    is_split: bool = False
+    # What the rule makes of the variable's path and shape: whether it is a table with two halves,
+    # or how Muon folds it.
+    kind: int = 0
 
 
 class _Outcome(NamedTuple):
@@ -66,15 +68,15 @@ class Matcher:
         is_listed = any(id(excluded) in names for excluded in self._excluded)
         return not (is_listed or any(re.search(n, variable.name) for n in self._excluded_names))
 
-    def _by_path(self, variable: Variable, is_split: bool) -> Membership:
+    def _by_path(self, variable: Variable, kind: int) -> Membership:
         matching = (i for i, g in enumerate(self.groups) if re.search(g["match"], variable.path))
-        return Membership(next(matching, None), self._decays(variable), is_split)
+        return Membership(next(matching, None), self._decays(variable), kind)
 
     def _as_saved(self, outcome: _Outcome, variable: Variable) -> Membership:
         saved = outcome.membership
         return saved._replace(decays=saved.decays and self._decays(variable))
 
-    def match(self, variables: Sequence[Variable], split: Sequence[bool]) -> list[Membership]:
+    def match(self, variables: Sequence[Variable], kinds: Sequence[int]) -> list[Membership]:
         saved = self._from_config
         if len(saved) == len(variables) and all(
             outcome.is_for(variable, ignoring_numbers=True)
@@ -83,11 +85,11 @@ class Matcher:
             return [self._as_saved(*pair) for pair in zip(saved, variables, strict=True)]
 
         memberships = []
-        for variable, is_split in zip(variables, split, strict=True):
+        for variable, kind in zip(variables, kinds, strict=True):
             own = [outcome for outcome in saved if outcome.is_for(variable)]
             is_known = len(own) == 1
             memberships.append(
-                self._as_saved(own[0], variable) if is_known else self._by_path(variable, is_split)
+                self._as_saved(own[0], variable) if is_known else self._by_path(variable, kind)
             )
         for i, group in enumerate(self.groups if variables else ()):
             is_used = any(membership.group == i for membership in memberships)
@@ -103,7 +105,7 @@ class Matcher:
         self._outcomes = [_Outcome(list(v.shape), v.path, membership) for v, membership in pairs]
 
     def correct(
-        self, variables: Sequence[Variable], places: Sequence[int | None], split: Sequence[bool]
+        self, variables: Sequence[Variable], places: Sequence[int | None], kinds: Sequence[int]
     ) -> None:
         """The file that came with the config has shown where each variable stood in it."""
         saved, self._from_config, memberships = self._from_config, [], []
@@ -113,7 +115,7 @@ class Matcher:
             elif any(outcome.is_for(variable) for outcome in saved):
                 memberships.append(self._outcomes[i].membership)
             else:
-                memberships.append(self._by_path(variable, split[i]))
+                memberships.append(self._by_path(variable, kinds[i]))
         self.remember(variables, memberships)
 
     def get_config(self, is_built: bool) -> Config:

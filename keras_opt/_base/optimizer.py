@@ -331,7 +331,8 @@ class Optimizer(Configurable):
             return averages if self.built else []
         raise ValueError(
             f"The optimizer '{self.name}' keeps no average. Wrap it in ExponentialAverage, "
-            "StochasticWeightAverage or ModelAverage, or use EnsembleRowwiseAdagrad."
+            "StochasticWeightAverage or ModelAverage, or use a rule with an average of its own, "
+            "such as ScheduleFreeAdamW."
         )
 
     def averaged(self) -> contextlib.AbstractContextManager[None]:

@@ -1,39 +1,69 @@
 """The base of the dense rules. A subclass declares its arguments, its `slots` and its `update`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from keras_opt._base.arguments import Check, Place, argument
-from keras_opt._base.base_rule import BaseRule, Storage
+from keras_opt._backend import tensors
+from keras_opt._base.arguments import Check, Place, argument, placed
+from keras_opt._base.averaging import Averages
+from keras_opt._base.base_rule import PROBE_SHAPE, BaseRule, Storage
+from keras_opt._base.matching import Membership
+from keras_opt._base.optimizer import Optimizer
+from keras_opt._base.slot_state import checked_slots
 from keras_opt._kernels import ops
+from keras_opt._kernels.ahead import averages
+from keras_opt._kernels.parameter import Parameter
 from keras_opt._kernels.slots import Slot
-from keras_opt._kernels.trace import SlotValues, StepInfo, Trace, trace
-from keras_opt._kernels.values import Value
-from keras_opt._types import LearningRate
+from keras_opt._kernels.trace import Graph, Trace
+from keras_opt._kernels.tracer import SlotValues, StepInfo, trace, trace_average
+from keras_opt._kernels.values import Shape, Value
+from keras_opt._types import LearningRate, Tensor, Variable
 
 # All that a rule's file needs.
 __all__ = ["LearningRate", "Rule", "Slot", "SlotValues", "StepInfo", "Value", "argument", "ops"]
 
 _STATE_DTYPES = ("float32", "bfloat16", "int8")
-
-# A file's entries are named <slot>_<i>, and these names are taken.
-_RESERVED_NAMES = ("master", "ema", "sum", "touches", "peak", "parked")
+# Configs and groups have these keys.
+_TAKEN_NAMES = ("format_version", "any_combination", "matched", "match", "learning_rate_scale")
 
 
 class Rule(BaseRule):
-    """A rule that moves each element by a formula of that element's weight, gradient and slots.
+    """The base of a dense rule of your own. Declare its arguments, its `slots` and its `update`.
 
-    `update` is traced, and every path runs that trace.
+    `update` is traced, and the trace becomes a kernel. The rule nests, saves and resumes as the
+    package's own do. [Writing a rule](rules.md) explains each part.
+
+        w = update(w, g, s, h)
+
+    >>> class SignSGD(ko.Rule):
+    ...     def update(self, w, g, s, h):
+    ...         return w - h.rate * (ko.ops.sign(g) + h.decay * w)
+    >>> w = keras.Variable([1.0, 2.0])
+    >>> SignSGD(0.25).apply([np.array([3.0, -3.0])], [w])
+    >>> w.numpy().tolist()
+    [0.75, 2.25]
+
+    Args:
+        learning_rate: A number, a schedule, or a callable of no arguments.
+        weight_decay: What `update` gets as `h.decay`, but for groups and exclusions.
+        state_dtype: How the slots that are declared `small` are stored: "float32", "bfloat16" or
+            "int8".
+        master_weights: Whether a 16-bit variable has a float32 master.
+        **kwargs: `groups`, and Keras's own optimizer arguments.
+
+    State:
+        What `slots` declares.
     """
 
     _is_row_wise = False
 
-    weight_decay: float = argument(0.0, place=Place.LAST)
-    state_dtype: str = argument("float32", _STATE_DTYPES, fixed=True, place=Place.LAST)
-    master_weights: bool = argument(True, fixed=True, place=Place.LAST)
+    weight_decay: float = placed(Place.LAST, argument(0.0))
+    state_dtype: str = placed(Place.LAST, argument("float32", _STATE_DTYPES, fixed=True))
+    master_weights: bool = placed(Place.LAST, argument(True, fixed=True))
 
     # What subclasses supply. They may read their arguments from `self`, and branch on them.
 
-    def slots(self, shape: tuple[int, ...]) -> Mapping[str, Slot]:
+    def slots(self, shape: Shape) -> Mapping[str, Slot]:
         """The state to keep for a variable of this shape, by name."""
         return {}
 
@@ -41,25 +71,46 @@ class Rule(BaseRule):
         """The new weights from the weights `w` and their gradient `g`. It assigns to the slots."""
         raise NotImplementedError
 
+    def average(self, w: Value, s: SlotValues) -> Value:
+        """If a rule defines this, it is what `averaged()` shows in place of the weights `w`."""
+        raise NotImplementedError
+
     def _check_arguments(self) -> None:
         """Raises if the rule's own arguments do not go together."""
 
     # What the base makes of that.
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for name in cls._arguments.keys() - Rule._arguments.keys():
+            if name in _TAKEN_NAMES or name == "built" or name[0] == "_" or hasattr(Rule, name):
+                raise TypeError(
+                    f"{cls.__name__} declares the argument `{name}`, and an optimizer has its own "
+                    "use for that name. Choose another."
+                )
+        bases = (base for base in cls.__mro__[1:] if issubclass(base, Rule) and base is not Rule)
+        if "update" in vars(cls) and not any(map(_is_built_in, bases)):
+            cls._kind = cls.__name__
+
     def _set_up(self) -> None:
+        if type(self).update is Rule.update:
+            raise TypeError(
+                f"{type(self).__name__} has no formula. Subclass keras_opt.Rule, and define "
+                "`update(self, w, g, s, h)` to return the new weights."
+            )
         self._check_each_group()
+        if type(self).average is not Rule.average:
+            self._state.keep_average(self._average_values)
 
     def _use_new_arguments(self) -> None:
         self._check_each_group()
         BaseRule._use_new_arguments(self)
 
     def _check_each_group(self) -> None:
-        """Raises what tracing would, so that a refused build leaves no state behind."""
         groups = self._matcher.groups
-        rules = [self, *map(self._for_group, range(len(groups)))]
+        rules = [self, *(self._as_seen_by(Membership(k)) for k in range(len(groups)))]
         for rule in rules:
             rule._check_arguments()
-            rule._formula((), has_decay=True)
         inheriting = [self]
         for k, (group, rule) in enumerate(zip(groups, rules[1:], strict=True)):
             if "state_dtype" in group:
@@ -76,26 +127,69 @@ class Rule(BaseRule):
         }
         return own | BaseRule._group_options(self)
 
-    def _storage(self, shape: tuple[int, ...]) -> Storage:
+    def _storage(self, shape: Shape) -> Storage:
         return Storage(
-            self.slots(shape),
+            checked_slots(self.slots(shape)),
             self.state_dtype,
             has_master=self.master_weights,
             rounds_stochastically=not self.master_weights,
         )
 
-    def _formula(self, shape: tuple[int, ...], has_decay: bool) -> Trace:
-        slots = self.slots(shape)
-        for name in slots:
-            if name in _RESERVED_NAMES or name.endswith("_tops"):
-                raise ValueError(f"Saved files use the name '{name}'. Give that slot another.")
-        return trace(self.update, slots, shape, has_decay)
+    def _formula(self, shape: Shape, has_decay: bool) -> Trace:
+        return trace(self.update, checked_slots(self.slots(shape)), shape, has_decay)
+
+    def _check_variables(self, variables: list[Variable], scaler: Optimizer | None) -> None:
+        if self.built:
+            return
+        trained = [variable for variable in variables if not variable.overwrite_with_gradient]
+        pairs = zip(self._memberships(trained), trained, strict=True)
+        cases = dict.fromkeys((membership, tuple(v.shape)) for membership, v in pairs)
+        self._formulas(list(cases))
+        for case in cases if self._state.average else ():
+            self._average_graph(*case)
+
+    # The evaluation point.
+
+    def _average_graph(self, membership: Membership, shape: Shape) -> Graph:
+        rule = self._as_seen_by(membership)
+        return trace_average(rule.average, rule.slots(shape), shape)
+
+    def _average_values(self) -> Averages:
+        assert self._state.average
+        steps, weights = tensors.read(self._state["steps"]), self._state.average.training_weights
+        counts = tensors.fetch(self._state["steps"])
+        values: list[Tensor | None] = [None] * len(counts)
+        for case, parameters in self._alike().items():
+            if started := [parameter for parameter in parameters if counts[parameter.index]]:
+                found = averages(self._average_graph(*case), started, steps, weights)
+                for parameter, value in zip(started, found, strict=True):
+                    values[parameter.index] = value
+        return values
+
+    def _start_afresh(self, parameters: Sequence[Parameter]) -> None:
+        BaseRule._start_afresh(self, parameters)
+        for parameter in parameters:
+            for slot in _copies_of_weights(parameter):
+                tensors.assign(slot, parameter.current())
+
+    def _forget_old_weights(self, kept: dict[int, Tensor]) -> None:
+        for parameter in (p for p in self._state.parameters if id(p.variable) in kept):
+            for slot in _copies_of_weights(parameter):
+                tensors.assign(slot, kept[id(parameter.variable)])
+
+
+def _copies_of_weights(parameter: Parameter) -> list[Variable]:
+    return [stored.values for stored in parameter.slots if stored.slot.start == "weights"]
+
+
+def _is_built_in(cls: type) -> bool:
+    return cls.__module__.partition(".")[0] == "keras_opt"
 
 
 def _check_state_dtype(name: str, rules: list[Rule]) -> None:
     """`rules` share this `state_dtype`, which must make a difference to one of them."""
-    has_small_slot = any(slot.small for rule in rules for slot in rule.slots(()).values())
-    if rules[0].state_dtype != "float32" and not has_small_slot:
+    slots = (slot for rule in rules for slot in rule._storage(PROBE_SHAPE).slots.values())
+    if rules[0].state_dtype != "float32" and not any(slot.small for slot in slots):
         raise ValueError(
             f"With these arguments {rules[0]._kind} has no state that can be stored in fewer bits. "
             f"Received: {name}={rules[0].state_dtype!r}. Leave it out."

@@ -2,7 +2,7 @@
 
 import dataclasses
 import weakref
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from typing import TypeAlias
 
 import keras
@@ -123,12 +123,12 @@ class State:
         self.entries[name] = Entry(variable, name, initial_value=initial_value)
         return variable
 
-    def add_counts(self, name: str, variables: list[Variable]) -> Variable:
-        """One count for each of `variables`, in a single vector."""
+    def add_vector(self, name: str, variables: Sequence[Variable], dtype: str = "int") -> Variable:
+        """One number for each of `variables`, in a single vector."""
         near = variables[0] if variables else None
-        counts = self._new_variable(name, (len(variables),), "int", near=near)
-        self.entries[name] = Entry(counts, name, is_per_parameter=True)
-        return counts
+        vector = self._new_variable(name, (len(variables),), dtype, near=near)
+        self.entries[name] = Entry(vector, name, is_per_parameter=True)
+        return vector
 
     def add_for(
         self,

@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_opt import _checks, _keras
 from keras_opt._backend import tensors
-from keras_opt._base.arguments import Place, argument, is_optimizer
+from keras_opt._base.arguments import Place, argument, is_optimizer, placed
 from keras_opt._base.configurable import warn_that_it_is_fixed
 from keras_opt._base.optimizer import Optimizer, is_stock_scaler
 from keras_opt._base.stock import Stock, unwrapped
@@ -48,7 +48,7 @@ class Wrapper(Optimizer):
     _copy_category: ClassVar[str] = "averages"  # in the memory report
     _action: ClassVar[type[Action]] = Blend
 
-    name: str = argument(None, _checks.anything, place=Place.LAST)
+    name: str = placed(Place.LAST, argument(None, _checks.anything))
 
     def _take_arguments(self, values: dict[str, Any]) -> None:
         Optimizer._take_arguments(self, values)

@@ -5,6 +5,7 @@ dense formula also has one wrapper of each kind around it. A long list of variab
 same way for every rule, so it is tried once, with NO_RULE.
 """
 
+import dataclasses
 import functools
 from collections.abc import Iterator, Mapping
 
@@ -80,6 +81,7 @@ class _Trial:
         self.state: list[Variable] = []
         self.dense = _DENSE + _MANY_MORE if formula is NO_RULE else _DENSE
         self.norms = self._variable("norms", np.zeros((2, len(self.dense) + 1)))
+        self.sums: Variable | None = None
         groups = [GroupOptions(rate_scale=0.5, decay=0.1, is_split=True)]
         if isinstance(formula, RowFormula):
             events = {t for period in formula.periods for t in (period - 1, period)}
@@ -95,6 +97,9 @@ class _Trial:
                 self._copies(Sum, "recent", "banked", "closed"),
             ]
             dense = self.parameters[:-1]
+            if formula.is_sum:
+                shape = len(formula.elements.outputs), len(self.parameters)
+                self.sums, wrappers = self._variable("sums", np.zeros(shape)), []
             self.update = Update(
                 formula, dense, wrappers, groups, MasterUse.CHECKED, clip_value=1.5
             )
@@ -126,6 +131,25 @@ class _Trial:
         ]
         return Copies(action, copies)
 
+    def _completed(self, inputs: StepInputs) -> StepInputs:
+        """With positive values for all that the formula wants given."""
+        formula = self.update.formula
+        if isinstance(formula, RowFormula):
+            return inputs
+
+        def given(g: Gradient, k: int) -> Tensor:
+            values = keras.ops.abs(keras.ops.cast(g, "float32")) + 1 / (k + 1)
+            return values[..., :1] if k % 2 else values
+
+        counts = keras.ops.cast(inputs.steps, "float32")
+        rows = [k + 1 / (counts + 1) for k in range(len(formula.given_numbers))]
+        places = range(len(formula.given_tensors))
+        return dataclasses.replace(
+            inputs,
+            given_numbers=keras.ops.stack(rows) if rows else None,
+            given_tensors=[[given(g, k) for k in places] for g in inputs.gradients[:-1] if places],
+        )
+
     def run(self, passes: Passes, place: Place) -> Iterator[list[Variable]]:
         """Yields all weights and state after each step."""
 
@@ -138,7 +162,11 @@ class _Trial:
             weight = keras.ops.cast(t > 1, "float32") / 2
             actions: list[Action] = [Blend(t == 1, weight, t == 2), Sum(t > 0, t == 2, t == 3)]
             actions = actions[: len(self.update.wrappers)]
-            passes.update(self.update, StepInputs(gradients, steps, "float32", 0.1, 0.75, actions))
+            inputs = self._completed(StepInputs(gradients, steps, "float32", 0.1, 0.75, actions))
+            if self.sums is None:
+                passes.update(self.update, inputs)
+            else:
+                tensors.write(self.sums, passes.sums(self.update, inputs) / _DENSE[0][0][0])
 
         passes.prepare([self.update])
         take_step, tensor = native.stepper(place, step, self.state), keras.ops.convert_to_tensor

@@ -6,7 +6,7 @@ Only the arithmetic and the formats are printed. The loops around them are in cu
 from typing import NamedTuple
 
 from keras_opt._kernels.parameter import Parameter
-from keras_opt._kernels.printing import camel_case, encoded, statements
+from keras_opt._kernels.printing import camel_case, encoded, encoded_elements, statements
 from keras_opt._kernels.row_formula import RowFormula
 from keras_opt._kernels.trace import Program, Trace
 from keras_opt._kernels.update import Formula
@@ -48,7 +48,7 @@ class Module(NamedTuple):
 COMMON = Module(
     '#include "common.cuh"\n',
     (
-        *("ko_unpack", "ko_sum_squares", "ko_add_parts", "ko_write_entries"),
+        *("ko_unpack", "ko_sum_squares", "ko_add_parts", "ko_add_sums", "ko_write_entries"),
         *("ko_count_digits", "ko_sum_counts", "ko_move_entries", "ko_sum_groups"),
     ),
 )
@@ -89,19 +89,20 @@ def _dense(trace: Trace, formats: Formats) -> Module:
     ]
     members = [
         f"  static constexpr bool kHasMaster = {int(formats.has_master)};",
+        f"  static constexpr int kGiven = {len(trace.given_tensors)};",
+        f"  static constexpr int kGivenNumbers = {len(trace.given_numbers)};",
         f"  using State = Slots<{', '.join(_slot_class(*slot) for slot in slots)}>;",
         _program("Numbers", "double", trace.numbers),
         _program("Elements", "T", trace.elements),
     ]
-    kernels = {
-        "ko_prepare_dense": "prepare_dense<Formula>",
-        "ko_update_tiles": "update_tiles<Formula>",
-    }
+    loop = "sum_tiles" if trace.is_sum else "update_tiles"
+    kernels = {"ko_prepare_dense": "prepare_dense<Formula>", f"ko_{loop}": f"{loop}<Formula>"}
     numbers = (
         *(_DTYPES[formats.weights], _DTYPES[formats.gradient], formats.has_master),
         *(x for dtype, is_signed in slots for x in (_DTYPES[dtype], is_signed)),
+        len(trace.given_numbers),
         *encoded(trace.numbers),
-        *encoded(trace.elements),
+        *encoded_elements(trace.layout, trace.elements),
     )
     source = _source("dense.cuh", formats, members, "DenseArguments", kernels)
     return Module(source, tuple(kernels), "trace", numbers)

@@ -1,8 +1,9 @@
 """Gives a fused path the derivative of keras.ops, so that JAX can differentiate through a step."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -14,7 +15,7 @@ from keras_opt._kernels import reference
 from keras_opt._kernels.actions import Action
 from keras_opt._kernels.parameter import Parameter
 from keras_opt._kernels.update import Gradient, Passes, StepInputs, Update
-from keras_opt._types import Tensor
+from keras_opt._types import Tensor, Variable
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,14 +30,21 @@ class DifferentiablePasses:
     ) -> Tensor:
         return self._run(lambda passes, given: passes.measure(parameters, given, dtype), gradients)
 
+    def sums(self, update: Update, inputs: StepInputs) -> Tensor:
+        state = [v for parameter in update.parameters for v in update.state_of(parameter)]
+
+        def summed(passes: Passes, given: tuple[StepInputs, list[Tensor]]) -> Tensor:
+            with _holding(state, given[1]):
+                return passes.sums(update, given[0])
+
+        return self._run(summed, [inputs, [tensors.read(variable) for variable in state]])
+
     def update(self, update: Update, inputs: StepInputs) -> None:
         state = [v for parameter in update.parameters for v in update.state_of(parameter)]
         values = [tensors.read(variable) for variable in state]
 
         def updated(passes: Passes, given: tuple[StepInputs, list[Tensor]]) -> list[Tensor]:
-            with _keras.nested_stateless_scope():
-                for variable, value in zip(state, given[1], strict=True):
-                    variable.assign(value)
+            with _holding(state, given[1]):
                 passes.update(update, given[0])
                 return [variable.value for variable in state]
 
@@ -56,6 +64,14 @@ class DifferentiablePasses:
 
         fused, exact = functools.partial(on, self.fused), functools.partial(on, reference)
         return tensors.with_derivative_of(exact, fused, _tensors_in(arguments))
+
+
+@contextlib.contextmanager
+def _holding(variables: Sequence[Variable], values: Sequence[Tensor]) -> Iterator[None]:
+    with _keras.nested_stateless_scope():
+        for variable, value in zip(variables, values, strict=True):
+            variable.assign(value)
+        yield
 
 
 _HOLE = object()  # where a tensor stood

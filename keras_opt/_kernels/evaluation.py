@@ -5,6 +5,8 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from keras_opt._backend import ops
 from keras_opt._kernels.scalars import as_tensor, dtype_of, is_known, real, select
 from keras_opt._kernels.step_values import StepValues
@@ -18,13 +20,14 @@ _LARGEST_EXPONENT = 709.0  # of a float64
 def evaluate(
     trace: Trace, w: Tensor, g: Tensor, slots: Sequence[Tensor], h: StepValues
 ) -> list[Tensor]:
-    """The new weights, then the new slots."""
-    numbers = _run(trace.numbers, [real(h.t, h.dtype), h.rate, h.decay, *trace.constants], h)
-    given = [w, g, *slots]
+    """The new weights and then the new slots, or the terms of the sums."""
+    known = [real(h.t, h.dtype), h.rate, h.decay, *trace.constants, *h.given_numbers]
+    numbers = _run(trace.numbers, known, h)
+    given = [w, g, *slots, *h.given_tensors]
 
     def in_memory_of_its_own(x: Scalar) -> Tensor:
         # A number has none, and on torch an input is the variable that is about to be overwritten.
-        if is_known(x) or len(x.shape) != len(w.shape) or any(x is each for each in given):
+        if is_known(x) or x.shape != w.shape or any(x is each for each in given):
             return ops.zeros_like(w) + x
         return x
 
@@ -38,15 +41,22 @@ def _run(program: Program, inputs: Sequence[Scalar], h: StepValues) -> list[Any]
         arguments = [values[x] for x in operands]
         if op == Op.BIAS_CORRECTION:
             values.append(h.bias_correction(arguments[0]))
-        elif op == Op.WHERE:
-            values.append(select(arguments[0], arguments[1], arguments[2], h.dtype))
         else:
-            values.append(_FUNCTIONS[op](*arguments))
+            values.append(compute(op, arguments, h.dtype))
         # In an eager step each of these is as large as the variable, so it is freed at once.
         for x in operands:
             if last_reader[x] == i and x not in program.outputs:
                 values[x] = None
     return [values[x] for x in program.outputs]
+
+
+def compute(op: Op, operands: Sequence[Any], dtype: str) -> Any:
+    """Any operation but the bias correction. `dtype` is for a tensor made of known numbers."""
+    if op != Op.WHERE:
+        return _FUNCTIONS[op](*operands)
+    flag, yes, no = operands
+    # One that was given as a tensor is 1 or 0.
+    return select(flag if is_known(flag) or dtype_of(flag) == "bool" else flag != 0, yes, no, dtype)
 
 
 # Python's own numbers raise where a tensor gives inf or NaN. These give what the kernels give.
@@ -62,6 +72,16 @@ def _sqrt(x: Scalar) -> Scalar:
     if is_known(x):
         return x**0.5 if x >= 0 else math.nan
     return ops.sqrt(x)
+
+
+def _function(of_numbers: np.ufunc, of_tensors: Callable[..., Tensor]) -> Callable[..., Scalar]:
+    def function(*operands: Any) -> Scalar:
+        if like := [x for x in operands if not is_known(x)]:
+            return of_tensors(*(as_tensor(x, dtype_of(like[0]), like[0]) for x in operands))
+        with np.errstate(all="ignore"):
+            return float(of_numbers(*map(float, operands)))
+
+    return function
 
 
 def _expm1(x: Scalar) -> Scalar:
@@ -99,4 +119,8 @@ _FUNCTIONS: dict[Op, Callable[..., Scalar]] = {
     Op.LESS: operator.lt,
     Op.LESS_EQUAL: operator.le,
     Op.EQUAL: operator.eq,
+    Op.EXP: _function(np.exp, ops.exp),
+    Op.LOG: _function(np.log, ops.log),
+    Op.POWER: _function(np.power, operator.pow),
+    Op.MODULO: _function(np.mod, operator.mod),
 }

@@ -133,6 +133,10 @@ def _from_blocks(blocks: Tensor, shape: Sequence[int]) -> Tensor:
     return ops.reshape(ops.reshape(blocks, (-1,))[: math.prod(shape)], tuple(shape))
 
 
+def read_slot(slot: StoredSlot, dtype: str) -> Tensor:
+    return decode_slot(slot, [tensors.read(variable) for variable in slot.variables], dtype)
+
+
 def decode_slot(slot: StoredSlot, stored: Sequence[Tensor], dtype: str) -> Tensor:
     """A slot's values in `dtype`, from the values of `slot.variables`."""
     if slot.tops is None:

@@ -12,8 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from keras_opt._backend import compiler, loader
-from keras_opt._kernels.printing import encoded, statements
-from keras_opt._kernels.trace import Program, Trace
+from keras_opt._kernels.printing import encoded_elements, statements
+from keras_opt._kernels.trace import Layout, Program, Trace
 from keras_opt._kernels.update import Update
 
 _SOURCE = """\
@@ -24,6 +24,8 @@ namespace ko::cpu {{
 struct Formula {{
   using T = {type};
   static constexpr int kSlots = {slots}, kInputs = {inputs}, kValues = {values};
+  static constexpr int kGiven = {given}, kOutputs = {outputs};
+  static constexpr bool kIsSum = {is_sum};
   static constexpr unsigned kSmallSlots = {small_slots};
 
   static KO_INLINE void run(T* x, T* results) {{
@@ -40,6 +42,7 @@ KO_EXPORT void ko_loop(const Block<Formula::T>& block) {{ run_loop<Formula>(bloc
 class Loop(NamedTuple):
     """All that the machine code depends on."""
 
+    layout: Layout
     program: Program
     is_float64: bool = False
     small_slots: int = 0  # bit k is set if slot k is stored in 16 or 8 bits
@@ -53,14 +56,19 @@ problem: str | None = None
 def needed_by(updates: Sequence[Update]) -> set[Loop]:
     return {
         Loop(
+            update.formula.layout,
             update.formula.elements,
             parameter.dtype == "float64",
             sum(slot.is_small << k for k, slot in enumerate(parameter.slots)),
         )
         for update in updates
-        if isinstance(update.formula, Trace) and update.formula.elements.instructions
+        if isinstance(update.formula, Trace) and _is_worth_a_loop(update.formula)
         for parameter in update.parameters
     }
+
+
+def _is_worth_a_loop(trace: Trace) -> bool:
+    return bool(trace.elements.instructions or trace.is_sum or trace.given_tensors)
 
 
 def load(loops: set[Loop]) -> None:
@@ -79,7 +87,7 @@ def _load(loop: Loop) -> Exception | None:
         function = loader.load(library, lambda path: ctypes.CDLL(str(path)).ko_loop)
     except (compiler.BuildError, OSError) as error:  # a full disk is one
         return error
-    code = encoded(loop.program)
+    code = encoded_elements(loop.layout, loop.program)
     loader.core().ko_register_loop(
         (ctypes.c_double * len(code))(*code), len(code), loop.is_float64, loop.small_slots, function
     )
@@ -112,7 +120,10 @@ def source(loop: Loop) -> str:
     program = loop.program
     return _SOURCE.format(
         type="double" if loop.is_float64 else "float",
-        slots=len(program.outputs) - 1,
+        slots=loop.layout.slots,
+        given=loop.layout.given_tensors,
+        is_sum=int(loop.layout.is_sum),
+        outputs=len(program.outputs),
         inputs=program.input_count,
         values=program.input_count + len(program.instructions),
         small_slots=loop.small_slots,

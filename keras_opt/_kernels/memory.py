@@ -51,7 +51,8 @@ def in_batches(
     factors: Sequence[Scalar],
 ) -> Iterable[list[Parameter]]:
     """The parameters, with those together that one evaluation of the trace can serve."""
-    if update.formula.is_row_wise or not (joining and steps and is_known(steps[0])):
+    is_alone = update.formula.is_row_wise or update.graph
+    if is_alone or not (joining and steps and is_known(steps[0])):
         return ([parameter] for parameter in update.parameters)
     batches: dict[object, list[Parameter]] = collections.defaultdict(list)
     for parameter in update.parameters:

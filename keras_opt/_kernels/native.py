@@ -1,9 +1,12 @@
-"""The two passes on the C++ core. custom_ops/core/program.h reads what is written here."""
+"""The passes on the C++ core. custom_ops/core/program.h reads what is written here."""
 
 import dataclasses
 import enum
+import functools
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,7 +14,7 @@ from keras_opt._backend import native, ops, sparse, tensors
 from keras_opt._backend.common import Rows
 from keras_opt._kernels import cuda, loops
 from keras_opt._kernels.parameter import Parameter
-from keras_opt._kernels.printing import encoded
+from keras_opt._kernels.printing import encoded, encoded_elements
 from keras_opt._kernels.scalars import as_tensor, dtype_of, select
 from keras_opt._kernels.trace import Trace
 from keras_opt._kernels.update import NO_RULE, Formula, Gradient, NativeCall, StepInputs, Update
@@ -19,6 +22,7 @@ from keras_opt._types import Tensor
 
 _DENSE_ROWS = -1  # in a measurement, in place of the rows of a sparse gradient's table
 _PROGRAM_IS_LAST_INPUT = [-1.0]
+_SUMS = -2.0
 _MORE_ON_CUDA = 5  # times the variables in one call, since there each call costs launches
 _SLOT_KINDS = {"signed": 1, "positive": 2, None: 3}  # the core's `SlotKind`
 
@@ -27,6 +31,24 @@ class _GradientKind(enum.IntEnum):
     NONE = 0
     DENSE = 1
     ROWS = 2
+
+
+class _Given(NamedTuple):
+    """As the core's `Given`, which can repeat a value along one run of adjacent axes."""
+
+    values: Tensor
+    repeats: int = 1
+    inner: int = 1
+
+    @classmethod
+    def of(cls, values: Tensor, shape: tuple[int, ...]) -> "_Given":
+        own = (1,) * (len(shape) - len(values.shape)) + tuple(values.shape)
+        axes = [i for i, length in enumerate(shape) if own[i] != length]
+        if not axes:
+            return cls(values)
+        if math.prod(own[axes[0] : axes[-1]]) != 1 or 0 in shape:
+            return cls(ops.broadcast_to(values, shape))
+        return cls(values, math.prod(shape[i] for i in axes), math.prod(shape[axes[-1] + 1 :]))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +62,7 @@ class NativePasses:
         self.load_code(updates)
         # With many small variables, encoding them would be much of each eager step.
         for update in updates:
-            update.native_calls = self._calls(update, None)
+            update.native_calls = self._calls(update, None, {})
 
     def load_code(self, updates: Sequence[Update]) -> None:
         if self.on_cuda:
@@ -77,27 +99,63 @@ class NativePasses:
                 inputs.append(gradient)
         return native.measure(program, inputs, len(parameters), dtype, parameters[0].variable)
 
+    def sums(self, update: Update, inputs: StepInputs) -> Tensor:
+        assert isinstance(update.formula, Trace)
+        rows, count = len(update.formula.elements.outputs), len(inputs.gradients)
+        results = []
+        for call, operands in self._with_operands(update, inputs):
+            program, operands = self._sent([_SUMS, len(call.state), *call.program], operands)
+            operands = [*map(tensors.read, call.state), *operands]
+            # The bindings make a result of two rows.
+            half = -(-rows // 2) * count
+            results.append(native.measure(program, operands, half, inputs.dtype, call.state[0]))
+        return ops.reshape(functools.reduce(operator.add, results), (-1, count))[:rows]
+
     def update(self, update: Update, inputs: StepInputs) -> None:
+        for call, operands in self._with_operands(update, inputs):
+            program, operands = self._sent(call.program, operands)
+            native.update(call.kernel, program, call.state, operands)
+
+    def _sent(self, program: list[float], inputs: list[Tensor]) -> tuple[list[float], list[Tensor]]:
+        if self.on_cuda or not self._is_kept(inputs[0]):
+            return program, inputs
+        as_input = tensors.as_tensor(np.array(program, "float64").view("int32"))
+        return _PROGRAM_IS_LAST_INPUT, [*inputs, as_input]
+
+    def _with_operands(
+        self, update: Update, inputs: StepInputs
+    ) -> list[tuple[NativeCall, list[Tensor]]]:
         scalars = [inputs.rate, inputs.factors]
+        scalars += () if inputs.given_numbers is None else (inputs.given_numbers,)
         scalars += (control for action in inputs.actions for control in action.controls)
         shared = [inputs.steps, *(as_tensor(x, inputs.dtype, inputs.steps) for x in scalars)]
         gradients, all_dense, is_kept = inputs.gradients, inputs.all_dense, self._is_kept(shared[0])
+        given = {
+            p.index: [_Given.of(x, p.shape) for x in inputs.given_tensors[p.index]]
+            for p in (update.parameters if inputs.given_tensors else ())
+        }
         if is_kept and update.formula.is_row_wise:
             gradients = [sparse.padded(gradient) for gradient in gradients]
-        elif is_kept and not all_dense and update.formula is not NO_RULE:
+        elif is_kept and not all_dense and update.formula is not NO_RULE and not given:
             gradients, all_dense = _filled(update.parameters, gradients), True
         if self.on_cuda:
             cuda.load_for_other_types(update, gradients)
-        calls = update.native_calls if all_dense else None
-        for call in calls or self._calls(update, gradients):
+        calls = []
+        usual = update.native_calls if all_dense and not given else None
+        for call in usual or self._calls(update, gradients, given):
             own = [gradients[i] for i in call.gradient_indices]
-            program, operands = call.program, [*shared, *(own if all_dense else _tensors_of(own))]
-            if is_kept and not self.on_cuda:
-                operands.append(tensors.as_tensor(np.array(program, "float64").view("int32")))
-                program = _PROGRAM_IS_LAST_INPUT
-            native.update(call.kernel, program, call.state, operands)
+            if given:
+                pairs = zip(own, call.gradient_indices, strict=True)
+                own = [x for g, i in pairs for x in (g, *(each.values for each in given[i]))]
+            calls.append((call, [*shared, *(own if all_dense else _tensors_of(own))]))
+        return calls
 
-    def _calls(self, update: Update, gradients: Sequence[Gradient] | None) -> list[NativeCall]:
+    def _calls(
+        self,
+        update: Update,
+        gradients: Sequence[Gradient] | None,
+        given: Mapping[int, Sequence[_Given]],
+    ) -> list[NativeCall]:
         """With no `gradients`, the calls for a step in which all are dense."""
         kernel, shared = _encoded_formula(update.formula)
         shared += (update.clip_value or math.inf, int(update.masters))
@@ -116,6 +174,7 @@ class NativePasses:
                 i = parameter.index
                 kind = _GradientKind.DENSE if gradients is None else _kind_of(gradients[i])
                 program += (i, parameter.group, int(kind))
+                program += (x for each in given.get(i, ()) for x in (each.repeats, each.inner))
                 state += update.state_of(parameter)
                 indices.append(i)
             calls.append(NativeCall(kernel, [float(x) for x in program], state, indices))
@@ -131,8 +190,9 @@ def _encoded_formula(formula: Formula) -> tuple[str, list[float]]:
         *(_SLOT_KINDS[slot.small] for slot in formula.slots),
         len(formula.constants),
         *formula.constants,
+        len(formula.given_numbers),
         *encoded(formula.numbers),
-        *encoded(formula.elements),
+        *encoded_elements(formula.layout, formula.elements),
     ]
 
 

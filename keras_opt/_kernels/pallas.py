@@ -16,7 +16,7 @@ from keras_opt._kernels import formats, reference_rows
 from keras_opt._kernels.actions import Access, Action, is_busy
 from keras_opt._kernels.memory import Memory
 from keras_opt._kernels.parameter import Parameter
-from keras_opt._kernels.reference import conditioned, measure, stores_weights, update_dense
+from keras_opt._kernels.reference import conditioned, measure, stores_weights, sums, update_dense
 from keras_opt._kernels.row_formula import RowFormula, RowState, Sweep
 from keras_opt._kernels.rows import merged
 from keras_opt._kernels.scalars import as_tensor, both, dtype_of, either
@@ -57,6 +57,9 @@ class PallasPasses:
         # No kernel: XLA fuses these sums into one read of each gradient.
         return measure(parameters, [sparse.padded(g) for g in gradients], dtype)
 
+    def sums(self, update: Update, inputs: StepInputs) -> Tensor:
+        return sums(update, inputs)  # likewise
+
     def update(self, update: Update, inputs: StepInputs) -> None:
         def operand(x: Scalar) -> Tensor:
             return ops.cast(as_tensor(x, inputs.dtype, inputs.steps), inputs.dtype)
@@ -71,8 +74,7 @@ class PallasPasses:
         kernel = _RowKernel if update.formula.is_row_wise else _DenseKernel
         for parameter in update.parameters:
             if parameter.size:
-                gradient = inputs.gradients[parameter.index]
-                kernel(self.pallas, update, parameter, gradient, shared).run()
+                kernel(self.pallas, update, parameter, inputs, shared).run()
 
 
 @dataclasses.dataclass
@@ -90,11 +92,11 @@ class _Kernel:
         pallas: Launcher,
         update: Update,
         parameter: Parameter,
-        gradient: Gradient,
+        inputs: StepInputs,
         shared: list[Tensor],
     ) -> None:
         self.pallas, self.update, self.parameter = pallas, update, parameter
-        self.gradient, self.shared = gradient, shared
+        self.inputs, self.gradient, self.shared = inputs, inputs.gradients[parameter.index], shared
         self.group = update.groups[parameter.group]
 
     def launch(
@@ -146,7 +148,11 @@ class _DenseKernel(_Kernel):
         slots = parameter.slot_variables if self.has_gradient else ()
         self.variables = [*parameter.weights, *slots, *update.copies_of(parameter)]
         self.blocks = -(-parameter.size // _BLOCK)
-        inputs = [ops.reshape(self.gradient, (-1,))] if self.has_gradient else []
+        given = self.inputs.given_tensors[parameter.index] if self.inputs.given_tensors else ()
+        streams = [self.gradient, *given] if self.has_gradient else []
+        inputs = [ops.reshape(ops.broadcast_to(x, parameter.shape), (-1,)) for x in streams]
+        self.has_numbers = self.has_gradient and self.inputs.given_numbers is not None
+        inputs += [self.inputs.given_numbers] if self.has_numbers else []
         state = [(variable, (math.prod(variable.shape),)) for variable in self.variables]
         self.launch("dense", self.blocks, self._body, inputs, state)
 
@@ -158,13 +164,17 @@ class _DenseKernel(_Kernel):
         of_copies = (access for action in step.actions for access in action.accesses)
         accesses.update(zip(map(id, update.copies_of(parameter)), of_copies, strict=True))
         refs = {id(variable): ref for variable, ref in zip(self.variables, state, strict=True)}
+        numbers = []
+        if self.has_numbers:
+            *inputs, rows = inputs
+            numbers = [ops.cast(rows[k, step.h.index], step.h.dtype) for k in range(rows.shape[0])]
 
         def visit(number: Tensor) -> None:
             block = _Block(self.pallas, number, refs, accesses)
-            g = block.load(inputs[0], has_step) if inputs else None
-            update_dense(
-                update, step.actions, parameter, block, g, step.condition, has_step, step.h
-            )
+            loaded = [block.load(ref, has_step) for ref in inputs]
+            g, given = loaded[0] if loaded else None, loaded[1:]
+            h = dataclasses.replace(step.h, given_numbers=numbers, given_tensors=given)
+            update_dense(update, step.actions, parameter, block, g, step.condition, has_step, h)
             self.pallas.store(block.stores)
 
         self.pallas.for_each_block(self.blocks, either(stores, is_busy(step.actions)), visit)

@@ -21,7 +21,9 @@ class Parameter:
         self.index = index  # in the vectors that have an entry for each of a rule's variables
         self.variable = variable
         self.master = master  # the float32 value of a 16-bit variable
-        self.slots = tuple(slots)
+        self.slots = tuple(x for x in slots if x.slot.is_elementwise)  # those that a kernel updates
+        # One for a number holds other variables' numbers too.
+        self.shaped_slots = tuple(x for x in slots if not x.slot.is_elementwise)
         self.group = group  # its place among the `groups` of an update
 
         self.weights = (variable,) if master is None else (variable, master)
@@ -33,9 +35,16 @@ class Parameter:
         self.width = math.prod(self.shape[1:])
         self.size = self.rows * self.width
 
-    def current(self) -> Tensor:
-        """The weights that the next update would start from, in `wide_dtype`."""
-        weights = tensors.read(self.variable)
+    @property
+    def all_slots(self) -> dict[str, StoredSlot]:
+        return {slot.name: slot for slot in (*self.slots, *self.shaped_slots)}
+
+    def current(self, parked: Tensor | None = None) -> Tensor:
+        """The weights that the next update would start from, in `wide_dtype`.
+
+        `parked` is the variable's own value, while it shows an average.
+        """
+        weights = tensors.read(self.variable) if parked is None else parked
         if self.master is None:
             return ops.cast(weights, self.wide_dtype)
         return formats.checked_master(tensors.read(self.master), weights)

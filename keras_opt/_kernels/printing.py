@@ -1,6 +1,6 @@
 """A trace's programs as C++ statements, and as the numbers that the core reads."""
 
-from keras_opt._kernels.trace import Program
+from keras_opt._kernels.trace import Layout, Program
 
 
 def statements(program: Program) -> list[str]:
@@ -24,3 +24,8 @@ def encoded(program: Program) -> list[float]:
     for op, operands in program.instructions:
         numbers += (int(op), *operands, *operands[:1] * (3 - len(operands)))
     return [*numbers, len(program.outputs), *program.outputs]
+
+
+def encoded_elements(layout: Layout, program: Program) -> list[float]:
+    """The core finds a compiled loop by these."""
+    return [*map(float, layout), *encoded(program)]

@@ -1,4 +1,4 @@
-"""The two passes on keras.ops: the fallback, and the judge of the other paths."""
+"""The passes on keras.ops: the fallback, and the judge of the other paths."""
 
 import dataclasses
 import functools
@@ -65,31 +65,73 @@ def update(update: Update, inputs: StepInputs) -> None:
         _update(update, inputs)
 
 
-def _update(update: Update, inputs: StepInputs) -> None:
-    steps, corrections = entries(inputs.steps), BiasCorrections(inputs.steps)
-    factors = _for_each_variable(inputs.factors, len(steps))
-    rate = tensors.known(inputs.rate)
-    rates = {
-        dtype: [real(rate, dtype) * group.rate_scale for group in update.groups]
-        for dtype in {parameter.wide_dtype for parameter in update.parameters}
-    }
-    is_certain = inputs.is_update is not None and always(inputs.is_update)
-    for batch in in_batches(update, inputs.gradients, steps, factors):
-        parameter = batch[0]
-        i, dtype, group = parameter.index, parameter.wide_dtype, update.groups[parameter.group]
-        h = StepValues(
-            steps[i],
-            rates[dtype][parameter.group],
+def sums(update: Update, inputs: StepInputs) -> Tensor:
+    assert isinstance(update.formula, Trace)
+    step, zero = Step(update, inputs), tensors.constant(0.0, inputs.dtype, inputs.steps)
+    rows = [[zero] * len(step.counts) for _ in update.formula.elements.outputs]
+    for parameter in update.parameters:
+        i, h = parameter.index, step.values(parameter)
+        if inputs.gradients[i] is None or never(has_step := step.has_step(parameter)):
+            continue
+        slots = [formats.read_slot(slot, h.dtype) for slot in parameter.slots]
+        terms = evaluate(update.formula, parameter.current(), step.gradient(parameter), slots, h)
+        for row, term in zip(rows, terms, strict=True):
+            row[i] = select(has_step, ops.cast(ops.sum(term), inputs.dtype), zero)
+    return ops.stack([ops.stack(row) for row in rows])
+
+
+class Step:
+    """The inputs of a pass, taken apart by variable."""
+
+    def __init__(self, update: Update, inputs: StepInputs) -> None:
+        self._update, self._inputs = update, inputs
+        self.counts, self._corrections = entries(inputs.steps), BiasCorrections(inputs.steps)
+        self.factors = for_each_variable(inputs.factors, len(self.counts))
+        rate = tensors.known(inputs.rate)
+        self._rates = {
+            dtype: [real(rate, dtype) * group.rate_scale for group in update.groups]
+            for dtype in {parameter.wide_dtype for parameter in update.parameters}
+        }
+        given = inputs.given_numbers
+        self._given = [] if given is None else [entries(row) for row in ops.unstack(given)]
+
+    def values(self, parameter: Parameter) -> StepValues:
+        i, dtype = parameter.index, parameter.wide_dtype
+        group = self._update.groups[parameter.group]
+        return StepValues(
+            self.counts[i],
+            self._rates[dtype][parameter.group],
             group.decay,
             group.is_split,
             dtype,
             i,
             parameter.width,
-            functools.partial(corrections.of, i, dtype),
+            functools.partial(self._corrections.of, i, dtype),
+            [real(row[i], dtype) for row in self._given],
+            self._inputs.given_tensors[i] if self._inputs.given_tensors else (),
         )
-        gradient = inputs.gradients[i]
-        has_step = gradient is not None if is_certain else h.t > 0
-        condition = functools.partial(conditioned, update, factors[i], dtype)
+
+    def has_step(self, parameter: Parameter) -> Flag:
+        if self._inputs.is_update is not None and always(self._inputs.is_update):
+            return self._inputs.gradients[parameter.index] is not None
+        return self.counts[parameter.index] > 0
+
+    def conditioner(self, parameter: Parameter) -> Callable[[Tensor], Tensor]:
+        factor = self.factors[parameter.index]
+        return functools.partial(conditioned, self._update, factor, parameter.wide_dtype)
+
+    def gradient(self, parameter: Parameter) -> Tensor:
+        gradient = self._inputs.gradients[parameter.index]
+        assert not (gradient is None or isinstance(gradient, Rows))
+        return self.conditioner(parameter)(gradient)
+
+
+def _update(update: Update, inputs: StepInputs) -> None:
+    step = Step(update, inputs)
+    for batch in in_batches(update, inputs.gradients, step.counts, step.factors):
+        parameter = batch[0]
+        gradient, h = inputs.gradients[parameter.index], step.values(parameter)
+        has_step, condition = step.has_step(parameter), step.conditioner(parameter)
         if not isinstance(update.formula, Trace):
             reference_rows.update_table(update, parameter, gradient, condition, has_step, h)
             continue
@@ -102,7 +144,7 @@ def _update(update: Update, inputs: StepInputs) -> None:
         update_dense(update, inputs.actions, parameter, memory, gradient, condition, has_step, h)
 
 
-def _for_each_variable(values: Scalar, count: int) -> list[Scalar]:
+def for_each_variable(values: Scalar, count: int) -> list[Scalar]:
     if is_known(values) or len(values.shape) == 0:
         return [tensors.known(values)] * count
     return entries(values)

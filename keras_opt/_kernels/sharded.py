@@ -1,4 +1,4 @@
-"""The two passes on the C++ core, where some variables are split over devices."""
+"""The passes on the C++ core, where some variables are split over devices."""
 
 import dataclasses
 import functools
@@ -6,10 +6,11 @@ import operator
 from collections.abc import Callable, Sequence
 
 from keras_opt._backend import shards
-from keras_opt._backend.common import SPLIT_AND_DITHERED, SPLIT_WITHIN_ROWS, Rows
+from keras_opt._backend.common import SPLIT_AND_DITHERED, SPLIT_AND_WHOLE, SPLIT_WITHIN_ROWS, Rows
 from keras_opt._kernels import reference
 from keras_opt._kernels.native import NativePasses
 from keras_opt._kernels.parameter import Parameter
+from keras_opt._kernels.trace import Trace
 from keras_opt._kernels.update import Gradient, StepInputs, Update
 from keras_opt._types import Tensor
 
@@ -38,6 +39,15 @@ class ShardedPasses:
         if any(gradient is not None for gradient in whole):
             sums.append(self.native.measure(parameters, whole, dtype))
         return functools.reduce(operator.add, sums)
+
+    def sums(self, update: Update, inputs: StepInputs) -> Tensor:
+        # XLA adds a split variable's sums up over the devices.
+        parts = [
+            passes.sums(update.only(parameters), inputs)
+            for passes, split in ((self.native, False), (reference, True))
+            if (parameters := [p for p in update.parameters if is_split(p) == split])
+        ]
+        return functools.reduce(operator.add, parts)
 
     def update(self, update: Update, inputs: StepInputs) -> None:
         whole, beyond_kernels = [], []
@@ -72,6 +82,8 @@ def _obstacle(update: Update, parameter: Parameter) -> str | None:
     """Why a kernel that took a shard for the whole variable would give other numbers."""
     if update.formula.is_row_wise and shards.split_axes(parameter.variable) != (0,):
         return SPLIT_WITHIN_ROWS
+    if isinstance(update.formula, Trace) and update.formula.given_tensors:
+        return SPLIT_AND_WHOLE
     return SPLIT_AND_DITHERED if update.depends_on_position(parameter) else None
 
 

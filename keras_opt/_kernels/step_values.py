@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from keras_opt._backend import ops
 from keras_opt._kernels.scalars import entries
@@ -21,6 +21,8 @@ class StepValues:
     index: Scalar  # the variable's, which seeds its rounding noise
     width: int  # of its rows
     bias_correction: Callable[[float], Scalar]  # from beta to 1 - beta^t
+    given_numbers: Sequence[Scalar] = ()
+    given_tensors: Sequence[Tensor] = ()
 
     def row_mean(self, x: Tensor) -> Tensor:
         """Not `ops.mean`: a Pallas kernel pads its rows with zeros."""

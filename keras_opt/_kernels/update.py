@@ -13,7 +13,8 @@ from keras_opt._kernels.actions import Action
 from keras_opt._kernels.formats import NARROW
 from keras_opt._kernels.parameter import Parameter
 from keras_opt._kernels.row_formula import RowFormula
-from keras_opt._kernels.trace import Trace, trace
+from keras_opt._kernels.trace import Graph, Trace
+from keras_opt._kernels.tracer import trace
 from keras_opt._types import Flag, Scalar, Tensor, Variable
 
 Formula: TypeAlias = Trace | RowFormula
@@ -77,6 +78,15 @@ class Update:
     def only(self, parameters: Sequence[Parameter]) -> "Update":
         return dataclasses.replace(self, parameters=parameters)
 
+    @property
+    def graph(self) -> Graph | None:
+        return self.formula.graph if isinstance(self.formula, Trace) else None
+
+    def sum_passes(self) -> list["Update"]:
+        """The read-only passes that come before it."""
+        passes = self.graph.sum_passes if self.graph else ()
+        return [dataclasses.replace(self, formula=each.trace, wrappers=()) for each in passes]
+
     def copies_of(self, parameter: Parameter) -> list[Variable]:
         return [copy for wrapper in self.wrappers for copy in wrapper.by_index[parameter.index]]
 
@@ -111,6 +121,9 @@ class StepInputs:
     # If given, one flag decides for all: set, every gradient is applied; clear, nothing changes.
     is_update: Flag | None = None
     all_dense: bool = False  # whether each gradient is known to be a dense tensor
+    # What the trace wants given: a row of each number, and by the parameter's index its tensors.
+    given_numbers: Tensor | None = None
+    given_tensors: Sequence[Sequence[Tensor]] = ()
 
 
 class Passes(Protocol):
@@ -123,6 +136,9 @@ class Passes(Protocol):
         self, parameters: Sequence[Parameter], gradients: Sequence[Gradient], dtype: str
     ) -> Tensor:
         """Two rows: each gradient's sum of squares, and that of the gradient times SHRINK."""
+
+    def sums(self, update: Update, inputs: StepInputs) -> Tensor:
+        """A row for each sum of the trace. It has 0 for a variable with no update."""
 
     def update(self, update: Update, inputs: StepInputs) -> None:
         """Changes the weights, slots and copies in place."""

@@ -1,13 +1,24 @@
 """The placeholders that a rule's `update` is called with. Their arithmetic records itself."""
 
+import contextlib
+import contextvars
 import enum
 import itertools
 import numbers
-from typing import NoReturn, TypeAlias
+from collections.abc import Hashable, Iterator
+from typing import Any, NoReturn, TypeAlias
+
+import numpy as np
+
+Shape: TypeAlias = tuple[int, ...]
+Operand: TypeAlias = "Value | float"
+
+MOST_NODES = 4096  # so that an endless loop in a rule ends in an error
+_MOST_FACTORS = 16  # a higher power is not multiplied out
 
 
 class Op(enum.IntEnum):
-    """What a trace can compute, in the order of `Op` in custom_ops/core/operations.h."""
+    """What a kernel can compute, in the order of `Op` in custom_ops/core/operations.h."""
 
     ADD = 0
     SUBTRACT = enum.auto()
@@ -24,11 +35,48 @@ class Op(enum.IntEnum):
     EQUAL = enum.auto()
     WHERE = enum.auto()
     BIAS_CORRECTION = enum.auto()
+    EXP = enum.auto()
+    LOG = enum.auto()
+    POWER = enum.auto()
+    MODULO = enum.auto()
 
 
-Operand: TypeAlias = "Value | float"
+class Source(enum.Enum):
+    """Where a value comes from that is no result of an `Op`, and what its `detail` is."""
+
+    CONSTANT = enum.auto()  # the number
+    COUNT = enum.auto()
+    RATE = enum.auto()
+    DECAY = enum.auto()
+    SIZE = enum.auto()
+    WEIGHTS = enum.auto()
+    GRADIENT = enum.auto()
+    SLOT = enum.auto()  # its name
+    SUM = enum.auto()
+    AXIS_SUM = enum.auto()  # the axes
+    TOTAL = enum.auto()
+    CALL = enum.auto()  # a `Call` of `ops.whole`
+    RESULT = enum.auto()  # its place among the results of a call
+
 
 _serial_numbers = itertools.count()
+_nodes_made: contextvars.ContextVar[Iterator[int]] = contextvars.ContextVar("nodes_made")
+
+
+@contextlib.contextmanager
+def limited_in_size() -> Iterator[None]:
+    before = _nodes_made.set(itertools.count())
+    try:
+        yield
+    finally:
+        _nodes_made.reset(before)
+
+
+def _not_a_tensor(what: str) -> str:
+    return (
+        f"A rule's values are placeholders, so {what}. Write Python's operators and the functions "
+        "of `keras_opt.ops`. `ops.whole(function, x)` runs any other function on real tensors."
+    )
 
 
 class Node:
@@ -36,31 +84,75 @@ class Node:
 
     def __init__(
         self,
-        op: Op | None = None,
+        op: Op | Source,
         *operands: "Node",
-        constant: float | None = None,
+        detail: Hashable = None,
+        shape: Shape | None = None,
         is_elementwise: bool = False,
     ) -> None:
-        self.op, self.operands, self.constant = op, operands, constant
-        # Else it is one number for the whole variable, computed once and not in the loop.
-        self.is_elementwise: bool = is_elementwise or any(x.is_elementwise for x in operands)
+        self.op, self.operands, self.detail = op, operands, detail
+        self.tensor_shape = shape  # None for one number for the whole variable
+        self.is_elementwise = is_elementwise  # whether a kernel's loop has it, element by element
+        if isinstance(op, Op):
+            self.tensor_shape = _joint_shape(operands)
+            self.is_elementwise = any(x.is_elementwise for x in operands)
         self.serial_number = next(_serial_numbers)
+        if next(_nodes_made.get(iter([0]))) > MOST_NODES:
+            raise ValueError(
+                f"A rule can have {MOST_NODES} operations. Move a long loop into `ops.whole`."
+            )
+
+    @property
+    def is_number(self) -> bool:
+        return self.tensor_shape is None
 
     def __bool__(self) -> bool:
         raise TypeError(
             "A rule cannot branch on a weight, a gradient, a slot, the rate or the count, because "
-            "`update` runs only once, to be traced. Write `ops.where(condition, a, b)`."
+            "`update` runs only once, to be traced. Write `ops.where(condition, a, b)`, with `&`, "
+            "`|` and `~` to join conditions, or `ops.maximum` and `ops.minimum`."
         )
 
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError(_not_a_tensor("NumPy, `math`, `keras.ops` and indexing cannot take them"))
 
-class Condition(Node):
-    """The result of a comparison, for `ops.where`."""
+    __array__ = __array_function__ = __float__ = __int__ = __getitem__ = __matmul__ = _refuse
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(_not_a_tensor(f"they have no `{name}`"))
+
+
+def _joint_shape(operands: tuple[Node, ...]) -> Shape | None:
+    shapes = [x.tensor_shape for x in operands if x.tensor_shape is not None]
+    for x in (x for x in operands if x.is_elementwise):
+        if all(fits(shape, x.tensor_shape) for shape in shapes):
+            return x.tensor_shape
+    with contextlib.suppress(ValueError):
+        if not any(x.is_elementwise for x in operands):
+            return np.broadcast_shapes(*shapes) if shapes else None
+    raise ValueError(
+        f"The shapes {' and '.join(map(str, shapes))} do not broadcast within the variable's. Give "
+        "a slot a 1 for each axis that it lacks, as in `Slot(shape=(rows, 1))`."
+    )
+
+
+def fits(shape: Shape | None, into: Shape | None) -> bool:
+    """Whether a value of `shape` broadcasts to `into`."""
+    if shape is None or into is None:
+        return shape is None
+    pairs = zip(reversed(shape), reversed(into), strict=False)
+    return len(shape) <= len(into) and all(length in (1, full) for length, full in pairs)
 
 
 class Value(Node):
-    """A real number, or one for each element of the variable."""
+    """A real number, or a tensor of them."""
 
-    __array_ufunc__ = None  # so that a NumPy number on the left leaves the operation to us
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        """A NumPy number on the left of an operator arrives here."""
+        name = _OPERATORS.get(ufunc.__name__)
+        if not name or options or isinstance(inputs[0], Node) or np.ndim(inputs[0]):
+            self._refuse()
+        return getattr(as_value(float(inputs[0])), name)(self)
 
     def __add__(self, other: Operand) -> "Value":
         return computed(Op.ADD, self, other)
@@ -86,36 +178,69 @@ class Value(Node):
     def __rtruediv__(self, other: float) -> "Value":
         return computed(Op.DIVIDE, other, self)
 
+    def __mod__(self, other: Operand) -> "Value":
+        return computed(Op.MODULO, self, other)
+
     def __neg__(self) -> "Value":
         return self * -1.0
 
     def __abs__(self) -> "Value":
         return computed(Op.ABS, self)
 
-    def __pow__(self, exponent: int) -> "Value":
-        if not isinstance(exponent, int) or exponent < 1:
-            raise TypeError(
-                f"The exponent in a rule must be a positive integer. Received: {exponent!r}."
-            )
-        return self if exponent == 1 else self ** (exponent - 1) * self
+    def __pow__(self, exponent: Operand) -> "Value":
+        # A general power takes some twenty times as long, which matters only in the loop.
+        if isinstance(exponent, numbers.Real) and (type(exponent) is int or not self.is_number):
+            power = float(exponent)
+            if power == 0.5:
+                return computed(Op.SQRT, self)
+            if power in range(1, _MOST_FACTORS + 1):
+                return self if power == 1 else self ** (int(power) - 1) * self
+            if power in (-0.5, -1, -2):
+                return 1 / self**-power
+        return computed(Op.POWER, self, exponent)
 
-    def __lt__(self, other: Operand) -> Condition:
-        return Condition(Op.LESS, self, as_value(other))
+    def __rpow__(self, base: float) -> "Value":
+        return computed(Op.POWER, base, self)
 
-    def __le__(self, other: Operand) -> Condition:
-        return Condition(Op.LESS_EQUAL, self, as_value(other))
+    def __lt__(self, other: Operand) -> "Condition":
+        return Condition(Op.LESS, as_value(self), as_value(other))
 
-    def __gt__(self, other: Operand) -> Condition:
-        return as_value(other) < self
+    def __le__(self, other: Operand) -> "Condition":
+        return Condition(Op.LESS_EQUAL, as_value(self), as_value(other))
 
-    def __ge__(self, other: Operand) -> Condition:
-        return as_value(other) <= self
+    def __gt__(self, other: Operand) -> "Condition":
+        return Condition(Op.LESS, as_value(other), as_value(self))
 
-    def __eq__(self, other: Operand) -> Condition:  # type: ignore[override]
-        return Condition(Op.EQUAL, self, as_value(other))
+    def __ge__(self, other: Operand) -> "Condition":
+        return Condition(Op.LESS_EQUAL, as_value(other), as_value(self))
 
-    def __ne__(self, other: object) -> NoReturn:
-        raise TypeError("A rule has no `!=`. Use `==`, and swap the choices of `ops.where`.")
+    def __eq__(self, other: Operand) -> "Condition":  # type: ignore[override]
+        return Condition(Op.EQUAL, as_value(self), as_value(other))
+
+    def __ne__(self, other: Operand) -> "Condition":  # type: ignore[override]
+        return ~(self == other)
+
+
+_OPERATORS = {
+    **{"add": "__add__", "subtract": "__sub__", "multiply": "__mul__", "divide": "__truediv__"},
+    **{"less": "__lt__", "less_equal": "__le__", "greater": "__gt__", "greater_equal": "__ge__"},
+    **{"equal": "__eq__", "not_equal": "__ne__", "power": "__pow__"},
+}
+
+
+class Condition(Value):
+    """The result of a comparison, for `ops.where`. In arithmetic it counts as 1 or 0."""
+
+    def __and__(self, other: "Condition | bool") -> "Condition":
+        return self * other > 0
+
+    def __or__(self, other: "Condition | bool") -> "Condition":
+        return self + other > 0
+
+    def __invert__(self) -> "Condition":
+        return self == 0
+
+    __rand__, __ror__ = __and__, __or__
 
 
 class Decay(Value):
@@ -127,17 +252,19 @@ class Decay(Value):
 
 # The decay of a variable that has none. A product with it is itself, and adding it changes nothing,
 # so decay terms drop out of the trace. They would cost time, and 0 * inf would make a NaN.
-NO_DECAY = Decay(constant=0.0)
+NO_DECAY = Decay(Source.CONSTANT, detail=0.0)
 
 
 def as_value(operand: Operand) -> Value:
+    if isinstance(operand, Condition):
+        return Value(Op.WHERE, operand, as_value(1.0), as_value(0.0))
     if isinstance(operand, Value):
         return operand
     if isinstance(operand, numbers.Real):
-        return Value(constant=float(operand))
+        return Value(Source.CONSTANT, detail=float(operand))
     raise TypeError(
         "A rule computes with its own values and with Python's numbers. Received: a "
-        f"{type(operand).__name__}. A comparison goes into `ops.where(condition, a, b)`."
+        f"{type(operand).__name__}. Keep a tensor in a slot, or make it in `ops.whole`."
     )
 
 

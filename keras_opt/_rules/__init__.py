@@ -6,12 +6,13 @@ starts at zero, unless an argument says otherwise. A `None` gradient leaves a va
 and its count alone; a gradient of zeros is an ordinary step.
 
 `RowwiseAdagrad`, its two subclasses, `LazyAdam` and `PartialRowwiseAdam` are row-wise, and the
-others are dense. A dense rule takes a sparse gradient as one that is zero in all other rows.
+others are dense. A dense rule takes a sparse gradient as one that is zero in all other rows. Its
+`norm`, `rms` and `sum` are over a whole variable, however that is split over devices.
 
-A variable's rows are its first axis, so each element of a
-vector is a row. A row is touched if a sparse gradient names it, even with zeros, or if its dense
-gradient is not all zero. Repeated ids are summed first. Other rows keep their values and state bit
-for bit, and are not decayed. A 16-bit table has no master, which would triple its size.
+A variable's rows are its first axis, so each element of a vector is a row. A row is touched if a
+sparse gradient names it, even with zeros, or if its dense gradient is not all zero. Repeated ids
+are summed first. Other rows keep their values and state bit for bit, and are not decayed. A 16-bit
+table has no master, which would triple its size.
 
 Arithmetic and state are float32, or float64 for such variables, which doubles the sizes below. The
 learning rate is a float32 variable unless `floatx` is float64.

@@ -2,6 +2,7 @@
 
 import keras
 
+from keras_opt._base.arguments import Place, placed
 from keras_opt._base.rule import (
     LearningRate,
     Rule,
@@ -12,6 +13,7 @@ from keras_opt._base.rule import (
     argument,
     ops,
 )
+from keras_opt._kernels.values import Operand
 
 
 @keras.saving.register_keras_serializable("keras_opt")
@@ -45,6 +47,8 @@ class FusedAdam(Rule):
             are rounded stochastically.
         master_weights: Whether a 16-bit variable has a float32 master. If not, it is rounded
             stochastically, so that small updates still count on average.
+        cautious: Whether the step leaves out each element in which `m` and `g` differ in sign, and
+            scales up the others. See `ops.cautious`. It takes one more pass.
         **kwargs: `groups`, and Keras's own optimizer arguments.
 
     State:
@@ -64,6 +68,7 @@ class FusedAdam(Rule):
     adam_w_mode: bool = argument(True)
     bias_correction: bool = argument(True)
     amsgrad: bool = argument(False)
+    cautious: bool = placed(Place.LAST, argument(False))
 
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
         moments = {"m": Slot(small="signed"), "v": Slot(small="positive")}
@@ -72,13 +77,23 @@ class FusedAdam(Rule):
     def update(self, w: Value, g: Value, s: SlotValues, h: StepInfo) -> Value:
         if not self.adam_w_mode:
             g = g + h.decay * w
-        s.m = self.beta_1 * s.m + (1 - self.beta_1) * g
-        s.v = v = self.beta_2 * s.v + (1 - self.beta_2) * g * g
+        track_moments(s, g, self.beta_1, self.beta_2)
+        m, v = ops.cautious(s.m, g) if self.cautious else s.m, s.v
         if self.amsgrad:
             s.vmax = v = ops.maximum(s.vmax, s.v)
         if self.adam_w_mode:
             w = w - h.rate * h.decay * w
         c1 = h.bias_correction(self.beta_1) if self.bias_correction else 1.0
         c2 = h.bias_correction(self.beta_2) if self.bias_correction else 1.0
-        root_c2 = ops.sqrt(c2)  # moved onto the scalars, which spares each element a division
-        return w - h.rate / c1 * root_c2 * s.m / (ops.sqrt(v) + self.epsilon * root_c2)
+        return w - adam_step(h.rate, m, v, c1, c2, self.epsilon)
+
+
+def track_moments(s: SlotValues, g: Value, beta_1: float, beta_2: float) -> None:
+    s.m = beta_1 * s.m + (1 - beta_1) * g
+    s.v = beta_2 * s.v + (1 - beta_2) * g * g
+
+
+def adam_step(rate: Operand, m: Value, v: Value, c1: Operand, c2: Operand, epsilon: float) -> Value:
+    """`rate * (m / c1) / (sqrt(v / c2) + epsilon)`, with one division for each element."""
+    root_c2 = ops.sqrt(c2)
+    return rate / c1 * root_c2 * m / (ops.sqrt(v) + epsilon * root_c2)

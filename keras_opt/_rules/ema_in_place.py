@@ -74,16 +74,16 @@ class EMAInPlaceRowwiseAdagrad(RowwiseAdagrad):
     def _is_named(self, variable: Variable) -> bool:
         return self.tables is not None and bool(re.search(self.tables, variable.path))
 
-    def _check_tables(self, variables: Sequence[Variable]) -> None:
+    def _check_paths(self, variables: Sequence[Variable]) -> None:
         if self.tables is not None and not any(map(self._is_named, variables)):
             raise groups.no_match("tables", self.tables, variables)
-        if not any(self._split_tables(variables)):
+        if not any(self._kinds_of(variables)):
             raise ValueError(
                 "EMAInPlaceRowwiseAdagrad found no table to split. Use a "
                 "keras_opt.layers.FastSlowEmbedding layer, or name a variable with `tables`."
             )
 
-    def _split_tables(self, variables: Sequence[Variable]) -> list[bool]:
+    def _kinds_of(self, variables: Sequence[Variable]) -> list[bool]:
         split = [self._is_named(variable) or marks.is_split(variable) for variable in variables]
         for variable, is_split in zip(variables, split, strict=True):
             if is_split and (width := math.prod(variable.shape[1:])) % 2:

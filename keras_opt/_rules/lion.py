@@ -35,7 +35,8 @@ class FusedLion(Rule):
         beta_1: The weight of the momentum in the step's direction.
         beta_2: The decay of the momentum.
         weight_decay: The decay of the weights, apart from the gradient.
-        cautious: Must be False. The cautious variant is not implemented.
+        cautious: Whether the step leaves out each element in which `u` and `g` differ in sign, and
+            scales up the others. See `ops.cautious`. It takes one more pass.
         state_dtype: How `m` is stored: "float32", "bfloat16" or "int8".
         master_weights: Whether a 16-bit variable has a float32 master.
         **kwargs: `groups`, and Keras's own optimizer arguments.
@@ -53,14 +54,12 @@ class FusedLion(Rule):
     weight_decay: float = argument(0.0)
     cautious: bool = argument(False)
 
-    def _check_arguments(self) -> None:
-        if self.cautious:
-            raise ValueError("FusedLion does not implement `cautious=True`. Leave it out.")
-
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
         return {"m": Slot(small="signed")}
 
     def update(self, w: Value, g: Value, s: SlotValues, h: StepInfo) -> Value:
         u = ops.sign(self.beta_1 * s.m + (1 - self.beta_1) * g)
+        if self.cautious:
+            u = ops.cautious(u, g)
         s.m = self.beta_2 * s.m + (1 - self.beta_2) * g
         return w - h.rate * h.decay * w - h.rate * u

@@ -8,7 +8,7 @@ from keras_opt._kernels.ops import where
 from keras_opt._kernels.parameter import Parameter
 from keras_opt._kernels.rows import densified, touched_rows
 from keras_opt._kernels.scalars import dtype_of, never, select
-from keras_opt._kernels.trace import trace
+from keras_opt._kernels.tracer import trace
 from keras_opt._kernels.update import Gradient, Passes, StepInputs, Update
 from keras_opt._step.counters import Counters
 from keras_opt._types import Flag, Scalar, Tensor, Variable

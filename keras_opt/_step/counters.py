@@ -1,4 +1,4 @@
-"""The counts and other small numbers that a step changes."""
+"""The counts, and the other state that a step changes outside its kernels."""
 
 from keras_opt._backend import tensors
 from keras_opt._kernels.scalars import select, value_of

@@ -110,6 +110,8 @@ class Partition:
             )
             for update in own
         ]
+        self.sum_passes = [update.sum_passes() for update in self.updates]
+        self.has_graphs = any(update.graph for update in self.updates)
         self._passes: Passes | None = None
         self._whereabouts: object = None
 
@@ -125,6 +127,7 @@ class Partition:
     def _choose_path(self) -> Passes:
         accumulator = self.rule.accumulator if self.rule else None
         updates = [*self.updates, *(accumulator.updates if accumulator else ())]
+        updates += (each for own in self.sum_passes for each in own)
         choice = selector.choose(self.variables, updates)
         selector.tell(choice)
         passes = selector.passes(choice.path, any(map(sharded.is_split, self.parameters)))

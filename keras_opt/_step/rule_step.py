@@ -7,6 +7,7 @@ from keras_opt import _keras
 from keras_opt._backend import ops, tensors
 from keras_opt._backend.common import Rows
 from keras_opt._kernels.actions import Action
+from keras_opt._kernels.ahead import run_ahead
 from keras_opt._kernels.parameter import Parameter
 from keras_opt._kernels.rows import densified
 from keras_opt._kernels.scalars import always, both, dtype_of, entries, never, select
@@ -29,8 +30,8 @@ class RuleStep(PartitionStep):
         # With accumulation: 1 for each variable that is updated in this call, and else 0.
         self.updated: Tensor | None = None
         # Those whose wrappers need a pass of their own, and those whose wrappers do not.
-        self.apart: list[Update] = []
-        self.together: list[Update] = []
+        self.apart: list[tuple[Update, StepInputs]] = []
+        self.together: list[tuple[Update, StepInputs]] = []
         kinds = set(map(type, self.gradients))
         self.has_all_gradients = type(None) not in kinds
         if self.rule.is_row_wise:
@@ -76,7 +77,7 @@ class RuleStep(PartitionStep):
         """Updates the variables for which the rule and the wrappers cannot share one pass."""
         if never(self.is_update) or not self.partition.parameters:
             return
-        self.inputs = inputs = StepInputs(
+        inputs = StepInputs(
             self.gradients,
             self._count_steps(),
             self.dtype,
@@ -87,28 +88,33 @@ class RuleStep(PartitionStep):
             all_dense=self.has_all_gradients and not self.rule.is_row_wise,
         )
         constrained = set(_keras.constrained(self.partition.variables))
-        for update in self.partition.updates:
+        updates, each_inputs = self.partition.updates, [inputs] * len(self.partition.updates)
+        if self.partition.has_graphs:
+            each_inputs, new = run_ahead(updates, self.partition.sum_passes, inputs, self.passes)
+            for slot, value in new:
+                self.counters.set(slot, value)
+        for update, own in zip(updates, each_inputs, strict=True):
             if self.rule.is_row_wise:  # it visits some rows, and the wrappers visit all
-                self.apart.append(update)
+                self.apart.append((update, own))
             elif not constrained:
-                self.together.append(update)
+                self.together.append((update, own))
             else:
-                parameters = update.parameters
-                self.apart.append(update.only([p for p in parameters if p.index in constrained]))
-                self.together.append(
-                    update.only([p for p in parameters if p.index not in constrained])
-                )
-        for update in self.apart:
-            self._run_wrappers(update, only_seeding(actions), inputs.steps, update.masters)
+                for kind, wanted in ((self.apart, True), (self.together, False)):
+                    parameters = [
+                        p for p in update.parameters if (p.index in constrained) == wanted
+                    ]
+                    kind.append((update.only(parameters), own))
+        for update, own in self.apart:
+            self._run_wrappers(update, only_seeding(actions), own.steps, update.masters)
             rule_alone = dataclasses.replace(update, wrappers=())
-            self.passes.update(rule_alone, dataclasses.replace(inputs, actions=()))
-            self._constrain(update.parameters, inputs)
+            self.passes.update(rule_alone, dataclasses.replace(own, actions=()))
+            self._constrain(update.parameters, own)
 
     def finish(self, actions: Sequence[Action]) -> None:
-        for update in self.apart:
-            self._run_wrappers(update, without_seeding(actions), self.inputs.steps, update.masters)
-        for update in self.together:
-            self.passes.update(update, self.inputs)
+        for update, inputs in self.apart:
+            self._run_wrappers(update, without_seeding(actions), inputs.steps, update.masters)
+        for update, inputs in self.together:
+            self.passes.update(update, inputs)
 
     def _count_steps(self) -> Tensor:
         """Counts the update of each variable that has one. Returns its count, and 0 for others."""

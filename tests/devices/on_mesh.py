@@ -20,6 +20,7 @@ from tests.devices.training import (
     on_one_device,
     stays_sparse,
 )
+from tests.rules.table import RULES
 from tests.support import assert_close, assert_same, snapshot
 
 pytestmark = stays_sparse
@@ -105,7 +106,14 @@ def like_tables(model):
     return [v for v in training.everything(model) if tuple(v.shape[:1]) == (ROWS,)]
 
 
-@training.every_rule
+# A variable's sums and whole-tensor steps are XLA's, which sees all its shards.
+@pytest.mark.parametrize(
+    "entry",
+    [
+        pytest.param(x, id=name, marks=() if x.is_elementwise else pytest.mark.uses_keras_ops)
+        for name, x in RULES.items()
+    ],
+)
 def test_every_rule_equals_one_device(entry):
     alone = training.trained_with(training.OneDevice(), entry)
     with model_parallel().running() as engine:

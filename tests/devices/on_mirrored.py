@@ -35,8 +35,8 @@ def test_fit_equals_one_device(nesting, path, tmp_path):
         training.check_all(Mirrored(), nesting, expected, tmp_path)
 
 
-@training.every_rule
-def test_every_rule_equals_one_device(entry):
+@training.every_kind_of_rule
+def test_every_kind_of_rule_equals_one_device(entry):
     alone = training.trained_with(training.OneDevice(), entry)
     training.check_rule(Mirrored(), entry, alone)
 

@@ -38,6 +38,9 @@ PATHS = {"fused": contextlib.nullcontext, "reference": reference_path}
 CASES = [(ours, "fused"), (accumulating, "fused"), (stock, "fused"), (ours, "reference")]
 each_case = pytest.mark.parametrize(("nesting", "path"), CASES)
 every_rule = pytest.mark.parametrize("entry", RULES.values(), ids=RULES)
+# One for each way in which a rule uses the step, where every `fit` takes seconds to trace.
+_KINDS = ("adam", "prodigy", "soap", "lazyadam", "ensemble")
+every_kind_of_rule = pytest.mark.parametrize("entry", map(RULES.get, _KINDS), ids=_KINDS)
 stays_sparse = pytest.mark.filterwarnings("error:The gradient of the table")
 
 

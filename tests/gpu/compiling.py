@@ -11,8 +11,9 @@ import pytest
 from keras_opt import _built_in
 from keras_opt._backend import cache, compiler
 from keras_opt._backend.cuda import nvrtc
+from keras_opt._base.matching import Membership
 from keras_opt._kernels.cuda_source import COMMON, Formats, module_for
-from keras_opt._kernels.update import NO_RULE
+from keras_opt._kernels.update import NO_RULE, Update
 from keras_opt._step.accumulation import _ADD
 from tests.install.check import ready
 from tests.rules.table import RULES
@@ -24,7 +25,9 @@ ENSEMBLE_MODES = ("counter", "iteration", "table")
 def formulas_of(name):
     entry = RULES[name]
     variants = [{"step_mode": mode} for mode in ENSEMBLE_MODES] if name == "ensemble" else [{}]
-    return [entry.make(**x)._formula((4, 4), entry.has_decay) for x in variants]
+    rules = (entry.make(**x)._as_seen_by(Membership(kind=name == "muon")) for x in variants)
+    formulas = [rule._formula((4, 4), entry.has_decay) for rule in rules]
+    return formulas + [each.formula for x in formulas for each in Update(x, ()).sum_passes()]
 
 
 FORMULAS = {f"{name} {i}": x for name in RULES for i, x in enumerate(formulas_of(name))}
@@ -68,8 +71,11 @@ def test_the_shared_kernels_compile(architecture):
 def test_each_rule_compiles_and_a_dense_one_moves_128_bits_at_once(name, architecture):
     formula = FORMULAS[name]
     ptx = cleanly_compiled(in_formats(formula), architecture)
-    if not formula.is_row_wise and formula is not NO_RULE:
-        wide = r"\S*\.(?:v4\.[fbu]32|v2\.[bu]64)"
+    wide = r"\S*\.(?:v4\.[fbu]32|v2\.[bu]64)"
+    if getattr(formula, "is_sum", False):
+        loop = ptx.partition(".entry ko_sum_tiles")[2].partition(".entry")[0]
+        assert len(re.findall(rf"\bld(?!\.param){wide}", loop)) >= 2
+    elif not formula.is_row_wise and formula is not NO_RULE:
         loop = ptx.partition(".entry ko_update_tiles")[2].partition(".entry")[0]
         # The weights, the slots, a wrapper's four copies, and among the loads the gradient.
         assert len(re.findall(rf"\bld(?!\.param){wide}", loop)) >= len(formula.slots) + 5

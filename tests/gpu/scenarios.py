@@ -135,6 +135,23 @@ SCENARIOS = {
         lambda: ko.Adan(0.05, state_dtype="int8"), dtypes=MIXED[:2]
     ),
     "sgd_with_no_slot": Scenario(lambda: ko.FusedSGD(0.05), dtypes=MIXED[:2]),
+    "lamb_int8_skipped_step": Scenario(
+        lambda: ko.FP16Optimizer(ko.FusedLamb(0.05, state_dtype="int8", clipvalue=1.0), 4.0),
+        dtypes=MIXED[:2],
+        spoiled_step=2,
+    ),
+    "prodigy_many_and_long_tensors": Scenario(
+        lambda: ko.Prodigy(d0=0.01),
+        [(70_001,), *((i % 7,) for i in range(120))],
+        MIXED[:1],
+        steps=2,
+    ),
+    "adafactor_rows_and_columns": Scenario(
+        lambda: ko.Lookahead(ko.FusedAdafactor(0.05), k=2),
+        [(5, 13), (3, 7, 37), (40, 64), (1, 9), (0, 3), (130,)],
+        MIXED[:1],
+    ),
+    "float64_muon": Scenario(lambda: ko.FusedMuon(0.05), [(5, 13), (5, 13), (9,)], ["float64"]),
     "adam_float32_gradients": Scenario(adam, gradient_dtype="float32"),
     "adam_accumulation": Scenario(lambda: adam(gradient_accumulation_steps=2, global_clipnorm=1.0)),
     "adam_many_tensors": Scenario(

@@ -42,11 +42,16 @@ def assert_alike(got, expected, floor=None):
 @pytest.fixture
 def judged(monkeypatch, gpu):
     """Compares each call with the reference path's result for the same input, and counts them."""
-    measure, update, calls = NativePasses.measure, NativePasses.update, []
+    measure, sums, update, calls = NativePasses.measure, NativePasses.sums, NativePasses.update, []
 
     def judged_measure(self, *arguments):
         result = measure(self, *arguments)
         assert_alike(result, reference.measure(*arguments), floor=1e-33)
+        return result
+
+    def judged_sums(self, *arguments):
+        result = sums(self, *arguments)
+        assert_alike(result, reference.sums(*arguments))
         return result
 
     def judged_update(self, work, inputs):
@@ -62,6 +67,7 @@ def judged(monkeypatch, gpu):
             assert_alike(x, wanted)
 
     monkeypatch.setattr(NativePasses, "measure", judged_measure)
+    monkeypatch.setattr(NativePasses, "sums", judged_sums)
     monkeypatch.setattr(NativePasses, "update", judged_update)
     monkeypatch.setattr(check, "check", lambda *_: None)
     # As on a GPU, Python learns no value, so skipped steps reach the kernels too.

@@ -19,6 +19,8 @@ class Entry:
     # Other arguments that reach each of its branches between them.
     variants: tuple[dict, ...] = ()
     has_decay: bool = True
+    default_decay: float = 0.0
+    is_elementwise: bool = True  # whether no element's step depends on another's
 
     @property
     def is_dense(self):
@@ -94,6 +96,80 @@ RULES = {
         ),
     ),
     "adan": Entry(ko.Adan, formulas.adan, 1e-3, 2, variants=({"no_prox": True, "epsilon": 0.1},)),
+    "cautiousadam": Entry(
+        ko.FusedAdam,
+        formulas.adam,
+        1e-3,
+        2,
+        {"cautious": True},
+        variants=({"amsgrad": True, "adam_w_mode": False},),
+        is_elementwise=False,
+    ),
+    "cautiouslion": Entry(
+        ko.FusedLion,
+        formulas.lion,
+        1e-4,
+        2,
+        {"cautious": True, "beta_2": 0.5},
+        variants=({"beta_1": 0.99},),
+        is_elementwise=False,
+    ),
+    "lamb": Entry(
+        ko.FusedLamb, formulas.lamb, 1e-3, 2, variants=({"epsilon": 0.1},), is_elementwise=False
+    ),
+    "prodigy": Entry(
+        ko.Prodigy,
+        formulas.prodigy,
+        1.0,
+        2,
+        {"learning_rate": 0.5, "d0": 0.03125, "d_coef": 8.0, "beta_2": 0.9},
+        variants=(
+            {"growth_rate": 1.05, "beta_3": 0.5, "decoupled_weight_decay": False},
+            {"bias_correction": True, "safeguard_warmup": True, "epsilon": 0.1},
+        ),
+        is_elementwise=False,
+    ),
+    "schedulefreeadamw": Entry(
+        ko.ScheduleFreeAdamW,
+        formulas.schedule_free,
+        0.0025,
+        2,
+        variants=({"warmup_steps": 4, "weight_step_power": 0.5, "weight_lr_power": 1.0},),
+    ),
+    "adafactor": Entry(
+        ko.FusedAdafactor,
+        formulas.adafactor,
+        1e-2,
+        2,
+        {"beta_1": 0.5},
+        variants=(
+            {"beta_1": None, "learning_rate": 0.5, "epsilon_2": 2.0, "epsilon_1": 0.1},
+            {"relative_step": False, "scale_parameter": False, "clip_threshold": 0.5},
+        ),
+        is_elementwise=False,
+    ),
+    "muon": Entry(
+        ko.FusedMuon,
+        formulas.muon,
+        1e-3,
+        2,
+        variants=(
+            {"nesterov": False, "adjust_lr": "match_rms_adamw", "ns_steps": 2, "ns_epsilon": 1.0},
+            {"adam_lr_ratio": 0.5, "adam_weight_decay": 0.3, "adam_beta_1": 0.5, "epsilon": 0.1},
+        ),
+        default_decay=0.1,
+        is_elementwise=False,
+    ),
+    "soap": Entry(
+        ko.SOAP,
+        formulas.soap,
+        3e-3,
+        2,
+        {"precondition_frequency": 3},
+        variants=({"max_precond_dim": 3, "shampoo_beta": 0.5}, {"bias_correction": False}),
+        default_decay=0.01,
+        is_elementwise=False,
+    ),
     "lazyadam": Entry(ko.LazyAdam, formulas.lazy_adam, 1e-3, 2, has_decay=False),
     "partial": Entry(ko.PartialRowwiseAdam, formulas.partial_rowwise_adam, 1e-2, 2),
     "rowwise": Entry(
@@ -109,3 +185,4 @@ RULES = {
     ),
 }
 DENSE = [name for name, entry in RULES.items() if entry.is_dense]
+ELEMENTWISE = [name for name in DENSE if RULES[name].is_elementwise]

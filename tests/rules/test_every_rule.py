@@ -16,7 +16,7 @@ from keras_opt._base.base_rule import BaseRule
 from keras_opt._kernels import loops
 from tests import models
 from tests.models import Loop, Pair, gradients, make_variables, overflowing, train
-from tests.rules.table import DENSE, RULES
+from tests.rules.table import DENSE, ELEMENTWISE, RULES
 from tests.rules.test_small_state import noisy
 from tests.saved.rules import write as saved
 from tests.support import (
@@ -33,6 +33,9 @@ from tests.support import (
 once, only = pytest.mark.once, pytest.mark.only
 every_rule = pytest.mark.parametrize("entry", RULES.values(), ids=RULES)
 dense_rules = pytest.mark.parametrize("entry", [RULES[name] for name in DENSE], ids=DENSE)
+elementwise_rules = pytest.mark.parametrize(
+    "entry", [RULES[name] for name in ELEMENTWISE], ids=ELEMENTWISE
+)
 every_variant = pytest.mark.parametrize(
     ("entry", "variant"),
     [
@@ -70,7 +73,7 @@ def state_after(optimizer, steps, dtype="float32", shapes=models.SHAPES):
 def test_every_exported_rule_is_in_the_table():
     exported = [getattr(ko, name) for name in ko.__all__]
     rules = {item for item in exported if inspect.isclass(item) and issubclass(item, BaseRule)}
-    assert rules == {entry.cls for entry in RULES.values()}
+    assert rules - {ko.Rule} == {entry.cls for entry in RULES.values()}
 
 
 @every_variant
@@ -85,7 +88,7 @@ def test_its_defaults_are_those_of_its_source(entry):
     theirs = list(inspect.signature(entry.formula).parameters.values())[5:]
     assert [ours[each.name].default for each in theirs] == [each.default for each in theirs]
     assert ours["learning_rate"].default == entry.default_rate
-    assert entry.cls().weight_decay == 0
+    assert entry.cls().weight_decay == entry.default_decay
 
 
 @every_rule
@@ -128,17 +131,17 @@ def test_a_group_sets_its_own_arguments(entry):
 
 
 @only("torch")
-@dense_rules
-def test_a_weight_of_minus_infinity_stays_one_without_decay(entry):
-    """As in a mask that is added to logits."""
+@pytest.mark.parametrize("name", [x for x in ELEMENTWISE if x != "schedulefreeadamw"])
+def test_a_weight_of_minus_infinity_stays_one_without_decay(name):
+    """As in a mask that is added to logits. A rule that subtracts two weights cannot keep it."""
     w = variable([-np.inf, 1.0])
-    train(entry.make(weight_decay=0.0), [w], [[[0.0, 1.0]]] * 2)
+    train(RULES[name].make(weight_decay=0.0), [w], [[[0.0, 1.0]]] * 2)
     assert to_numpy(w)[0] == -np.inf
     assert to_numpy(w)[1] < 1
 
 
 @only("torch")
-@dense_rules
+@elementwise_rules
 def test_a_nan_gradient_shows_in_its_own_element_alone(entry):
     w = variable([1.0, 1.0])
     train(entry.make(), [w], [[[np.nan, 1.0]]])
@@ -162,7 +165,7 @@ def test_both_paths_round_small_state_alike(entry, size):
 
 
 @once
-@dense_rules
+@elementwise_rules
 @pytest.mark.parametrize(("state_dtype", "spread"), [("bfloat16", 0.02), ("int8", 0.1)])
 def test_small_state_tracks_float32_over_a_long_run(entry, state_dtype, spread):
     def path(state_dtype):
@@ -177,7 +180,30 @@ def test_small_state_tracks_float32_over_a_long_run(entry, state_dtype, spread):
     assert abs((end / exact).mean() - 1) < spread / 4
     assert (end / exact).std() < spread
     assert longest < 2 * exact_longest
-    assert report["moments"] < 0.7 * full["moments"]
+    small = sum(bool(slot.small) for slot in entry.make().slots((1000,)).values())
+    assert full["moments"] - report["moments"] >= 2000 * small > 0
+
+
+@once
+@pytest.mark.parametrize("name", [name for name in DENSE if name not in ELEMENTWISE])
+def test_small_state_finds_a_noisy_minimum_as_float32_does(name):
+    """Some of these rules grow without bound on the endless slope of the test above."""
+    rng = np.random.default_rng(0)
+    target, sizes = rng.normal(size=(2, 32, 32))
+    noise, schedule = rng.normal(size=(400, 32, 32)), keras.optimizers.schedules.CosineDecay
+
+    def error(state_dtype):
+        rate = schedule(max(RULES[name].arguments["learning_rate"], 0.2), 400)
+        optimizer = RULES[name].make(learning_rate=rate, state_dtype=state_dtype, weight_decay=0)
+        w = variable(3 * target)
+        for each in noise:
+            optimizer.apply([tensor(np.exp(sizes) * (to_numpy(w) - target + each))], [w])
+        return np.mean((to_numpy(w) - target) ** 2)
+
+    exact = error("float32")
+    assert exact < 0.1  # from 4
+    assert error("bfloat16") == pytest.approx(exact, rel=0.05)
+    assert error("int8") == pytest.approx(exact, rel=0.2)
 
 
 @once
@@ -230,6 +256,7 @@ def numbers_of(entry):
     optimizer = entry.make()
     own = list(inspect.signature(entry.formula).parameters)[5:]
     values = {name: getattr(optimizer, name) for name in own if not name.startswith("initial")}
+    values.pop("d0", None)  # Prodigy's first estimate
     return {name: value for name, value in values.items() if isinstance(value, float) and value}
 
 

@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 
 import keras_opt as ko
+from keras_opt import Rule, Slot, argument, ops
 from keras_opt._backend import compiler
-from keras_opt._base.rule import Rule, Slot, argument, ops
 from keras_opt._kernels import loops
 from keras_opt._kernels.values import Op
 from tests.models import Pair, gradients, make_variables, train
+from tests.rules.own import rule_of
 from tests.rules.table import RULES
 from tests.support import (
     BACKEND,
@@ -29,17 +30,6 @@ from tests.support import (
 once, only = pytest.mark.once, pytest.mark.only
 
 
-def rule_of(formula, slots=(), **arguments):
-    class Custom(Rule):
-        def slots(self, shape):
-            return dict(slots)
-
-        def update(self, w, g, s, h):
-            return formula(w, g, s, h)
-
-    return Custom(0.25, **arguments)
-
-
 # Each takes a namespace of functions, ours or NumPy's, and three values.
 OPERATIONS = [
     lambda f, a, b, c: a + b,
@@ -53,6 +43,11 @@ OPERATIONS = [
     lambda f, a, b, c: f.sqrt(a),
     lambda f, a, b, c: f.sign(a),
     lambda f, a, b, c: f.expm1(a),
+    lambda f, a, b, c: f.exp(a),
+    lambda f, a, b, c: f.log(a),
+    lambda f, a, b, c: abs(a) ** b,
+    lambda f, a, b, c: a % b,
+    lambda f, a, b, c: (a != b) * 3 + ((a > 0) & ~(b > 0) | (a < -1)),
     lambda f, a, b, c: f.maximum(a, b),
     lambda f, a, b, c: f.minimum(a, b),
     *(
@@ -71,12 +66,14 @@ def random_rule(seed):
 
     def formula(w, g, s, h):
         choose = random.Random(seed)
-        values = [h.t, h.rate, h.decay, h.bias_correction(0.5), *vars(s).values(), w, g]
+        values = [h.t, h.rate, h.decay, h.bias_correction(0.5), *(s[name] for name in slots), w, g]
         for _ in range(choose.randint(1, 30)):
             operands = choose.choices(values, range(1, len(values) + 1), k=3)
             values.append(choose.choice(OPERATIONS)(ops, *operands))
         for name in slots:
             setattr(s, name, choose.choice(values))
+        if seed % 3 == 0:  # a sum, which the interpreter must add up in the loop's order
+            values.append(ops.mean(ops.clip(values[-1] + g, -1, 1) > 0) + ops.sum(g * (g == 0.5)))
         return w + values[-1] if seed % 5 else choose.choice(values)
 
     state_dtype = choose.choice(["float32", "bfloat16", "int8"]) if any(kinds) else "float32"
@@ -158,29 +155,6 @@ def test_there_is_a_trace_for_each_shape():
 
 
 @once
-@pytest.mark.parametrize(
-    ("formula", "slots", "advice"),
-    [
-        (lambda w, g, s, h: w if g > 0 else g, {}, "ops.where"),
-        (lambda w, g, s, h: w if h.rate else g, {}, "ops.where"),
-        (lambda w, g, s, h: w * (g > 0), {}, "ops.where"),
-        (lambda w, g, s, h: ops.where(g, w, g), {}, "comparison"),
-        (lambda w, g, s, h: ops.where(g != 0, w, g), {}, "Use `==`"),
-        (lambda w, g, s, h: w**0.5, {}, "positive integer"),
-        (lambda w, g, s, h: None, {}, "NoneType"),
-        (lambda w, g, s, h: s.m, {}, "'m', which `slots` does not declare"),
-        (lambda w, g, s, h: setattr(s, "v", g), {"m": Slot()}, "'v', which `slots` does not"),
-        (lambda w, g, s, h: w, {"master": Slot()}, "Saved files use the name 'master'"),
-        (lambda w, g, s, h: w, dict.fromkeys("abcdefg", Slot()), "can have 6 slots"),
-        (lambda w, g, s, h: sum([g] * 300, w), {}, "can compute 256 values"),
-    ],
-)
-def test_a_mistake_in_a_rule_is_an_error_when_it_is_made(formula, slots, advice):
-    with pytest.raises((TypeError, ValueError, AttributeError), match=advice):
-        rule_of(formula, slots)
-
-
-@once
 def test_python_and_the_core_number_the_operations_alike():
     header = (ROOT / "custom_ops/core/operations.h").read_text()
     names = re.findall(r"k(\w+),", re.search(r"enum class Op[^}]*", header)[0])
@@ -230,7 +204,7 @@ def test_without_a_working_compiler_a_rule_is_interpreted(command, warnings, mon
         ("adam", "amsgrad", True, "slots cannot change"),
         ("sgd", "momentum", 0.0, "slots cannot change"),
         ("ensemble", "step_mode", "table", "slots cannot change"),
-        ("lion", "cautious", True, "does not implement"),
+        ("adafactor", "beta_1", None, "slots cannot change"),
         ("adam", "gradient_accumulation_steps", 2, "cannot change"),
     ],
 )

@@ -7,7 +7,6 @@
 """
 
 import contextlib
-import itertools
 import os
 import pickle
 import signal
@@ -24,6 +23,7 @@ from tests.support import BACKEND, reference_path, snapshot
 
 PATHS = {"fused": contextlib.nullcontext, "reference": reference_path}
 BATCH, BATCHES = 4, 5
+READS_RULES_FROM = {"torch": "jax", "jax": "tensorflow", "tensorflow": "torch"}
 
 
 def ending(model):
@@ -107,7 +107,8 @@ def resume(folder):
     others = sorted({file.stem for file in folder.glob("*.stop")} - {BACKEND})
     routes += [(backend, "fused", "keras", "fused") for backend in others]
     endings = {"fit": fit(keras.callbacks.BackupAndRestore(folder / BACKEND))}
-    for writer, name in itertools.product(others, RULES):
+    for name in RULES:
+        writer = READS_RULES_FROM[BACKEND]
         endings[name, writer] = finish_rule(load(name, folder / f"{writer}-{name}.keras"))
     for route in routes:
         backend, written_on, kind, path = route

@@ -11,6 +11,7 @@ import pytest
 
 from tests.rules.table import RULES
 from tests.runs import RUNS
+from tests.saving.resume_child import READS_RULES_FROM
 from tests.support import ROOT, assert_close, assert_same
 
 pytestmark = [pytest.mark.once, pytest.mark.slow]
@@ -83,6 +84,6 @@ def test_the_other_path_goes_on_within_rounding(name, backend, first, then, unbr
 
 
 @pytest.mark.parametrize("name", RULES)
-@pytest.mark.parametrize(("writer", "reader"), list(itertools.permutations(BACKENDS, 2)))
+@pytest.mark.parametrize(("reader", "writer"), READS_RULES_FROM.items())
 def test_every_rule_goes_on_under_another_backend(name, writer, reader, unbroken, resumed):
     assert_close(resumed[reader][name, writer], unbroken[writer][name])

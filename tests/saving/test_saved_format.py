@@ -113,7 +113,7 @@ def test_every_class_that_can_be_saved_has_a_file():
     public = [getattr(module, name) for module in (ko, ko.layers) for name in module.__all__]
     saveable = {item.__name__ for item in public if hasattr(item, "from_config")}
     from_the_table = {RULES[path.stem].cls.__name__ for path in V1.parent.glob("rules/*.keras")}
-    assert {name for name, _ in recorded_configs()} | from_the_table == saveable
+    assert {name for name, _ in recorded_configs()} | from_the_table == saveable - {"Rule"}
 
 
 @once

@@ -27,8 +27,12 @@ ops: Any = keras_ops_with(
     sqrt=jnp.sqrt,
     mean=jnp.mean,
     power=jnp.power,
+    exp=jnp.exp,
     expm1=jnp.expm1,
+    log=jnp.log,
     stack=jnp.stack,
+    eigh=jnp.linalg.eigh,
+    qr=jnp.linalg.qr,
     sum_of_squares=lambda x: jnp.sum(x * x),
 )
 
@@ -176,6 +180,32 @@ def when(flag: Any, variables: Sequence[Variable], action: Callable[[], None]) -
 
     act = _as_function(variables, action)
     _assign_all(variables, jax.lax.cond(flag, act, list, [v.value for v in variables]))
+
+
+def either_way(
+    flag: Any, compute: Callable[[], list[Tensor]], others: list[Tensor]
+) -> list[Tensor]:
+    """What `compute` returns if `flag` is set, and else `others`, without calling it."""
+    if isinstance(flag, bool):
+        return compute() if flag else others
+    return jax.lax.cond(flag, compute, lambda: others)
+
+
+def beside(variable: Variable) -> contextlib.AbstractContextManager[Any]:
+    """In this context keras.ops leaves tensors on the device of `variable`."""
+    return contextlib.nullcontext()
+
+
+def identity(like: Tensor) -> Tensor:
+    """The identity matrix that goes with a batch of square ones."""
+    return jnp.eye(like.shape[-1], dtype=like.dtype)
+
+
+def has_fast_bfloat16(like: Tensor) -> bool:
+    """Whether its device multiplies matrices faster in bfloat16 than in float32."""
+    device = jax.devices()[0]
+    capability = str(getattr(device, "compute_capability", "")).partition(".")[0]
+    return device.platform == "tpu" or (capability.isdigit() and int(capability) >= 8)
 
 
 def may_branch_around_update(variable: Variable) -> bool:

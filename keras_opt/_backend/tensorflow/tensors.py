@@ -15,7 +15,7 @@ from keras import Variable
 from tensorflow import Tensor
 
 from keras_opt import _keras
-from keras_opt._backend.common import TABLE_MARK, Rows, keras_ops_with
+from keras_opt._backend.common import TABLE_MARK, Rows, has_matrix_unit, keras_ops_with
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -183,6 +183,29 @@ def when(flag: Any, variables: Sequence[Variable], action: Callable[[], None]) -
         )
         for variable, result in zip(variables, results, strict=True):
             variable.assign(result)
+
+
+def either_way(
+    flag: Any, compute: Callable[[], list[Tensor]], others: list[Tensor]
+) -> list[Tensor]:
+    if isinstance(flag, bool):
+        return compute() if flag else others
+    return tf.nest.flatten(tf.cond(flag, compute, lambda: others))  # it unpacks a list of one
+
+
+def beside(variable: Variable) -> contextlib.AbstractContextManager[Any]:
+    return contextlib.nullcontext()
+
+
+def identity(like: Tensor) -> Tensor:
+    return tf.eye(like.shape[-1], dtype=like.dtype)
+
+
+def has_fast_bfloat16(like: Tensor) -> bool:
+    if not (gpus := tf.config.get_visible_devices("GPU")):
+        return has_matrix_unit() and not is_under_xla()  # XLA would widen it first
+    details = map(tf.config.experimental.get_device_details, gpus)
+    return any(each.get("compute_capability", (0,))[0] >= 8 for each in details)
 
 
 def may_branch_around_update(variable: Variable) -> bool:

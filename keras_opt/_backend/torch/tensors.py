@@ -12,13 +12,16 @@ from keras import Variable
 from torch import Tensor
 
 from keras_opt import _keras
-from keras_opt._backend.common import first_axis_of, keras_ops_with
+from keras_opt._backend.common import first_axis_of, has_matrix_unit, keras_ops_with
 from keras_opt._backend.torch import transfers
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 RETRACES_BY_ITSELF = True
 DIFFERENTIATES_STEPS = False
+
+
+_HAS_MATRIX_UNIT = has_matrix_unit()
 
 
 def _reduction(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -35,17 +38,23 @@ def _segment_sum(data: Tensor, segments: Tensor, count: int) -> Tensor:
 # Keras's versions narrow 64-bit tensors, move them to its default device, and take ten times as
 # long on small ones.
 ops: Any = keras_ops_with(
+    add_product=lambda x, weight, a, b, factor: torch.baddbmm(x, a, b, beta=weight, alpha=factor),
     any=_reduction(torch.any),
     argsort=lambda x: torch.argsort(x, stable=True),
+    broadcast_to=torch.broadcast_to,
     clip=torch.clamp,
     concatenate=torch.cat,
     cumsum=lambda x: torch.cumsum(x, 0),
+    eigh=torch.linalg.eigh,
+    exp=torch.exp,
     expm1=torch.expm1,
+    log=torch.log,
     max=_reduction(torch.amax),
     maximum=torch.clamp_min,
     mean=_reduction(torch.mean),
     minimum=torch.clamp_max,
     power=torch.pow,
+    qr=torch.linalg.qr,
     repeat=lambda x, repeats, axis: torch.repeat_interleave(x, repeats, axis),
     reshape=torch.reshape,
     right_shift=torch.bitwise_right_shift,
@@ -54,6 +63,8 @@ ops: Any = keras_ops_with(
     stack=torch.stack,
     sum=_reduction(torch.sum),
     sum_of_squares=lambda x: torch.sum(x * x),
+    swapaxes=torch.swapaxes,
+    take_along_axis=torch.take_along_dim,
     take=lambda x, indices, axis: torch.index_select(x, axis, indices),
     unstack=torch.unbind,
     view=lambda x, dtype: x.view(getattr(torch, dtype)),
@@ -205,6 +216,26 @@ def when(flag: Any, variables: Sequence[Variable], action: Callable[[], None]) -
     action()
     for variable, old in zip(variables, before, strict=True):
         write(variable, torch.where(flag, read(variable), old))
+
+
+def either_way(
+    flag: Any, compute: Callable[[], list[Tensor]], others: list[Tensor]
+) -> list[Tensor]:
+    return compute() if flag else others  # it waits for a GPU, which costs less than `compute`
+
+
+def beside(variable: Variable) -> contextlib.AbstractContextManager[Any]:
+    return contextlib.nullcontext() if torch.compiler.is_compiling() else creating_state(variable)
+
+
+def identity(like: Tensor) -> Tensor:
+    return torch.eye(like.shape[-1], dtype=like.dtype, device=like.device)
+
+
+def has_fast_bfloat16(like: Tensor) -> bool:
+    if like.is_cuda:
+        return torch.cuda.get_device_capability(like.device)[0] >= 8
+    return like.is_cpu and _HAS_MATRIX_UNIT
 
 
 def may_branch_around_update(variable: Variable) -> bool:

@@ -1,0 +1,114 @@
+"""Linear algebra for `ops.whole`, on the framework's own matrix products.
+
+The first axis of every tensor runs over a batch of variables, and is not counted in an `axis`.
+"""
+
+import math
+from collections.abc import Sequence
+
+from keras_opt._backend import ops, tensors
+from keras_opt._kernels.scalars import dtype_of
+from keras_opt._types import Tensor
+
+# Below this side, products are too short for bfloat16 to save time.
+_SMALLEST_IN_BFLOAT16 = 128
+# Rounding in an iteration on the Gram matrix grows with each step, so it restarts after these.
+_STEPS_ON_ONE_GRAM = 3
+
+
+def transposed(x: Tensor) -> Tensor:
+    return ops.swapaxes(x, -1, -2)
+
+
+def orthogonalized(
+    x: Tensor, rows: int, steps: int, coefficients: tuple[float, float, float], epsilon: float
+) -> Tensor:
+    """Newton-Schulz steps on `x` as a matrix of so many `rows`, from a norm of 1."""
+    shape, dtype = tuple(x.shape), dtype_of(x)
+    x = ops.reshape(x, (shape[0], rows, -1))
+    norm = ops.sqrt(ops.sum(x * x, axis=(1, 2), keepdims=True))
+    x = x / ops.maximum(norm, tensors.constant(epsilon, dtype, x))
+    short, long = sorted(x.shape[1:])
+    is_tall = rows > short
+    x = transposed(x) if is_tall else x
+    if dtype == "float32" and short >= _SMALLEST_IN_BFLOAT16 and tensors.has_fast_bfloat16(x):
+        x, at_once = ops.cast(x, "bfloat16"), 1
+    else:
+        at_once = _STEPS_ON_ONE_GRAM if long >= 2 * short else 1
+    for done in range(0, steps, at_once):
+        x = _newton_schulz(x, min(at_once, steps - done), *coefficients)
+    return ops.reshape(ops.cast(transposed(x) if is_tall else x, dtype), shape)
+
+
+def _newton_schulz(x: Tensor, steps: int, a: float, b: float, c: float) -> Tensor:
+    """A step multiplies `x` by a polynomial of its Gram matrix.
+
+    Several steps can be taken on that small matrix alone, and their product applied once.
+    """
+    gram = product = x @ transposed(x)
+    for step in range(steps):
+        factor = ops.add_product(gram, b, gram, gram, c)
+        if steps == 1:
+            return ops.add_product(x, a, factor, x, 1.0)
+        factor = factor + a * tensors.identity(gram)
+        product = factor @ product if step else factor
+        if step < steps - 1:
+            gram = factor @ gram @ factor
+    return product @ x
+
+
+def _around(x: Tensor, axis: int) -> Tensor:
+    """As [batch, the earlier axes, `axis`, the later axes]."""
+    batch, *shape = x.shape
+    return ops.reshape(x, (batch, math.prod(shape[:axis]), shape[axis], -1))
+
+
+def gram(x: Tensor, axis: int) -> Tensor:
+    """The inner products of the slices of `x` along `axis`."""
+    y = _around(x, axis)
+    batch, before, length, after = y.shape
+    if after == 1:
+        y = transposed(ops.reshape(y, (batch, before, length)))
+    else:
+        y = ops.reshape(ops.swapaxes(y, 1, 2), (batch, length, before * after))
+    return y @ transposed(y)
+
+
+def rotated(x: Tensor, axes: Sequence[int], *bases: Tensor) -> Tensor:
+    """The coordinates of `x` in the columns of one basis for each of `axes`."""
+    shape = tuple(x.shape)
+    for axis, basis in zip(axes, bases, strict=True):
+        y = _around(x, axis)
+        if y.shape[3] == 1:
+            y = ops.reshape(y, tuple(y.shape[:3])) @ basis
+        else:
+            y = transposed(basis)[:, None] @ y
+        x = ops.reshape(y, shape)
+    return x
+
+
+def rotated_back(x: Tensor, axes: Sequence[int], *bases: Tensor) -> Tensor:
+    return rotated(x, axes, *map(transposed, bases))
+
+
+def eigenvectors(symmetric: Tensor) -> Tensor:
+    return ops.eigh(_well_scaled(symmetric))[1]
+
+
+def refined(symmetric: Tensor, basis: Tensor) -> tuple[Tensor, Tensor]:
+    """One step of power iteration on `basis`, after a sort by its eigenvalues. Also that order."""
+    images = _well_scaled(symmetric) @ basis
+    order = ops.argsort(-ops.sum(basis * images, axis=1))
+    return ops.qr(reordered(images, 1, order))[0], order
+
+
+def reordered(x: Tensor, axis: int, order: Tensor) -> Tensor:
+    y = _around(x, axis)
+    places = ops.broadcast_to(order[:, None, :, None], tuple(y.shape))
+    return ops.reshape(ops.take_along_axis(y, places, 2), tuple(x.shape))
+
+
+def _well_scaled(x: Tensor) -> Tensor:
+    """A solver may raise on a NaN, and underflows on the squares of tiny gradients."""
+    x = x / ops.max(abs(x), axis=(1, 2), keepdims=True)
+    return ops.where(x == x, x, ops.zeros_like(x))

@@ -1,0 +1,94 @@
+"""Adafactor, which keeps a matrix's second moment as one row and one column."""
+
+import keras
+
+from keras_opt._base.rule import (
+    LearningRate,
+    Rule,
+    Slot,
+    SlotValues,
+    StepInfo,
+    Value,
+    argument,
+    ops,
+)
+
+
+@keras.saving.register_keras_serializable("keras_opt")
+class FusedAdafactor(Rule):
+    """Adafactor, with the numbers of transformers. A matrix has almost no state.
+
+        a = min(rate, 1 / sqrt(t)) * max(epsilon_2, rms(w))
+        b = 1 - t^beta_2_decay
+        rows = b * rows + (1 - b) * mean(g * g + epsilon_1, along the last axis)
+        columns = likewise, along the one before
+        u = g / sqrt(rows / mean(rows)) / sqrt(columns)
+        w -= a * weight_decay * w + a * u / max(1, rms(u) / clip_threshold)
+
+    Earlier axes are a batch of matrices. A vector keeps the whole moment `v`. The rule is partly
+    fused: the means along an axis run on `keras.ops`.
+
+    >>> w = keras.Variable([[1.0, 2.0]])
+    >>> ko.FusedAdafactor(0.25, scale_parameter=False).apply([np.array([[3.0, -3.0]])], [w])
+    >>> w.numpy().round(4).tolist()
+    [[0.75, 2.25]]
+
+    Args:
+        learning_rate: A number, a schedule, or a callable of no arguments.
+        beta_1: If set, the decay of a momentum `m` of the steps.
+        beta_2_decay: The power of `t` in the weight of a new gradient.
+        epsilon_1: Added to the squared gradient.
+        epsilon_2: The least size that the weights count as.
+        clip_threshold: The limit on the root mean square of `u`.
+        relative_step: Whether the rate is at most `1 / sqrt(t)`.
+        scale_parameter: Whether the step is in proportion to the size of the weights.
+        weight_decay: The decay of the weights, apart from the gradient.
+        state_dtype: How `m` is stored: "float32", "bfloat16" or "int8".
+        master_weights: Whether a 16-bit variable has a float32 master.
+        **kwargs: `groups`, and Keras's own optimizer arguments.
+
+    State:
+        4 bytes for each row and each column of a matrix, and for each element of a vector.
+        `beta_1` adds 4 bytes a parameter.
+
+    Reference:
+        Shazeer and Stern, "Adafactor: Adaptive Learning Rates with Sublinear Memory Cost" (2018).
+    """
+
+    learning_rate: LearningRate = argument(1e-2)
+    beta_1: float | None = argument(None, "[0, 1)")
+    beta_2_decay: float = argument(-0.8, "(-inf, 0]")
+    epsilon_1: float = argument(1e-30)
+    epsilon_2: float = argument(1e-3)
+    clip_threshold: float = argument(1.0, "(0, inf]")
+    relative_step: bool = argument(True)
+    scale_parameter: bool = argument(True)
+
+    def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
+        momentum = {} if self.beta_1 is None else {"m": Slot(small="signed")}
+        if len(shape) < 2:
+            return {"v": Slot(), **momentum}
+        rows, columns = (*shape[:-1], 1), (*shape[:-2], 1, shape[-1])
+        return {"rows": Slot(shape=rows), "columns": Slot(shape=columns), **momentum}
+
+    def update(self, w: Value, g: Value, s: SlotValues, h: StepInfo) -> Value:
+        a = ops.minimum(h.rate, 1 / ops.sqrt(h.t)) if self.relative_step else h.rate
+        if self.scale_parameter:
+            a = a * ops.maximum(self.epsilon_2, _rms(w))
+        share, squares = h.t**self.beta_2_decay, g * g
+        if len(h.shape) < 2:
+            s.v = (1 - share) * s.v + share * (squares + self.epsilon_1)
+            u = g / ops.sqrt(s.v)
+        else:
+            s.rows = (1 - share) * s.rows + share * (ops.mean(squares, -1) + self.epsilon_1)
+            s.columns = (1 - share) * s.columns + share * (ops.mean(squares, -2) + self.epsilon_1)
+            # Each under a root of its own, since a product or a ratio of two can leave float32.
+            u = g * (ops.sqrt(ops.mean(s.rows, -2)) / ops.sqrt(s.rows)) * (1 / ops.sqrt(s.columns))
+        step = a / ops.maximum(1, _rms(u) / self.clip_threshold) * u
+        if self.beta_1 is not None:
+            s.m = step = self.beta_1 * s.m + (1 - self.beta_1) * step
+        return w - a * h.decay * w - step
+
+
+def _rms(x: Value) -> Value:
+    return ops.sqrt(ops.mean(x * x))

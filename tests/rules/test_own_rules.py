@@ -1,0 +1,277 @@
+"""A user's rule: what it can say, and what it is told when it says something else."""
+
+import inspect
+import math
+import re
+
+import keras
+import numpy as np
+import pytest
+
+import keras_opt as ko
+from keras_opt import Slot, ops
+from keras_opt._kernels import cuda_source, loops
+from tests import models
+from tests.models import TorchAdam, draw, gradients, make_variables, overflowing, train
+from tests.rules import own
+from tests.rules.own import rule_of
+from tests.support import assert_close, assert_same, snapshot, tensor, to_numpy, variable
+
+once, only = pytest.mark.once, pytest.mark.only
+
+
+@only("torch")
+@pytest.mark.parametrize("name", ["NAdam", "Adadelta"])
+def test_it_gives_torchs_numbers(name):
+    variables, steps = make_variables(), gradients(9)
+    steps[0][1] = steps[4][0] = None
+    train(getattr(own, name)(0.05, weight_decay=0.1), variables, steps)
+    assert_close(
+        variables, TorchAdam(draw(0), name, lr=0.05, weight_decay=0.1).train(steps).weights
+    )
+
+
+def test_lars_follows_its_formula():
+    variables, weights, momenta = make_variables(), draw(0), [0, 0]
+    train(own.LARS(2.0, trust=0.01, weight_decay=0.1), variables, gradients(4))
+    for grads in gradients(4):
+        for i, (w, g) in enumerate(zip(weights, grads, strict=True)):
+            u = g + 0.1 * w
+            momenta[i] = 0.9 * momenta[i] + 2.0 * 0.01 * np.linalg.norm(w) / np.linalg.norm(u) * u
+            w -= momenta[i]
+    assert_close(variables, weights)
+
+
+@only(path="fused")
+def test_it_nests_and_resumes_in_the_middle_of_fit(tmp_path):
+    rule = own.NAdam(0.05, 0.8, state_dtype="int8", groups=[{"match": "bias", "beta_2": 0.5}])
+    model = models.make_model(ko.FP16Optimizer(ko.Lookahead(rule, k=3)))
+    data = models.make_data(4, spoiled=[1])
+    models.fit(model, *data)
+    model.save(tmp_path / "run.keras")
+    loaded = keras.saving.load_model(tmp_path / "run.keras")
+    for each in (model, loaded):
+        train(each.optimizer, each.weights, gradients(3))
+    assert_same(*([*each.weights, *each.optimizer.variables] for each in (model, loaded)))
+
+
+@once
+def test_its_signature_and_its_kind_come_from_the_class():
+    class Tuned(own.LARS):
+        trust: float = ko.argument(0.5)
+        offset: float = ko.argument(-1.0)
+
+    class Other(Tuned):
+        def update(self, w, g, s, h):
+            return w
+
+    class FromAdam(ko.FusedAdam):
+        update = Other.update
+
+    names = "learning_rate momentum trust offset weight_decay state_dtype master_weights kwargs"
+    assert list(inspect.signature(Tuned).parameters) == names.split()
+    assert (Tuned().trust, Tuned(offset=-2).offset) == (0.5, -2)
+    assert models.number(rule_of(lambda w, g, s, h: w).learning_rate) == 0.25
+    for cls, kind in {Tuned: b"LARS", Other: b"Other", FromAdam: b"FusedAdam"}.items():
+        cls().save_own_variables(file := {})
+        assert bytes(file["kind"]) == kind
+
+
+# Each takes a namespace of functions, ours or NumPy's, a matrix and its gradient.
+REDUCTIONS = {
+    "sums": lambda f, w, g: g * f.sum(w) + f.mean(g * g) - f.norm(w - g),
+    "a sum that needs a sum": lambda f, w, g: g / f.norm(g - f.mean(g)),
+    "more sums than one pass has": lambda f, w, g: w + sum(f.mean(g * w**k) for k in range(1, 7)),
+    "along each axis": lambda f, w, g: g * f.mean(w, 0) + f.sum(g, 1) - f.norm(w * g, -1),
+    "along two axes": lambda f, w, g: g * f.mean(w, (0, 2)) + f.sum(g, (0, 1)),
+    "a sum of sums": lambda f, w, g: w + f.mean(f.sum(g, 1) ** 2),
+    "a result that broadcasts": lambda f, w, g: f.mean(g, 1),
+}
+
+
+class InNumPy:
+    def sum(self, x, axis=None):
+        return np.sum(x, axis, keepdims=True)
+
+    def mean(self, x, axis=None):
+        return np.mean(x, axis, keepdims=True)
+
+    def norm(self, x, axis=None):
+        return np.sqrt(self.sum(x * x, axis))
+
+
+@only("torch")
+@pytest.mark.parametrize("shape", [(3, 1, 5), (7, 41, 131)])
+@pytest.mark.parametrize("formula", REDUCTIONS.values(), ids=REDUCTIONS)
+def test_reductions_give_numpys_numbers(formula, shape):
+    (w,), (g,) = draw(0, [shape]), draw(1, [shape])
+    moved = variable(w)
+    rule_of(lambda w, g, s, h: formula(ops, w, g), clipvalue=1.5).apply([tensor(g)], [moved])
+    assert_close([moved], [np.broadcast_to(formula(InNumPy(), w, g.clip(-1.5, 1.5)), shape)])
+
+
+def test_a_total_runs_over_groups_and_leaves_out_a_variable_with_no_gradient():
+    def formula(w, g, s, h):
+        s.seen = s.seen + ops.total(h.rate * (g + h.decay * w))
+        return w + s.seen
+
+    groups = [{"match": "w1", "learning_rate_scale": 2.0, "weight_decay": 1.0}]
+    optimizer = rule_of(formula, {"seen": Slot(start=8.0, shape=(), shared=True)}, groups=groups)
+    variables = [variable([0.0, 0.0], name="w0"), variable([2.0], name="w1")]
+    train(optimizer, variables, [[[1.0, 3.0], [2.0]], [[4.0, 0.0], None]])
+    assert_same(variables, [np.array([23.0, 23.0]), np.array([13.0])])
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_whole_sees_real_tensors_unless_the_step_is_skipped_or_not_due(batched):
+    calls = []
+
+    def squashed(x, limit):
+        calls.append(tuple(x.shape))
+        return limit * keras.ops.tanh(x)
+
+    def formula(w, g, s, h):
+        return w - ops.whole(squashed, 2 * g, 0.5, when=h.t != 2, batched=batched)
+
+    optimizer, shapes = ko.FP16Optimizer(rule_of(formula)), [(4,)] * 2
+    variables, (a, b, c) = make_variables(shapes=shapes), gradients(3, shapes)
+    train(optimizer, variables, [[a[0], None], [overflowing()[1]] * 2, b, c])
+    moves = [
+        np.tanh(2 * a[0]) / 2 + 2 * b[0] + np.tanh(2 * c[0]) / 2,
+        np.tanh(2 * b[1]) / 2 + 2 * c[1],
+    ]
+    assert_close(variables, [w - move for w, move in zip(draw(0, shapes), moves, strict=True)])
+    assert calls == ([(1, 4), (2, 4), (2, 4)] if batched else [(4,)] * 3)
+
+
+@only("torch")
+def test_a_slot_of_its_own_shape_starts_where_it_says_and_keeps_its_own_memory():
+    def formula(w, g, s, h):
+        s.old, s.last = s.last, g
+        return w + s.old
+
+    slots = {"old": Slot(shape=(2,)), "last": Slot(start=5.0, shape=(2,))}
+    w, g, optimizer = variable([0.0, 0.0]), tensor([1.0, 2.0]), rule_of(formula, slots)
+    optimizer.apply([g], [w])
+    g *= 10
+    optimizer.apply([g], [w])
+    assert to_numpy(w).tolist() == [6, 7]
+
+
+def endless(w, g, s, h):
+    while True:
+        w = w + g
+
+
+SHARED = {"n": Slot(shape=(), shared=True)}
+MISTAKES = [
+    (lambda w, g, s, h: w if g > 0 else g, {}, "ops.where"),
+    (lambda w, g, s, h: w if h.t == 1 else g, {}, "ops.where"),
+    (lambda w, g, s, h: max(w, g), {}, "ops.maximum"),
+    (lambda w, g, s, h: ops.where(g, w, g), {}, "comparison"),
+    (lambda w, g, s, h: np.sqrt(g), {}, "keras_opt.ops"),
+    (lambda w, g, s, h: np.linalg.norm(g), {}, "keras_opt.ops"),
+    (lambda w, g, s, h: w * math.sqrt(h.t), {}, "keras_opt.ops"),
+    (lambda w, g, s, h: keras.ops.sqrt(g), {}, "keras_opt.ops"),
+    (lambda w, g, s, h: g.mean(), {}, "have no `mean`"),
+    (lambda w, g, s, h: g[0], {}, "ops.whole"),
+    (lambda w, g, s, h: w * np.ones(4), {}, "ops.whole"),
+    (lambda w, g, s, h: ops.tanh(g), {}, "ops.whole"),
+    (lambda w, g, s, h: w * h.lr, {}, "rate"),
+    (lambda w, g, s, h: ops.mean(g, 2), {}, "no axis 2"),
+    (lambda w, g, s, h: s.m, {}, "'m', which `slots` does not declare"),
+    (lambda w, g, s, h: setattr(s, "v", g), {"m": Slot()}, "'v', which `slots` does not"),
+    (lambda w, g, s, h: setattr(s, "n", g), {"n": Slot(shape=())}, "'n' is one number"),
+    (lambda w, g, s, h: setattr(s, "r", g), {"r": Slot(shape=(3, 1))}, "'r' has shape"),
+    (lambda w, g, s, h: w * s.r, {"r": Slot(shape=(3,))}, "do not broadcast"),
+    (endless, {}, "can have 4096 operations"),
+]
+
+
+@once
+@pytest.mark.parametrize(("formula", "slots", "advice"), MISTAKES)
+def test_a_mistake_names_its_line_and_its_fix_and_builds_nothing(formula, slots, advice):
+    class Mistaken(ko.Rule):
+        update = staticmethod(formula)
+
+        def slots(self, shape):
+            return slots
+
+    optimizer, variables = ko.Lookahead(Mistaken()), make_variables()
+    before = len(optimizer.variables)
+    with pytest.raises((TypeError, ValueError, AttributeError), match=advice) as caught:
+        train(optimizer, variables, gradients(1))
+    line = formula.__code__.co_firstlineno + 2 * (formula is endless)
+    assert f'"{__file__}", line {line}\n' in str(caught.value)
+    assert len(optimizer.variables) == before
+    assert_same(variables, draw(0))
+
+
+@once
+@pytest.mark.parametrize(
+    ("formula", "slots", "advice"),
+    [
+        (lambda w, g, s, h: None, {}, "End it with `return`"),
+        (lambda w, g, s, h: w, {"master": Slot()}, "Saved files use the name 'master'"),
+        (lambda w, g, s, h: w, {"owner_of": Slot()}, "Saved files use the name"),
+        (lambda w, g, s, h: w, {"m; int x": Slot()}, "letters, digits or underscores"),
+        (lambda w, g, s, h: w, {"m": 0.0}, "must return a dict such as"),
+        (lambda w, g, s, h: w, dict.fromkeys("abcdefg", Slot()), "can have 6 slots"),
+        (lambda w, g, s, h: sum([g] * 300, w), {}, "can compute 256 values"),
+        (lambda w, g, s, h: setattr(s, "n", h.t) or w, SHARED, "inside `ops.total`"),
+        (lambda w, g, s, h: setattr(s, "n", len(h.shape)) or w, SHARED, "differs between groups"),
+    ],
+)
+def test_a_rule_that_cannot_run_is_refused_by_the_build(formula, slots, advice):
+    with pytest.raises((TypeError, ValueError), match=advice):
+        rule_of(formula, slots).build(make_variables())
+
+
+@once
+def test_a_whole_that_returns_the_wrong_shape_changes_nothing():
+    optimizer = ko.Lookahead(rule_of(lambda w, g, s, h: w - ops.whole(keras.ops.transpose, g)))
+    optimizer.build(variables := make_variables())
+    before = snapshot([*variables, *optimizer.variables])
+    with pytest.raises(ValueError, match=r"line \d+ must return tensors of shapes \[\(3, 4\)\]"):
+        train(optimizer, variables, gradients(1))
+    assert_same([*variables, *optimizer.variables], before)
+
+
+@once
+@pytest.mark.parametrize(
+    ("make", "advice"),
+    [
+        (ko.Rule, "has no formula"),
+        (lambda: ko.argument("fast"), "for a choice"),
+        (lambda: ko.argument(0.9, "0 to 1"), "for a number"),
+        (lambda: type("Bad", (ko.Rule,), {"iterations": ko.argument(3)}), "Choose another"),
+        (lambda: Slot(small="int8"), "signed"),
+        (lambda: Slot("signed", shape=(2,)), "Leave `shape` out"),
+        (lambda: Slot("signed", "weights"), "Leave `small` out"),
+        (lambda: Slot(shared=True), "one number"),
+    ],
+)
+def test_a_wrong_declaration_says_what_to_write(make, advice):
+    with pytest.raises((TypeError, ValueError), match=advice):
+        make()
+
+
+@once
+def test_no_name_or_number_of_a_rule_reaches_generated_source():
+    class Unmistakable(ko.Rule):
+        def slots(self, shape):
+            return {"unmistakable_slot": Slot()}
+
+        def update(self, w, g, s, h):
+            s.unmistakable_slot = 0.123456 * g
+            return w - ops.norm(s.unmistakable_slot)
+
+    optimizer = Unmistakable(name="unmistakable")
+    optimizer.build([variable([1.0], name="unmistakable")])
+    (partition,) = optimizer._plan().partitions
+    updates = [*partition.updates, *partition.sum_passes[0]]
+    formats = cuda_source.Formats.of(partition.parameters[0])
+    sources = [loops.source(loop) for loop in loops.needed_by(updates)]
+    sources += [cuda_source.module_for(update.formula, formats).source for update in updates]
+    assert len(sources) == 4
+    assert not re.search("(?i)unmistakable|123456", "".join(sources))
