@@ -77,6 +77,19 @@ def rule_job(rule: str, title: str, *figures: Figure) -> Job:
     return Job(f"rule_step {rule}", title, shared)
 
 
+def further_job(rule: str, title: str, *figures: Figure) -> Job:
+    first_use = Figure("first use, seconds more", "first_use", None)
+    return Job(f"rule_step {rule}", title, (*figures, first_use))
+
+
+def near_floor(rule: str, title: str, bars: Mapping[str, float]) -> Job:
+    return further_job(rule, title, against("floor", bars), against("best_peer"))
+
+
+def state_under(bar: float, label: str) -> Figure:
+    return Figure(f"{label}, bytes a value of a matrix", "state", None, everywhere(bar), "under")
+
+
 def off_tensorflow(bar: float, on_tensorflow: float) -> dict[str, float]:
     return {**everywhere(bar), "tensorflow": on_tensorflow}
 
@@ -181,6 +194,30 @@ PARTS = {
         rule_job("adabelief", "AdaBelief"),
         rule_job("ademamix", "AdEMAMix"),
         rule_job("adan", "Adan"),
+    ),
+    "sums": (
+        near_floor("lamb", "LAMB", off_tensorflow(1.2, 1.4)),
+        near_floor("prodigy", "Prodigy", off_tensorflow(1.2, 1.4)),
+        near_floor("schedule_free", "schedule-free AdamW", off_tensorflow(1.2, 1.4)),
+    ),
+    "matrices": (
+        further_job(
+            "adafactor",
+            "Adafactor",
+            against("floor"),
+            against("best_peer", everywhere(0.5)),
+            state_under(0.05, "state"),
+        ),
+        further_job(
+            "muon --rounds 2",
+            "Muon",
+            against("best_peer", everywhere(1.0)),
+            state_under(1.1, "int8 state"),
+        ),
+    ),
+    "own": tuple(
+        near_floor(name.lower(), f"a user's {name}", everywhere(1.25))
+        for name in ("NAdam", "Adadelta", "LARS")
     ),
     "release": tuple(
         step_job(work, size, against("release", everywhere(1.1)))

@@ -5,11 +5,12 @@
 `torch` is torch.optim's fastest form, `optax` runs under jit with donation, and `keras` is the
 stock class. `best_peer` is the fastest of those, but for a fused one of torch's, which stands apart
 as `torch_fused`. `interpreted` is ours as it runs without a compiler. `first_use` is the seconds
-that an empty cache adds to building the rule.
+that an empty cache adds to building the rule. `state` is the bytes kept for each value of a matrix.
 """
 
 import argparse
 import json
+import math
 import operator
 import os
 import tempfile
@@ -24,6 +25,7 @@ import keras_opt as ko
 from benchmarks.keras_steps import Step, keras_step
 from benchmarks.step_time import SIZES, adding_in_place, jitted_optax, torch_parameters
 from benchmarks.timing import interleave, warm_steps
+from examples import own_rules
 from keras_opt._backend import loader
 
 SHAPES = SIZES["big"]
@@ -31,8 +33,8 @@ FUSED_IN_TORCH = ("SGD", "Adagrad")
 
 
 class Contest(NamedTuple):
-    ours: str
-    floats_moved: int  # for each value, reads and writes together
+    ours: type
+    floats_moved: int  # for each value, reads and writes together; 0 if arithmetic sets the pace
     optax: str
     torch: str = ""
     keras: str = ""
@@ -40,15 +42,33 @@ class Contest(NamedTuple):
 
 
 CONTESTS = {
-    "sgd": Contest("FusedSGD", 5, "sgd", "SGD", "SGD", (("momentum", 0.9),)),
-    "rmsprop": Contest("FusedRMSprop", 5, "rmsprop", "RMSprop", "RMSprop"),
-    "adagrad": Contest("FusedAdagrad", 5, "adagrad", "Adagrad", "Adagrad"),
-    "lion": Contest("FusedLion", 5, "lion", keras="Lion"),
-    "radam": Contest("RAdam", 7, "radam", "RAdam"),
-    "adabelief": Contest("AdaBelief", 7, "adabelief"),
-    "ademamix": Contest("AdEMAMix", 9, "contrib.ademamix"),
-    "adan": Contest("Adan", 11, "adan"),
+    "sgd": Contest(ko.FusedSGD, 5, "sgd", "SGD", "SGD", (("momentum", 0.9),)),
+    "rmsprop": Contest(ko.FusedRMSprop, 5, "rmsprop", "RMSprop", "RMSprop"),
+    "adagrad": Contest(ko.FusedAdagrad, 5, "adagrad", "Adagrad", "Adagrad"),
+    "lion": Contest(ko.FusedLion, 5, "lion", keras="Lion"),
+    "radam": Contest(ko.RAdam, 7, "radam", "RAdam"),
+    "adabelief": Contest(ko.AdaBelief, 7, "adabelief"),
+    "ademamix": Contest(ko.AdEMAMix, 9, "contrib.ademamix"),
+    "adan": Contest(ko.Adan, 11, "adan"),
+    "lamb": Contest(ko.FusedLamb, 11, "lamb", keras="Lamb"),
+    "prodigy": Contest(ko.Prodigy, 13, "contrib.prodigy"),
+    "schedule_free": Contest(
+        ko.ScheduleFreeAdamW, 7, "contrib.schedule_free_adamw", keras="ScheduleFreeAdamW"
+    ),
+    "adafactor": Contest(ko.FusedAdafactor, 6, "adafactor", "Adafactor", "Adafactor"),
+    "muon": Contest(ko.FusedMuon, 0, "contrib.muon", "Muon", "Muon"),
+    "nadam": Contest(own_rules.NAdam, 7, "nadam", "NAdam", "Nadam"),
+    "adadelta": Contest(own_rules.Adadelta, 7, "adadelta", "Adadelta", "Adadelta"),
+    "lars": Contest(own_rules.LARS, 7, "lars"),
 }
+
+
+def torchs_muon() -> Step:
+    """It takes only matrices."""
+    parameters = torch_parameters(SHAPES)
+    muon = torch.optim.Muon([p for p in parameters if p.ndim == 2])
+    adamw = torch.optim.AdamW([p for p in parameters if p.ndim < 2], fused=True)
+    return lambda: (muon.step(), adamw.step())
 
 
 def peers(contest: Contest) -> dict[str, Step]:
@@ -60,7 +80,9 @@ def peers(contest: Contest) -> dict[str, Step]:
     if contest.keras:
         stock = getattr(keras.optimizers, contest.keras)(1e-3, **arguments)
         steps["keras"] = keras_step(stock, SHAPES)
-    if contest.torch:
+    if contest.torch == "Muon":
+        steps["torch"] = torchs_muon()
+    elif contest.torch:
         is_fused = contest.torch in FUSED_IN_TORCH
         arguments["fused" if is_fused else "foreach"] = True
         optimizer = getattr(torch.optim, contest.torch)(torch_parameters(SHAPES), 1e-3, **arguments)
@@ -69,7 +91,7 @@ def peers(contest: Contest) -> dict[str, Step]:
 
 
 def ours(contest: Contest, **more: object) -> keras.optimizers.Optimizer:
-    return getattr(ko, contest.ours)(1e-3, **dict(contest.arguments), **more)
+    return contest.ours(1e-3, **dict(contest.arguments), **more)
 
 
 def interpreted(step: Step) -> Step:
@@ -82,28 +104,39 @@ def interpreted(step: Step) -> Step:
 
 
 def first_use(contest: Contest) -> float:
-    """With decay on one of two variables, so that two loops are compiled."""
-    variables = [keras.Variable([1.0], name=name) for name in ("kernel", "bias")]
+    """With decay on one of two variables, so that two sets of loops are compiled."""
+    variables = [keras.Variable([[1.0]], name="kernel"), keras.Variable([1.0], name="bias")]
     seconds = []
     with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, KERAS_OPT_CACHE=cache):
         for _ in range(2):
             start = time.perf_counter()
             ours(contest, groups=[{"match": "kernel", "weight_decay": 0.1}]).build(variables)
             seconds.append(time.perf_counter() - start)
-        assert len(os.listdir(cache)) == 2
+        assert len(os.listdir(cache)) >= 2
     return seconds[0] - seconds[1]
+
+
+def state_bytes(contest: Contest) -> float:
+    """Muon's with `state_dtype="int8"`."""
+    matrices = [keras.Variable("zeros", shape, name="kernel") for shape in SHAPES if len(shape) > 1]
+    optimizer = ours(contest, state_dtype="int8" if contest.ours is ko.FusedMuon else "float32")
+    optimizer.build(matrices)
+    values = sum(math.prod(matrix.shape) for matrix in matrices)
+    return sum(ko.memory_report(optimizer).values()) / values
 
 
 def measure(contest: Contest, rounds: int) -> dict[str, float]:
     added = first_use(contest)
     others, step = peers(contest), keras_step(ours(contest), SHAPES)
-    floor = adding_in_place(contest.floats_moved, SHAPES)
-    steps = {"ours": step, "interpreted": interpreted(step), "floor": floor, **others}
+    steps = {"ours": step, **others}
+    if contest.floats_moved:
+        floor = adding_in_place(contest.floats_moved, SHAPES)
+        steps |= {"interpreted": interpreted(step), "floor": floor}
     for each in steps.values():
         each()  # Compiles, which must not use up a contender's allowance.
     times = interleave({name: warm_steps(each) for name, each in steps.items()}, rounds, 1.5)
     best_peer = min(times[name] for name in others if name != "torch_fused")
-    return {**times, "best_peer": best_peer, "first_use": added}
+    return {**times, "best_peer": best_peer, "first_use": added, "state": state_bytes(contest)}
 
 
 def main() -> None:

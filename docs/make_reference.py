@@ -79,7 +79,7 @@ def parameters(function: Any) -> list[inspect.Parameter]:
 def _signature(name: str, item: Any) -> str:
     # A wrapper takes **kwargs only to refuse them with advice.
     shown = [p for p in parameters(item) if p.kind != p.VAR_KEYWORD or "**kwargs" in item.__doc__]
-    line = f"{name}({', '.join(map(str, shown))})".replace("'", '"')
+    line = f"{name}{inspect.Signature(shown)}".replace("'", '"')
     return textwrap.fill(line, WIDTH, subsequent_indent="    ", break_on_hyphens=False)
 
 

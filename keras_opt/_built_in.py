@@ -3,8 +3,7 @@
 from keras_opt._base.base_rule import PROBE_SHAPE, BaseRule
 from keras_opt._base.matching import Membership
 from keras_opt._kernels.cuda_source import COMMON, Formats, Module, module_for
-from keras_opt._kernels.loops import Loop
-from keras_opt._kernels.trace import Trace
+from keras_opt._kernels.loops import Loop, of_formula
 from keras_opt._kernels.update import NO_RULE, Formula, Update
 
 
@@ -36,10 +35,10 @@ def _usual_formulas() -> list[Formula]:
 def default_loops() -> set[Loop]:
     """For the usual formulas, with and without small state."""
     return {
-        Loop(trace.layout, trace.elements, small_slots=small_slots)
+        loop
         for trace in _usual_formulas()
-        if isinstance(trace, Trace)
         for small_slots in (0, sum(bool(slot.small) << k for k, slot in enumerate(trace.slots)))
+        for loop in of_formula(trace, small_slots=small_slots)
     }
 
 

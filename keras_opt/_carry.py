@@ -132,8 +132,8 @@ def _training_weights(states: Sequence[tuple[State, State]]) -> Iterator[None]:
     finally:
         for old, new, parked in shown:
             new.show()
-            old.show()  # for the variables that only it has
             old.load_parked(parked)
+            old.show_anew(except_for=new.parameters)
 
 
 def _carry_masters(old: State, new: State) -> None:

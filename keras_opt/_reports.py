@@ -37,7 +37,7 @@ def kernel_report() -> str:
     passed_over = dict.fromkeys(reason for choice in fused for reason in choice.reasons)
     lines += [f"Passed over: {reason}" for reason in passed_over]
     if any(choice.path and not choice.path.needs_check for choice in fused):
-        lines.append(f"Dense rules: {loops.status()}")
+        lines.append(f"Rules: {loops.status()}")
     for case in dict.fromkeys([SPREAD.reason, *selector.obstacles_met]) if fused else ():
         has_happened = " (met in this process)" if case in selector.obstacles_met else ""
         lines.append(f"Left to keras.ops: {case}{has_happened}")

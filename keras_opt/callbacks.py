@@ -55,7 +55,8 @@ class UseAverage(keras.callbacks.Callback):
         if not parts:
             raise ValueError(
                 "UseAverage found no average in the model's optimizer. Wrap it in "
-                "keras_opt.ExponentialAverage, StochasticWeightAverage or ModelAverage."
+                "keras_opt.ExponentialAverage, StochasticWeightAverage or ModelAverage, or use "
+                "ScheduleFreeAdamW."
             )
         return [average for part in parts if part.built for average in part._averages()]
 

@@ -1,11 +1,23 @@
 // The parts of a call that host and device both read.
 #pragma once
 
-#include "handwritten.h"
+#include "operations.h"
 
 namespace ko {
 
 enum class GradientKind : int32_t { kNone, kDense, kRows };
+
+enum class SlotKind : int32_t {
+  kNone,
+  kSigned,    // a value for each element, which may be stored in 16 or 8 bits
+  kPositive,  // the same, and never below zero
+  kExact,     // a value for each element, in the type of the arithmetic
+  kRowValue,  // one such value for each row
+  kRowCount,  // an integer for each row
+};
+
+// A row-wise rule may sweep the whole table, before its touched rows or after them.
+enum Phase { kBefore, kTouched, kAfter, kPhases };
 
 enum class MasterUse : int32_t {
   kNone,
@@ -37,15 +49,19 @@ struct Given {
 
 struct GroupOptions {
   double rate_scale, decay;
-  bool is_split;
+};
+
+// What one variable's update depends on.
+struct StepInfo {
+  int64_t t;
+  double rate, decay;
 };
 
 constexpr double kShrink = 0x1p-80, kShrinkSquared = kShrink * kShrink;
 
 // What all targets of a call share. The buffers change from step to step and may be on a device.
 struct Control {
-  double arguments[kMaxArguments];  // of a row-wise rule
-  double clip_value;                // infinite for none
+  double clip_value;  // infinite for none
   MasterUse masters;
   bool rounds_stochastically;
   Buffer steps;  // each variable's step count after this update, or 0 if it has none
@@ -60,8 +76,8 @@ struct Control {
   }
 
   KO_INLINE StepInfo step_info(int64_t variable, const GroupOptions& group) const {
-    return {arguments, integer_at(steps.data, steps.dtype, variable),
-            number_at(rate.data, rate.dtype, 0) * group.rate_scale, group.decay, group.is_split};
+    return {integer_at(steps.data, steps.dtype, variable),
+            number_at(rate.data, rate.dtype, 0) * group.rate_scale, group.decay};
   }
 
   template <class T>

@@ -26,7 +26,7 @@ struct CompiledLoop {
   void (*function)();
 };
 
-// All that were registered for a trace's element program.
+// All that were registered for the program of a trace's elements, or of its rows.
 std::vector<CompiledLoop> loops_for(const Program& program);
 void count_interpreted_chunk();
 
@@ -126,22 +126,5 @@ class Chunks {
   std::vector<Chunk> chunks_;
   int64_t values_ = 0;
 };
-
-// The sum of term(i) for i < n. The lanes are explicit since a compiler may not reorder a sum.
-template <class T, int kLanes, class Term>
-KO_INLINE T sum_in_lanes(int64_t n, const Term& term) {
-  T lanes[kLanes] = {};
-  int64_t i = 0;
-  for (; i + kLanes <= n; i += kLanes) {
-#pragma GCC unroll 1
-    for (int lane = 0; lane < kLanes; ++lane) lanes[lane] += term(i + lane);
-  }
-  T rest = 0;
-  for (; i < n; ++i) rest += term(i);
-  for (int lane = 0; lane < kLanes / 2; ++lane) lanes[lane] += lanes[lane + kLanes / 2];
-  for (int lane = 0; lane < kLanes / 4; ++lane) lanes[lane] += lanes[lane + kLanes / 4];
-  for (int lane = 0; lane < kLanes / 4; ++lane) rest += lanes[lane];
-  return rest;
-}
 
 }  // namespace ko::cpu

@@ -82,7 +82,7 @@ class BlockUpdate {
  private:
   void prepare_rule(const Shared& shared) {
     const auto given = [&](int k) { return control_.given_number(k, target_.variable); };
-    work_out_numbers(trace_, step_.t, step_.rate, step_.decay, given, numbers_);
+    work_out_numbers(trace_, step_, given, numbers_);
     block_.numbers = numbers_;
     block_.condition = control_.conditioner<T>(target_.variable);
     for (int k = 0; k < slot_count(); ++k) {

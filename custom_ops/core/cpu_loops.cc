@@ -26,7 +26,7 @@ void count_interpreted_chunk() { ++interpreted_chunks; }
 
 }  // namespace ko::cpu
 
-// `function` is a Loop<double> or a Loop<float>, and must stay loaded for good.
+// `function` is a Loop or a RowLoop of double or of float, and must stay loaded for good.
 KO_EXPORT void ko_register_loop(const double* program, int size, int is_float64,
                                 unsigned small_slots, void (*function)()) {
   const std::lock_guard<std::mutex> guard(ko::cpu::lock);

@@ -1,77 +1,52 @@
 // The update pass of the row-wise rules: a sweep if one is due, the touched rows, a sweep.
+#include <optional>
+
 #include "cpu_merge.h"
-#include "row_rules.h"
+#include "cpu_row_interpreter.h"
 
 namespace ko::cpu {
 namespace {
-
-// The `Row` of row_rules.h on one core.
-template <class T>
-struct Row {
-  T *w, *g;
-  int64_t width, id;
-  const Slot* slots;
-
-  T* elements(int k) const { return static_cast<T*>(slots[k].data) + id * width; }
-  T number(int k) const { return static_cast<const T*>(slots[k].data)[id]; }
-  void set_number(int k, T value) const { static_cast<T*>(slots[k].data)[id] = value; }
-  int64_t clock(int k) const { return integer_at(slots[k].data, slots[k].dtype, id); }
-  void set_clock(int k, int64_t t) const { set_integer(slots[k].data, slots[k].dtype, id, t); }
-
-  template <class Body>
-  void each(int64_t n, const Body& body) const {
-    KO_SIMD
-    for (int64_t j = 0; j < n; ++j) body(j);
-  }
-
-  template <class Term>
-  T sum(const Term& term) const {
-    return sum_in_lanes<T, 16>(width, term);
-  }
-};
-
-enum class Phase { kBefore, kTouched, kAfter };
 
 int64_t width_of(const Target& target) {
   return target.weights.rows ? target.weights.size / target.weights.rows : 0;
 }
 
+// What a step works out once for a table.
+struct Table {
+  std::vector<double> numbers;  // the outputs of the trace's `numbers`
+  MergedRows merged;
+};
+
 // One table's share of one phase.
-template <class Rule, class T>
+template <class T>
 class RowUpdate {
  public:
-  RowUpdate(const Control& control, const Target& target, const MergedRows& merged, Phase phase)
-      : target_(target),
-        merged_(merged),
+  RowUpdate(const Update& update, const Target& target, const Table& table, Phase phase)
+      : update_(update),
+        target_(target),
+        merged_(table.merged),
         phase_(phase),
         width_(width_of(target)),
-        step_(control.step_info(target.variable, target.group)),
-        conditioner_(control.conditioner<T>(target.variable)),
-        noise_(target.variable, step_.t, phase == Phase::kAfter ? Noise::kSweep : Noise::kWeights),
-        rounds_stochastically_(control.rounds_stochastically) {}
+        conditioner_(update.control.conditioner<T>(target.variable)),
+        noise_(target.variable, update.control.step_info(target.variable, target.group).t,
+               phase == kAfter ? Noise::kSweep : Noise::kWeights) {}
 
-  template <class Conversions>
-  void run(const Chunk& chunk, T* g, T* scratch) const {
-    const Rule rule(step_);
+  // Calls change(row) on each row of the chunk.
+  template <class Conversions, class Change>
+  void run(const Chunk& chunk, T* g, T* scratch, const Change& change) const {
     const Buffer& weights = target_.weights;
+    const RowProgram& rows = update_.trace.rows[phase_];
+    const bool stores_narrow = is_narrow(weights.dtype) && rows.program.outputs[0] != 0;
+    const int64_t half = rows.is_on_halves ? width_ / 2 : 0;
     for (int64_t i = chunk.begin; i < chunk.end; ++i) {
-      const int64_t id = phase_ == Phase::kTouched ? load_gradient<Conversions>(i, g, scratch) : i;
+      const int64_t id = phase_ == kTouched ? load_gradient<Conversions>(i, g, scratch) : i;
       if (id < 0) continue;
       T* w = widened<Conversions>(weights.data, weights.dtype, id * width_, width_, scratch);
-      const Row<T> row{w, g, width_, id, target_.slots};
-      if (phase_ == Phase::kBefore) {
-        rule.before(row);
-        continue;
-      }
-      if (phase_ == Phase::kTouched) {
-        rule(row);
-      } else if (!rule.after(row)) {
-        continue;
-      }
+      change(Row<T>{w + half, phase_ == kTouched ? g : w, width_ - half, id, target_.slots});
       if constexpr (std::is_same_v<T, float>) {
-        if (!is_narrow(weights.dtype)) continue;
+        if (!stores_narrow) continue;
         store_narrow<Conversions>(w, weights, id * width_, width_,
-                                  rounds_stochastically_ ? &noise_ : nullptr);
+                                  update_.control.rounds_stochastically ? &noise_ : nullptr);
       }
     }
   }
@@ -109,75 +84,85 @@ class RowUpdate {
     };
     merged_.prefetch_values(i);
     fetch(target_.weights.data, width_ * size_of(target_.weights.dtype));
-    for (int k = 0; k < Rule::kSignature.slot_count(); ++k) {
-      const int64_t values = Rule::kSignature.slots[k] == SlotKind::kExact ? width_ : 1;
+    for (size_t k = 0; k < update_.slots.size(); ++k) {
+      const int64_t values = update_.slots[k] == SlotKind::kExact ? width_ : 1;
       fetch(target_.slots[k].data, values * size_of(target_.slots[k].dtype));
     }
   }
 
+  const Update& update_;
   const Target& target_;
   const MergedRows& merged_;
   const Phase phase_;
   const int64_t width_;
-  const StepInfo step_;
   const Conditioner<T> conditioner_;
   const Noise noise_;
-  const bool rounds_stochastically_;
 };
 
-template <class Rule, class T>
-void update_chunk(const Control& control, const Target& target, const MergedRows& merged,
-                  Phase phase, const Chunk& chunk) {
-  const RowUpdate<Rule, T> rows(control, target, merged, phase);
-  RowScratch<T> scratch(width_of(target));
+template <class T>
+void update_chunk(const Update& update, const Table& table, Phase phase,
+                  const std::vector<CompiledLoop>& loops, const Chunk& chunk) {
+  const Target& target = update.targets[chunk.item];
+  const RowProgram& program = update.trace.rows[phase];
+  const double* numbers = table.numbers.data() + kPhases;
+  const int64_t width = width_of(target);
+  RowLoop<T> loop = nullptr;
+  for (const CompiledLoop& each : loops) {
+    if (each.is_float64 == std::is_same_v<T, double>) {
+      loop = reinterpret_cast<RowLoop<T>>(each.function);
+    }
+  }
+  std::optional<RowInterpreter<T>> interpreter;
+  if (!loop) {
+    count_interpreted_chunk();
+    interpreter.emplace(program, numbers, width - (program.is_on_halves ? width / 2 : 0));
+  }
+
+  const RowUpdate<T> rows(update, target, table, phase);
+  RowScratch<T> scratch(width);
   vectorized([&](auto conversions) {
-    rows.template run<decltype(conversions)>(chunk, scratch.first(), scratch.second());
+    rows.template run<decltype(conversions)>(
+        chunk, scratch.first(), scratch.second(),
+        [&](const Row<T>& row) { loop ? loop(row, numbers) : interpreter->run(row); });
   });
-}
-
-template <class Tag>
-void run_rule(const Update& update, Executor executor) {
-  using Single = typename Tag::template For<float>;
-  using Double = typename Tag::template For<double>;
-  std::vector<MergedRows> merged(update.targets.size());
-  Chunks merges, before, touched, after;
-  for (size_t i = 0; i < update.targets.size(); ++i) {
-    const Target& target = update.targets[i];
-    const StepInfo step = update.control.step_info(target.variable, target.group);
-    if (step.t <= 0 || target.gradient.kind == GradientKind::kNone) continue;
-    const Single rule(step);
-    const int64_t rows = target.weights.rows, width = width_of(target);
-    if (rule.sweeps_before()) before.add(i, rows, width);
-    if (target.gradient.kind == GradientKind::kDense) touched.add(i, rows, width);
-    if (target.gradient.kind == GradientKind::kRows) merges.add(i, 1, target.gradient.ids.size * 8);
-    if (rule.sweeps_after()) after.add(i, rows, width);
-  }
-  merges.run(executor, [&](const Chunk& chunk, int64_t) {
-    merged[chunk.item] = MergedRows(update.targets[chunk.item].gradient);
-  });
-  for (const Chunk& chunk : merges.all()) {
-    touched.add(chunk.item, merged[chunk.item].count(), width_of(update.targets[chunk.item]));
-  }
-
-  const auto run_phase = [&](const Chunks& chunks, Phase phase) {
-    chunks.run(executor, [&](const Chunk& chunk, int64_t) {
-      const Target& target = update.targets[chunk.item];
-      if (target.weights.dtype == DType::kFloat64) {
-        update_chunk<Double, double>(update.control, target, merged[chunk.item], phase, chunk);
-      } else {
-        update_chunk<Single, float>(update.control, target, merged[chunk.item], phase, chunk);
-      }
-    });
-  };
-  run_phase(before, Phase::kBefore);
-  run_phase(touched, Phase::kTouched);
-  run_phase(after, Phase::kAfter);
 }
 
 }  // namespace
 
 void update_rows(const Update& update, Executor executor) {
-  with_rule(RowRules{}, update.rule, [&](auto tag) { run_rule<decltype(tag)>(update, executor); });
+  std::vector<Table> tables(update.targets.size());
+  Chunks merges, chunks[kPhases];
+  for (size_t i = 0; i < update.targets.size(); ++i) {
+    const Target& target = update.targets[i];
+    const StepInfo h = update.control.step_info(target.variable, target.group);
+    if (h.t <= 0 || target.gradient.kind == GradientKind::kNone) continue;
+    const int64_t rows = target.weights.rows, width = width_of(target);
+    std::vector<double>& numbers = tables[i].numbers;
+    numbers.resize(update.trace.numbers.outputs.size());
+    work_out_numbers(update.trace, h, [&](int) { return width; }, numbers.data());
+    for (Phase sweep : {kBefore, kAfter}) {
+      if (update.trace.rows[sweep].exists() && numbers[sweep]) chunks[sweep].add(i, rows, width);
+    }
+    if (target.gradient.kind == GradientKind::kDense) chunks[kTouched].add(i, rows, width);
+    if (target.gradient.kind == GradientKind::kRows) merges.add(i, 1, target.gradient.ids.size * 8);
+  }
+  merges.run(executor, [&](const Chunk& chunk, int64_t) {
+    tables[chunk.item].merged = MergedRows(update.targets[chunk.item].gradient);
+  });
+  for (const Chunk& chunk : merges.all()) {
+    const size_t i = chunk.item;
+    chunks[kTouched].add(i, tables[i].merged.count(), width_of(update.targets[i]));
+  }
+
+  for (Phase phase : {kBefore, kTouched, kAfter}) {
+    if (chunks[phase].all().empty()) continue;
+    const std::vector<CompiledLoop> loops = loops_for(update.trace.rows[phase].program);
+    chunks[phase].run(executor, [&](const Chunk& chunk, int64_t) {
+      const bool is_double = update.targets[chunk.item].weights.dtype == DType::kFloat64;
+      (is_double ? update_chunk<double> : update_chunk<float>)(update, tables[chunk.item], phase,
+                                                               loops, chunk);
+    });
+  }
 }
 
 }  // namespace ko::cpu

@@ -27,8 +27,20 @@ enum class Op : int32_t {
   kLog,
   kPower,
   kModulo,
+  kRowSum,  // only in the program of a row, and not for `compute`
 };
-constexpr int kOpCount = static_cast<int>(Op::kModulo) + 1;
+constexpr int kOpCount = static_cast<int>(Op::kRowSum);
+
+// A row's counts of steps are integers. A period may be given larger than any count.
+KO_INLINE int64_t to_count(double x) {
+  return x > 0x1p53 ? int64_t{1} << 53 : x > -0x1p53 ? int64_t(x) : -(int64_t{1} << 53);
+}
+
+KO_INLINE int64_t rest_of(int64_t a, int64_t b) { return b > 0 ? a % b : 0; }
+template <class T>
+KO_INLINE T rest_of(T a, T b) {
+  return std::fmod(a, b);
+}
 
 // A comparison gives 1 or 0. An operation ignores the operands that it does not have.
 // NVRTC before 12.2 cannot parse `T{-1}` here.
@@ -54,7 +66,7 @@ KO_INLINE T compute(T a, [[maybe_unused]] T b = 0, [[maybe_unused]] T c = 0) {
   if constexpr (kOp == Op::kLog) return std::log(a);
   if constexpr (kOp == Op::kPower) return std::pow(a, b);
   if constexpr (kOp == Op::kModulo) {  // with the sign of `b`, as in Python
-    const T rest = std::fmod(a, b);
+    const T rest = rest_of(a, b);
     return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
   }
 }

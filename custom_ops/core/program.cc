@@ -4,8 +4,6 @@
 #include <stdexcept>
 #include <string>
 
-#include "row_rules.h"
-
 namespace ko {
 namespace {
 
@@ -123,14 +121,15 @@ void take_slots(Queue<Buffer>& state, const std::vector<SlotKind>& kinds, Target
   }
 }
 
-Program take_program(Queue<double>& numbers, int input_count, const double* start) {
+Program take_program(Queue<double>& numbers, int input_count, const double* start,
+                     Op last_op = Op{kOpCount - 1}) {
   Program program;
   program.encoded.data = start;
   require(input_count <= kMaxValues, "a trace has too many inputs");
   int count = program.input_count = take_integer(numbers, input_count, input_count);
   program.instructions.resize(take_integer(numbers, 0, kMaxValues - count));
   for (Instruction& instruction : program.instructions) {
-    instruction.op = take_choice(numbers, Op{kOpCount - 1});
+    instruction.op = take_choice(numbers, last_op);
     for (int& operand : instruction.operands) operand = take_integer(numbers, 0, count - 1);
     ++count;
   }
@@ -140,11 +139,30 @@ Program take_program(Queue<double>& numbers, int input_count, const double* star
   return program;
 }
 
+RowProgram take_row_program(Queue<double>& program, const Update& update) {
+  RowProgram rows;
+  const double* start = program.position();
+  if (!take_integer(program, -1, 0)) return rows;
+  rows.is_on_halves = take_integer(program, 0, 1);
+  const int slots = update.slots.size(), numbers = update.trace.numbers.outputs.size() - kPhases;
+  rows.program = take_program(program, Trace::kFirstSlot + slots + numbers, start, Op::kRowSum);
+  rows.kinds.resize(rows.program.input_count + rows.program.instructions.size());
+  for (SlotKind& kind : rows.kinds) kind = take_choice(program, SlotKind::kRowCount);
+  rows.program.encoded.size = program.position() - start;
+  require(rows.program.outputs.size() == 1 + update.slots.size() &&
+              std::equal(update.slots.begin(), update.slots.end(),
+                         rows.kinds.begin() + Trace::kFirstSlot),
+          "a row's program does not fit its slots");
+  return rows;
+}
+
 void take_trace(Queue<double>& program, Update& update) {
   update.slots.resize(take_integer(program, 0, kMaxSlots));
+  const auto [first, last] = update.is_row_wise ? std::pair(SlotKind::kExact, SlotKind::kRowCount)
+                                                : std::pair(SlotKind::kSigned, SlotKind::kExact);
   for (SlotKind& kind : update.slots) {
-    kind = take_choice(program, SlotKind::kExact);
-    require(kind != SlotKind::kNone, "a slot has no kind");
+    kind = take_choice(program, last);
+    require(kind >= first, "a slot is of the wrong kind");
   }
   Trace& trace = update.trace;
   trace.constants.resize(take_integer(program, 0, kMaxValues));
@@ -153,6 +171,12 @@ void take_trace(Queue<double>& program, Update& update) {
   trace.given_numbers = take_integer(program, 0, kMaxValues);
   const int known = Trace::kFirstConstant + trace.constants.size() + trace.given_numbers;
   trace.numbers = take_program(program, known, start);
+  if (update.is_row_wise) {
+    require(trace.numbers.outputs.size() >= kPhases, "a trace must say which phases are due");
+    for (RowProgram& rows : trace.rows) rows = take_row_program(program, update);
+    require(trace.rows[kTouched].exists(), "a trace must update the touched rows");
+    return;
+  }
 
   const double* layout = program.position();
   trace.slots = take_integer(program, update.slots.size(), update.slots.size());
@@ -174,12 +198,6 @@ Given take_given(Queue<double>& program, Queue<Buffer>& inputs, const Buffer& we
               buffer.size == weights.size / repeats,
           "a given tensor does not fit its variable");
   return {buffer.data, repeats, inner};
-}
-
-void take_arguments(Queue<double>& program, const Signature& signature, Update& update) {
-  update.slots.assign(signature.slots, signature.slots + signature.slot_count());
-  const int count = take_integer(program, signature.argument_count, signature.argument_count);
-  for (int i = 0; i < count; ++i) update.control.arguments[i] = program.take();
 }
 
 void take_control(Queue<double>& program, Queue<Buffer>& inputs, Control& control) {
@@ -207,7 +225,7 @@ std::vector<Wrapper> take_wrappers(Queue<double>& program, Queue<Buffer>& inputs
 std::vector<GroupOptions> take_groups(Queue<double>& program) {
   std::vector<GroupOptions> groups;
   for (int64_t left = take_integer(program, 0, kLargestCount); left; --left) {
-    groups.push_back({program.take(), program.take(), program.take() != 0});
+    groups.push_back({program.take(), program.take()});
   }
   return groups;
 }
@@ -233,17 +251,16 @@ std::vector<Measured> read_measure(Span<double> numbers, Span<Buffer> input_buff
 
 static Update read_call(std::string_view rule, Span<double> numbers, Span<Buffer> state_buffers,
                         Span<Buffer> input_buffers) {
-  const Signature* row_rule = signature_of(RowRules{}, rule);
-  const bool is_row_wise = row_rule;
+  const bool is_row_wise = rule == "rows";
   Queue<double> program(numbers, "numbers in the program");
   Queue<Buffer> state(state_buffers, "state tensors"), inputs(input_buffers, "inputs");
   require(is_row_wise || rule == "trace", "the rule is unknown");
   Update update{};
   update.rule = rule;
   update.is_row_wise = is_row_wise;
-  is_row_wise ? take_arguments(program, *row_rule, update) : take_trace(program, update);
+  take_trace(program, update);
   take_control(program, inputs, update.control);
-  if (const int count = update.trace.given_numbers) {
+  if (const int count = is_row_wise ? 0 : update.trace.given_numbers) {
     const Buffer& given = update.control.given_numbers = take_scalars(inputs);
     require(given.size == count * update.control.steps.size, "the given numbers do not fit");
   }

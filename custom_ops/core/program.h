@@ -4,7 +4,7 @@
 // measure   program: (variable, rows of its table or -1 if dense) per gradient
 //           inputs:  values, then ids if sparse, per gradient
 // update    program: the formula; clip value; MasterUse; whether to round stochastically;
-//                    wrapper count, Actions; group count, (rate scale, decay, is split) each;
+//                    wrapper count, Actions; group count, (rate scale, decay) each;
 //                    per target (variable, group, GradientKind), and if it has a gradient
 //                    (repeats, inner) per given tensor
 //           inputs:  steps, rate, factors; the given numbers if any; three controls per wrapper;
@@ -15,9 +15,10 @@
 //           inputs:  the state of that update, and then its inputs
 // On a CPU a program may be just -1. Then the last input holds its bytes, as int32.
 //
-// formula   of a row-wise rule:    argument count, arguments
-//           of the rule "trace":   slot count, SlotKinds; constant count, constants; count of given
-//                                  numbers, Program; (slot count, given tensors, is sum), Program
+// formula   slot count, SlotKinds; constant count, constants; count of given numbers, Program;
+//           then of the rule "trace": (slot count, given tensors, is sum), Program
+//           or of the rule "rows", per Phase: 0, or (-1, is on halves), Program, a SlotKind per
+//           value
 // Program   input count; instruction count, (Op, three operands) each; output count, outputs
 #pragma once
 
@@ -53,34 +54,13 @@ struct Target {
 struct Update {
   std::string_view rule;
   bool is_row_wise;
-  Trace trace;  // empty for a row-wise rule
+  Trace trace;
   std::vector<SlotKind> slots;
   Control control;
   std::vector<Wrapper> wrappers;
   std::vector<Target> targets;
   std::list<std::array<Given, kMaxGiven>> given;  // to which the targets point
 };
-
-template <template <class> class Rule>
-struct RuleTag {
-  template <class T>
-  using For = Rule<T>;
-  static constexpr Signature kSignature = Rule<float>::kSignature;
-};
-
-// Calls `visit` with the tag of the rule called `name`, and returns whether the list has one.
-template <template <class> class... Rules, class Visit>
-bool with_rule(RuleList<Rules...>, std::string_view name, Visit visit) {
-  return ((name == RuleTag<Rules>::kSignature.name && (visit(RuleTag<Rules>{}), true)) || ...);
-}
-
-// Null if the list has no rule called `name`.
-template <class List>
-const Signature* signature_of(List list, std::string_view name) {
-  const Signature* found = nullptr;
-  with_rule(list, name, [&](auto tag) { found = &decltype(tag)::kSignature; });
-  return found;
-}
 
 // An id and the number of its row of values fit one 64-bit word.
 constexpr int kSourceBits = 31;

@@ -1,11 +1,11 @@
-// A dense rule's arithmetic, as keras_opt/_kernels/trace.py records it.
+// A rule's arithmetic, as trace.py and row_trace.py in keras_opt/_kernels record it.
 #pragma once
 
 #include <utility>
 #include <vector>
 
 #include "api.h"
-#include "operations.h"
+#include "control.h"
 
 namespace ko {
 
@@ -24,6 +24,15 @@ struct Program {
   Span<double> encoded;  // the numbers that it was read from, by which its compiled loop is found
 };
 
+// From a row's w, g and slots, and the table's numbers, to its new w and slots.
+struct RowProgram {
+  Program program;
+  std::vector<SlotKind> kinds;  // of each value; a number of the table is kNone
+  bool is_on_halves = false;    // then w is a row's second half, and g is its first
+
+  bool exists() const { return !kinds.empty(); }
+};
+
 struct Trace {
   // The inputs of `numbers` are t, the rate, the decay, these, and then the given numbers.
   static constexpr int kFirstConstant = 3;
@@ -37,6 +46,10 @@ struct Trace {
   int slots = 0, given_tensors = 0;
   bool is_sum = false;
   Program elements;
+
+  // A row-wise rule has these in place of `elements`. Its given numbers are all the table's width,
+  // and the first outputs of `numbers` say whether each phase is due.
+  RowProgram rows[kPhases];
 
   int first_given() const { return kFirstSlot + slots; }
   int first_number() const { return first_given() + given_tensors; }
@@ -55,10 +68,9 @@ void with_op(Op op, const Visit& visit) {
 
 // Writes the numbers that the elements of one variable need.
 template <class T, class Given>
-void work_out_numbers(const Trace& trace, int64_t t, double rate, double decay, const Given& given,
-                      T* numbers) {
+void work_out_numbers(const Trace& trace, const StepInfo& h, const Given& given, T* numbers) {
   double values[kMaxValues];
-  values[0] = static_cast<double>(t), values[1] = rate, values[2] = decay;
+  values[0] = static_cast<double>(h.t), values[1] = h.rate, values[2] = h.decay;
   int count = Trace::kFirstConstant;
   for (double constant : trace.constants) values[count++] = constant;
   for (int k = 0; k < trace.given_numbers; ++k) values[count++] = given(k);

@@ -148,18 +148,12 @@ struct RowTarget {
   int64_t scratch_gradients, scratch_weights;
 };
 
-template <class Rule, class T>
-struct RowStep {
-  Rule rule;
-  Conditioner<T> condition;
-  int64_t t;  // 0 if the table has no update
-};
-
 struct RowArguments {
   Deal deal;
   Control control;
   const RowTarget* targets;
-  void* steps;  // a RowStep for each target, which the first kernel writes
+  const double* constants;  // of the trace
+  double* numbers;          // the first kernel writes the outputs of `numbers` for each target
   void* scratch;
 };
 

@@ -93,9 +93,8 @@ std::vector<Parts> launch_all(const Update& update, Stream& stream) {
   }
   for (const auto& [formats, targets] : by_formats) {
     Variant variant{std::string(update.rule), formats};
-    for (const Span<double>& code : {update.trace.numbers.encoded, update.trace.elements.encoded}) {
-      variant.numbers.insert(variant.numbers.end(), code.data, code.data + code.size);
-    }
+    variant.add(update.trace.numbers.encoded);
+    variant.add(update.trace.elements.encoded);
     const bool is_double = targets[0]->weights.dtype == DType::kFloat64;
     (is_double ? launch<double> : launch<float>)(update, targets, variant, stream, parts);
   }

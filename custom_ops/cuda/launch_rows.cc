@@ -2,7 +2,6 @@
 #include <algorithm>
 #include <map>
 
-#include "../core/row_rules.h"
 #include "passes.h"
 
 namespace ko::cuda {
@@ -12,23 +11,19 @@ namespace {
 // sweep costs when it is not due.
 constexpr int kMostWarps = 1 << 13;
 
-// A rule that only inherits a sweep from NoSweeps needs no launch for it.
-template <class Method>
-constexpr bool kIsOwn = !std::is_same_v<Method, decltype(&NoSweeps::sweeps_before)>;
-
-template <template <class> class AnyRule, class T>
+template <class T>
 void launch(const Update& update, std::vector<RowTarget> targets, const Variant& variant,
             Stream& stream) {
-  using Rule = AnyRule<T>;
-  constexpr bool kSweepsBefore = kIsOwn<decltype(&Rule::sweeps_before)>;
-  constexpr bool kSweepsAfter = kIsOwn<decltype(&Rule::sweeps_after)>;
+  const Trace& trace = update.trace;
+  const bool sweeps_before = trace.rows[kBefore].exists();
+  const bool sweeps_after = trace.rows[kAfter].exists();
   std::vector<Work> touched_work, sweep_work;
   for (const RowTarget& target : targets) {
     const Gradient& gradient = target.sorted.gradient;
     const int64_t rows = target.weights.rows;
     const int64_t cost = divide_up(target.weights.size / rows, kLanes) * kLanes;
     touched_work.push_back({gradient.kind == GradientKind::kRows ? gradient.ids.size : rows, cost});
-    sweep_work.push_back({kSweepsBefore || kSweepsAfter ? rows : 0, cost});
+    sweep_work.push_back({sweeps_before || sweeps_after ? rows : 0, cost});
   }
   const int count = targets.size();
   const std::vector<int> touched = deal(touched_work, 1, kMostWarps);
@@ -45,18 +40,20 @@ void launch(const Update& update, std::vector<RowTarget> targets, const Variant&
     scratch_size += (warps + widening_warps) * width;
   }
 
-  const auto [table, touched_starts, swept_starts] = stream.upload(targets, touched, swept);
+  const auto [table, touched_starts, swept_starts, constants] =
+      stream.upload(targets, touched, swept, trace.constants);
   const RowArguments by_touch{{touched_starts, count},
                               update.control,
                               table,
-                              stream.allocate<RowStep<Rule, T>>(count),
+                              constants,
+                              stream.allocate<double>(count * trace.numbers.outputs.size()),
                               stream.allocate<T>(scratch_size)};
   RowArguments by_row = by_touch;
   by_row.deal.starts = swept_starts;
   stream.launch("ko_prepare_rows", divide_up(count, kLanes), by_touch, variant);
-  if (kSweepsBefore) stream.launch("ko_sweep_before", swept.back(), by_row, variant);
+  if (sweeps_before) stream.launch("ko_sweep_before", swept.back(), by_row, variant);
   stream.launch("ko_update_rows", touched.back(), by_touch, variant);
-  if (kSweepsAfter) stream.launch("ko_sweep_after", swept.back(), by_row, variant);
+  if (sweeps_after) stream.launch("ko_sweep_after", swept.back(), by_row, variant);
 }
 
 }  // namespace
@@ -78,15 +75,13 @@ void update_rows(const Update& update, const Executor& executor) {
     std::copy_n(target.slots, kMaxSlots, record.slots);
     by_formats[formats_of(target)].push_back(record);
   }
-  with_rule(RowRules{}, update.rule, [&](auto tag) {
-    using Tag = decltype(tag);
-    for (const auto& [formats, records] : by_formats) {
-      const bool is_double = records[0].weights.dtype == DType::kFloat64;
-      (is_double ? launch<Tag::template For, double>
-                 : launch<Tag::template For, float>)(update, records,
-                                                     {std::string(update.rule), formats}, stream);
-    }
-  });
+  for (const auto& [formats, records] : by_formats) {
+    Variant variant{std::string(update.rule), formats};
+    variant.add(update.trace.numbers.encoded);
+    for (const RowProgram& rows : update.trace.rows) variant.add(rows.program.encoded);
+    const bool is_double = records[0].weights.dtype == DType::kFloat64;
+    (is_double ? launch<double> : launch<float>)(update, records, variant, stream);
+  }
   stream.submit();
 }
 

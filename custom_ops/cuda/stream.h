@@ -19,6 +19,8 @@ struct Variant {
   std::string rule;  // empty for the kernels that all rules share
   std::vector<double> numbers;
 
+  void add(Span<double> code) { numbers.insert(numbers.end(), code.data, code.data + code.size); }
+
   bool operator<(const Variant& other) const {
     return std::tie(rule, numbers) < std::tie(other.rule, other.numbers);
   }

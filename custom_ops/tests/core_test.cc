@@ -102,23 +102,18 @@ bool test_a_damaged_call_is_refused_untouched_or_harmless(Call call, Generator& 
   return is_refused;
 }
 
-// With no `row_rule`, the calls run random traces on the interpreter.
-void test_calls(const Signature* row_rule, int rounds) {
+// The calls run random traces on the interpreters.
+void test_calls(bool is_row_wise, int rounds) {
   Generator draw(checks);
   int refused = 0;
   for (int round = 0; round < rounds; ++round) {
-    const Call call = draw.call(row_rule, round < 2);
+    const Call call = draw.call(is_row_wise, round < 2);
     test_every_way_to_run_gives_the_same_bits(call);
     for (int i = 0; round >= 2 && i < 8; ++i) {
       refused += test_a_damaged_call_is_refused_untouched_or_harmless(call, draw);
     }
   }
-  expect(refused > 5 * rounds / 3, "the damage is real", row_rule ? row_rule->name : "trace");
-}
-
-template <template <class> class... Rules>
-void test_row_rules(RuleList<Rules...>) {
-  (test_calls(&RuleTag<Rules>::kSignature, 60), ...);
+  expect(refused > 5 * rounds / 3, "the damage is real", is_row_wise ? "rows" : "trace");
 }
 
 void test_float16_rounds_to_the_nearest_even() {
@@ -140,7 +135,7 @@ void test_float16_rounds_to_the_nearest_even() {
 
 int main() {
   ko::test::test_float16_rounds_to_the_nearest_even();
-  ko::test::test_calls(nullptr, 400);
-  ko::test::test_row_rules(ko::RowRules{});
+  ko::test::test_calls(false, 400);
+  ko::test::test_calls(true, 400);
   std::printf("The native core passed %d checks.\n", ko::test::checks);
 }

@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "../core/program.h"
-#include "../core/row_rules.h"
 
 namespace ko::test {
 
@@ -64,13 +63,11 @@ class Generator {
   }
 
   // With `is_large`, the first variable spans enough chunks for the threads to be used.
-  // With no `row_rule`, the call runs a random trace.
-  Call call(const Signature* row_rule, bool is_large) {
-    const bool is_row_wise = row_rule;
-    Call call{row_rule ? row_rule->name : "trace", {}, {}, {}, {}, {}, integer(1, 4)};
+  Call call(bool is_row_wise, bool is_large) {
+    Call call{is_row_wise ? "rows" : "trace", {}, {}, {}, {}, {}, integer(1, 4)};
     const int64_t masters = is_row_wise ? 0 : integer(0, 2);
     const std::vector<SlotKind> kinds =
-        row_rule ? add_arguments(call.program, *row_rule) : add_trace(call.program);
+        is_row_wise ? add_row_trace(call.program) : add_trace(call.program);
     append(call.program, {one_of({0.5, HUGE_VAL}), 1.0 * masters, 1.0 * integer(0, 1)});
     call.inputs = {tensor(call.variables, 1, index_dtype(), is_large, 4),
                    tensor(1, 1, DType::kFloat32, 0, 0.1),
@@ -86,7 +83,7 @@ class Generator {
         call.inputs.push_back(tensor(1, 1, dtype, 0, 1));
       }
     }
-    append(call.program, {2, 1, 0, 0, 0.5, 0.1, 1});
+    append(call.program, {2, 1, 0, 0.5, 0.1});
 
     for (int64_t i = 0; i < call.variables; ++i) {
       const bool is_big = is_large && i == 0;
@@ -118,15 +115,28 @@ class Generator {
     return one_of({DType::kFloat16, DType::kBfloat16, DType::kFloat32, DType::kFloat64});
   }
 
-  std::vector<SlotKind> add_arguments(std::vector<double>& program, const Signature& signature) {
-    const std::string name = signature.name;
-    const double flag = integer(0, 1), period = integer(1, 2), max_norm = one_of({0.0, 0.7});
-    std::vector<double> all = {1e-3, flag, max_norm, 0.6, period, 3 - period, 1};
-    if (name == "ema_in_place") all = {1e-3, flag, max_norm, period, 1, 0.6};
-    if (name.find("adam") != name.npos) all = {0.9, 0.99, 1e-3};
-    program.push_back(signature.argument_count);
-    program.insert(program.end(), all.begin(), all.begin() + signature.argument_count);
-    return {signature.slots, signature.slots + signature.slot_count()};
+  SlotKind row_kind() {
+    return one_of({SlotKind::kExact, SlotKind::kRowValue, SlotKind::kRowCount});
+  }
+
+  std::vector<SlotKind> add_row_trace(std::vector<double>& program) {
+    std::vector<SlotKind> slots(integer(0, kMaxSlots));
+    program.push_back(slots.size());
+    for (SlotKind& kind : slots) program.push_back(static_cast<int>(kind = row_kind()));
+    append(program, {2, 0.9, 1e-3, 1});
+    const int64_t numbers = integer(0, 5), first_number = Trace::kFirstSlot + slots.size();
+    add_program(program, Trace::kFirstConstant + 3, kPhases + numbers);
+    for (Phase phase : {kBefore, kTouched, kAfter}) {
+      program.push_back(phase == kTouched ? -1 : integer(-1, 0));
+      if (!program.back()) continue;
+      program.push_back(integer(0, 1));
+      std::vector<SlotKind> kinds(
+          add_program(program, first_number + numbers, 1 + slots.size(), Op::kRowSum));
+      for (SlotKind& kind : kinds) kind = row_kind();
+      std::copy(slots.begin(), slots.end(), kinds.begin() + Trace::kFirstSlot);
+      for (SlotKind kind : kinds) program.push_back(static_cast<int>(kind));
+    }
+    return slots;
   }
 
   std::vector<SlotKind> add_trace(std::vector<double>& program) {
@@ -144,18 +154,20 @@ class Generator {
     return kinds;
   }
 
-  // It makes no NaN, whose sign may differ between instruction sets.
-  void add_program(std::vector<double>& program, int64_t inputs, int64_t outputs) {
+  // It makes no NaN, whose sign may differ between instruction sets. Returns the count of values.
+  int64_t add_program(std::vector<double>& program, int64_t inputs, int64_t outputs,
+                      Op one_more = Op::kAdd) {
     const int64_t values = inputs + integer(0, 12);
     append(program, {1.0 * inputs, 1.0 * (values - inputs)});
     for (int64_t value = inputs; value < values; ++value) {
       program.push_back(
           static_cast<int>(one_of({Op::kAdd, Op::kSubtract, Op::kAbs, Op::kSign, Op::kMaximum,
-                                   Op::kMinimum, Op::kLess, Op::kEqual, Op::kWhere})));
+                                   Op::kMinimum, Op::kLess, Op::kEqual, Op::kWhere, one_more})));
       for (int k = 0; k < 3; ++k) program.push_back(integer(0, value - 1));
     }
     program.push_back(outputs);
     while (outputs--) program.push_back(integer(0, values - 1));
+    return values;
   }
 
   void add_slot(std::vector<Tensor>& state, SlotKind kind, int64_t rows, int64_t width,

@@ -71,8 +71,14 @@ class Path:
 
 def keras_ops_with(**replacements: Any) -> Any:
     """keras.ops with a few additions, and without the functions that narrow 64-bit tensors."""
-    additions = {"add_product": _add_product}
-    return types.SimpleNamespace(**{**vars(keras.ops), **additions, **replacements})
+
+    def sum_along(x: Any, axes: tuple[int, ...], factors: list[Any]) -> Any:
+        """If `x` is a product, `factors` are its two. A compiler may do better with those."""
+        return ops.sum(x, axis=axes, keepdims=True)
+
+    additions = {"add_product": _add_product, "sum_along": sum_along}
+    ops = types.SimpleNamespace(**{**vars(keras.ops), **additions, **replacements})
+    return ops
 
 
 def _add_product(x: Any, weight: float, a: Any, b: Any, factor: float) -> Any:
@@ -80,10 +86,10 @@ def _add_product(x: Any, weight: float, a: Any, b: Any, factor: float) -> Any:
 
 
 @functools.cache
-def has_matrix_unit() -> bool:
-    """Whether the CPU has Intel's AMX, which multiplies bfloat16 several times faster."""
+def cpu_multiplies_bfloat16() -> bool:
+    """Whether it has AVX-512's instructions for that, as all with Intel's AMX do too."""
     info = pathlib.Path("/proc/cpuinfo")
-    return info.exists() and "amx_bf16" in info.read_text()
+    return info.exists() and "avx512_bf16" in info.read_text()
 
 
 def first_axis_of(layout: Any) -> Any:

@@ -113,6 +113,8 @@ def take_declarations(cls: type, inherited: Mapping[str, Argument]) -> dict[str,
     """All arguments of `cls`. Its own are taken off it, or they would hide properties."""
     arguments = dict(inherited)
     for name, declared in list(vars(cls).items()):
+        if name in arguments and isinstance(declared, numbers.Real | str):  # only a new default
+            declared = dataclasses.replace(arguments[name], default=declared)
         if isinstance(declared, Argument):
             delattr(cls, name)
             if name in arguments and declared.inherits_check:

@@ -35,9 +35,14 @@ class Average:
         parameters: Sequence[Parameter],
         values: Callable[[], Averages],
         warn_if_unsound: Callable[[], None],
+        when_replaced: Callable[[list[Parameter]], None] | None,
     ) -> None:
-        """`calls` moves with every update, and the build fills `parameters`."""
-        self.parameters = parameters
+        """`calls` moves with every update, and the build fills `parameters`.
+
+        `when_replaced` is told of those whose shown average the user has overwritten, as
+        `EarlyStopping` does. An average that is computed from the weights must then start there.
+        """
+        self.parameters, self._when_replaced = parameters, when_replaced
         self._calls, self._values, self._warn_if_unsound = calls, values, warn_if_unsound
         self._parked: list[Values | None] = []  # None for a variable whose average is itself
         self._parked_at: int | None = None
@@ -54,6 +59,8 @@ class Average:
 
     def is_shown(self) -> bool:
         if self._parked and not self.error.forbids_steps and not self._is_untouched():
+            if self._when_replaced and self._parked_at == tensors.fetch(self._calls):
+                self._when_replaced(self._replaced())
             self._forget()
         return bool(self._parked)
 
@@ -69,6 +76,13 @@ class Average:
             if parked is not None
         )
 
+    def _replaced(self) -> list[Parameter]:
+        return [
+            parameter
+            for parameter, parked in zip(self.parameters, self._parked, strict=True)
+            if parked is not None and not _holds(parameter, tensors.as_tensor(parked))
+        ]
+
     def _forget(self) -> None:
         self._parked, self._parked_at, self._statistics = [], None, {}
 
@@ -81,10 +95,19 @@ class Average:
         with uninterrupted():
             self._parked = [tensors.copy(tensors.read(p.variable)) for p in self.parameters]
             self._parked_at = tensors.fetch(self._calls)
-            for parameter, value in zip(self.parameters, values, strict=True):
-                if value is not None:
-                    tensors.assign(parameter.variable, ops.cast(value, parameter.dtype))
+            self._assign(values)
         return True
+
+    def show_anew(self, except_for: Iterable[Parameter] = ()) -> None:
+        """The training weights are parked already."""
+        left_out = {id(parameter.variable) for parameter in except_for}
+        pairs = zip(self.parameters, self._values(), strict=True)
+        self._assign([None if id(p.variable) in left_out else value for p, value in pairs])
+
+    def _assign(self, values: Averages) -> None:
+        for parameter, value in zip(self.parameters, values, strict=True):
+            if value is not None:
+                tensors.assign(parameter.variable, ops.cast(value, parameter.dtype))
 
     def park_statistics(self, variables: Iterable[Variable]) -> None:
         """They get their present values back along with the training weights."""

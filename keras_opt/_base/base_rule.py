@@ -194,13 +194,7 @@ class BaseRule(Optimizer):
                 stacklevel=2,
             )
             return
-        self._matcher.replace_groups(new)
-        try:
-            self._use_new_arguments()
-        except Exception:
-            self._matcher.replace_groups(old)
-            self._use_new_arguments()
-            raise
+        self._change_arguments(self._matcher.replace_groups, old, new)
         self._warn_if_compiled("groups")
 
     def _fixed_options(self, groups: Sequence[Group]) -> list[Group]:
@@ -231,7 +225,6 @@ class BaseRule(Optimizer):
         return GroupOptions(
             rule._group.get("learning_rate_scale", 1.0),
             rule._decay() if membership.decays else 0.0,
-            is_split=self._is_row_wise and bool(membership.kind),
         )
 
     def _memberships(self, variables: list[Variable]) -> list[Membership]:
@@ -351,7 +344,12 @@ class BaseRule(Optimizer):
             self._as_seen_by(membership)._formula(shape, bool(self._options(membership).decay))
             for membership, shape in cases
         ]
-        graphs = (formula.graph if isinstance(formula, Trace) else None for formula in formulas)
+        graphs = [formula.graph if isinstance(formula, Trace) else None for formula in formulas]
+        if len({len(graph.totals) if graph else 0 for graph in graphs}) > 1:
+            raise ValueError(
+                f"{self._kind} calls `ops.total` for some groups or shapes and not for others. "
+                "Call it outside the `if`, with 0 for a variable that is to add nothing."
+            )
         if len({graph.shared for graph in graphs if graph and graph.shared}) > 1:
             raise ValueError(
                 f"{self._kind} keeps numbers that all variables share, and their formula differs "

@@ -1,7 +1,9 @@
 """An optimizer that is constructed, checked and serialized by the arguments that it declares."""
 
 import contextvars
+import functools
 import warnings
+from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import keras
@@ -105,17 +107,20 @@ class Configurable(KerasBase):
         if declared.is_fixed and self.built:
             warn_that_it_is_fixed(name, old)
             return
-        KerasBase.__setattr__(self, name, new)
-        try:
-            self._use_new_arguments()
-        except Exception:
-            KerasBase.__setattr__(self, name, old)
-            self._use_new_arguments()
-            raise
+        self._change_arguments(functools.partial(KerasBase.__setattr__, self, name), old, new)
         # No error, since a program may be on its way to a good combination.
         if problem := self._bad_combination():
             warnings.warn(f"`{name}` is set, but: {problem}", stacklevel=3)
         self._warn_if_compiled(name)
+
+    def _change_arguments(self, assign: Callable[[Any], None], old: object, new: object) -> None:
+        assign(new)
+        try:
+            self._use_new_arguments()
+        except Exception:
+            assign(old)
+            self._use_new_arguments()
+            raise
 
     def _bad_combination(self) -> str | None:
         try:

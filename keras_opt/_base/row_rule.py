@@ -1,25 +1,56 @@
 """The base of the row-wise rules, which change only the rows that a gradient touches."""
 
+from collections.abc import Mapping
+
+from keras_opt._base.arguments import argument
 from keras_opt._base.base_rule import BaseRule, Storage
-from keras_opt._kernels.row_formula import RowFormula
+from keras_opt._kernels import ops
+from keras_opt._kernels.row_trace import RowTrace, Sweep, trace_rows
 from keras_opt._kernels.slots import RowSlot, Slot
+from keras_opt._kernels.tracer import SlotValues, StepInfo
+from keras_opt._kernels.values import Shape, Value
+from keras_opt._types import LearningRate
+
+# All that a rule's file needs.
+__all__ = [
+    "LearningRate",
+    "RowRule",
+    "RowSlot",
+    "Slot",
+    "SlotValues",
+    "StepInfo",
+    "Sweep",
+    "Value",
+    "argument",
+    "ops",
+]
 
 
 class RowRule(BaseRule):
-    """A subclass declares its arguments and gives a `RowFormula`, which names its twin in C++."""
+    """It is written as a dense rule is, but `w` and `g` are one row, and so is what `ops` sums."""
 
     _is_row_wise = True
 
-    def _row_formula(self) -> RowFormula:
+    def _slots(self) -> Mapping[str, Slot]:
         raise NotImplementedError
 
-    def _formula(self, shape: tuple[int, ...], has_decay: bool) -> RowFormula:
-        return self._row_formula()
+    def _update(self, w: Value, g: Value, s: SlotValues, h: StepInfo) -> Value:
+        raise NotImplementedError
 
-    def _storage(self, shape: tuple[int, ...]) -> Storage:
+    def _sweep_before(self) -> Sweep | None:
+        return None
+
+    def _sweep_after(self) -> Sweep | None:
+        return None
+
+    def _formula(self, shape: Shape, has_decay: bool) -> RowTrace:
+        before, after = self._sweep_before(), self._sweep_after()
+        return trace_rows(self._update, self._slots(), has_decay, before, after)
+
+    def _storage(self, shape: Shape) -> Storage:
         # No master, which would triple the size of a 16-bit table.
         is_stochastic = "stochastic_rounding" in self._arguments and self.stochastic_rounding
-        return Storage(self._row_formula().slots, rounds_stochastically=is_stochastic)
+        return Storage(self._slots(), rounds_stochastically=is_stochastic)
 
     def _slot_category(self, name: str, slot: Slot) -> str:
         if isinstance(slot, RowSlot) and slot.is_count:

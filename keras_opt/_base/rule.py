@@ -1,6 +1,7 @@
 """The base of the dense rules. A subclass declares its arguments, its `slots` and its `update`."""
 
-from collections.abc import Mapping, Sequence
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from keras_opt._backend import tensors
@@ -10,7 +11,7 @@ from keras_opt._base.base_rule import PROBE_SHAPE, BaseRule, Storage
 from keras_opt._base.matching import Membership
 from keras_opt._base.optimizer import Optimizer
 from keras_opt._base.slot_state import checked_slots
-from keras_opt._kernels import ops
+from keras_opt._kernels import calls, ops
 from keras_opt._kernels.ahead import averages
 from keras_opt._kernels.parameter import Parameter
 from keras_opt._kernels.slots import Slot
@@ -31,7 +32,7 @@ class Rule(BaseRule):
     """The base of a dense rule of your own. Declare its arguments, its `slots` and its `update`.
 
     `update` is traced, and the trace becomes a kernel. The rule nests, saves and resumes as the
-    package's own do. [Writing a rule](rules.md) explains each part.
+    package's own do. [Writing a rule](writing-a-rule.md) explains each part.
 
         w = update(w, g, s, h)
 
@@ -88,6 +89,10 @@ class Rule(BaseRule):
                     f"{cls.__name__} declares the argument `{name}`, and an optimizer has its own "
                     "use for that name. Choose another."
                 )
+        rate = cls._arguments["learning_rate"]  # a range that it is given is for a number
+        cls._arguments["learning_rate"] = dataclasses.replace(
+            rate, check=lambda name, value: value if callable(value) else rate.check(name, value)
+        )
         bases = (base for base in cls.__mro__[1:] if issubclass(base, Rule) and base is not Rule)
         if "update" in vars(cls) and not any(map(_is_built_in, bases)):
             cls._kind = cls.__name__
@@ -100,7 +105,15 @@ class Rule(BaseRule):
             )
         self._check_each_group()
         if type(self).average is not Rule.average:
-            self._state.keep_average(self._average_values)
+            self._state.keep_average(self._average_values, when_replaced=self._restart_from_weights)
+
+    def _change_arguments(self, assign: Callable[[Any], None], old: object, new: object) -> None:
+        """`average` may read them, and a shown average that no longer fits counts as replaced."""
+        average = self._state.average
+        is_shown = average and average.is_shown()
+        BaseRule._change_arguments(self, assign, old, new)
+        if average and is_shown:
+            average.show_anew()
 
     def _use_new_arguments(self) -> None:
         self._check_each_group()
@@ -143,8 +156,10 @@ class Rule(BaseRule):
             return
         trained = [variable for variable in variables if not variable.overwrite_with_gradient]
         pairs = zip(self._memberships(trained), trained, strict=True)
-        cases = dict.fromkeys((membership, tuple(v.shape)) for membership, v in pairs)
-        self._formulas(list(cases))
+        cases = {(membership, tuple(v.shape)): v for membership, v in pairs}
+        for formula, variable in zip(self._formulas(list(cases)), cases.values(), strict=True):
+            if isinstance(formula, Trace) and formula.graph:
+                calls.check_shapes(formula.graph, variable)
         for case in cases if self._state.average else ():
             self._average_graph(*case)
 
@@ -168,6 +183,9 @@ class Rule(BaseRule):
 
     def _start_afresh(self, parameters: Sequence[Parameter]) -> None:
         BaseRule._start_afresh(self, parameters)
+        self._restart_from_weights(parameters)
+
+    def _restart_from_weights(self, parameters: Sequence[Parameter]) -> None:
         for parameter in parameters:
             for slot in _copies_of_weights(parameter):
                 tensors.assign(slot, parameter.current())

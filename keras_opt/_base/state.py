@@ -113,10 +113,15 @@ class State:
         return dropped + [each for holder in self.holders for each in holder._state._drop_plans()]
 
     def keep_average(
-        self, values: Callable[[], Averages], warn_if_unsound: Callable[[], None] = lambda: None
+        self,
+        values: Callable[[], Averages],
+        warn_if_unsound: Callable[[], None] = lambda: None,
+        when_replaced: Callable[[list[Parameter]], None] | None = None,
     ) -> None:
         name = self._optimizer.name
-        self.average = Average(name, self.calls, self.parameters, values, warn_if_unsound)
+        self.average = Average(
+            name, self.calls, self.parameters, values, warn_if_unsound, when_replaced
+        )
 
     def add_number(self, name: str, dtype: str, initial_value: float = 0) -> Variable:
         variable = self._new_variable(name, (), dtype, initial_value)

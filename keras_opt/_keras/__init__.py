@@ -6,11 +6,17 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
+from keras.src.backend import compute_output_spec
 from keras.src.backend.common.stateless_scope import get_stateless_scope
 
 from keras_opt._types import KerasOptimizer, Tensor, Variable
 
 stateless_scope: Callable[[], Any] = get_stateless_scope
+
+
+def call_on_placeholders(function: Callable[[list[Tensor]], object], specs: list[Any]) -> None:
+    """Runs `function` for its errors alone, on tensors that have shapes and types but no values."""
+    compute_output_spec(function, specs)
 
 
 @contextlib.contextmanager

@@ -181,15 +181,25 @@ class Ahead:
             return self._kept[parameter.index][place]
         operands = [self._tensor(x, parameter, memo) for x in term.operands]
         if isinstance(term.op, Op):
-            return compute(term.op, operands, parameter.wide_dtype)
+            value = compute(term.op, operands, parameter.wide_dtype)
+            if term.op is not Op.WHERE:
+                return value
+            # A known condition picks one operand as it is, which may be the smaller one.
+            value = as_tensor(value, parameter.wide_dtype, self.inputs.steps)
+            shape = term.shape(parameter.shape)
+            return value if tuple(value.shape) == shape else ops.broadcast_to(value, shape)
         if term.op is Source.RESULT:
             return operands[0][term.detail]
-        return ops.sum(operands[0], axis=term.detail, keepdims=True)
+        summed = self.graph.terms[term.operands[0]]
+        factors = summed.operands if summed.op is Op.MULTIPLY else ()
+        return ops.sum_along(
+            operands[0], term.detail, [self._tensor(x, parameter, memo) for x in factors]
+        )
 
     def _call(self, place: int, term: Term, parameter: Parameter) -> None:
         """Keeps the results for `parameter`, and for all others in its batch."""
         call = term.detail
-        count = sum(x is call.TENSOR for x in call.arguments) + call.result_count
+        count = call.tensor_count + call.result_count
 
         def operands_of(each: Parameter) -> Operands:
             values = self.values(term.operands[:count], each)

@@ -1,15 +1,22 @@
 """Runs the function of an `ops.whole` on real tensors."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import keras
+
+from keras_opt import _keras
 from keras_opt._backend import ops, tensors
+from keras_opt._kernels.formats import wide_dtype
 from keras_opt._kernels.parameter import Parameter
 from keras_opt._kernels.scalars import any_of, never, select
-from keras_opt._kernels.trace import Call
-from keras_opt._types import Flag, Tensor
+from keras_opt._kernels.trace import Call, Graph
+from keras_opt._kernels.values import Source
+from keras_opt._types import Flag, Tensor, Variable
 
-_MOST_IN_A_BATCH = 1 << 24  # values, which bounds the memory of the function's own temporaries
+# The most values in a batch. It bounds the function's temporaries, on a CPU to the cache's size.
+_BATCH_ON_GPU, _BATCH_ON_CPU = 1 << 24, 1 << 22
 
 
 class Operands(NamedTuple):
@@ -22,7 +29,8 @@ class Operands(NamedTuple):
 
 def batches(call: Call, parameters: Sequence[Parameter]) -> Iterator[list[Parameter]]:
     """The `parameters` of one call have one shape, since each shape is traced for itself."""
-    size = max(_MOST_IN_A_BATCH // max(parameters[0].size, 1), 1) if call.is_batched else 1
+    most = _BATCH_ON_CPU if tensors.is_on_cpu(parameters[0].variable) else _BATCH_ON_GPU
+    size = max(most // max(parameters[0].size, 1), 1) if call.is_batched else 1
     for dtype in ("float32", "float64"):
         alike = [parameter for parameter in parameters if parameter.wide_dtype == dtype]
         yield from (alike[start : start + size] for start in range(0, len(alike), size))
@@ -37,10 +45,10 @@ def results_of(call: Call, batch: Sequence[Operands], first: Parameter) -> list[
     def run() -> list[Tensor]:
         shapes = [tuple(like.shape) for like in batch[0].likes]
         if not call.is_batched:
-            return _called(call, batch[0].arguments, shapes, first)
+            return _called(call, batch[0].arguments, shapes, first.variable)
         arguments = zip(*(each.arguments for each in batch), strict=True)
         stacked = [ops.stack(list(x)) if len(x) > 1 else x[0][None] for x in arguments]
-        results = _called(call, stacked, [(len(batch), *shape) for shape in shapes], first)
+        results = _called(call, stacked, [(len(batch), *shape) for shape in shapes], first.variable)
         return [
             select(each.is_due, result[i], like) if len(batch) > 1 else result[i]
             for i, each in enumerate(batch)
@@ -51,11 +59,25 @@ def results_of(call: Call, batch: Sequence[Operands], first: Parameter) -> list[
     return [list(flat[start : start + count]) for start in range(0, len(flat), count)]
 
 
+def check_shapes(graph: Graph, variable: Variable) -> None:
+    """Calls a user's functions on placeholders. An error within JAX's `fit` loses the model."""
+    shape, dtype = tuple(variable.shape), wide_dtype(variable.dtype)
+    for term in graph.terms if 0 not in shape else ():
+        if term.op is Source.CALL and not term.detail.is_built_in:
+            call, batch = term.detail, (1,) * term.detail.is_batched
+            shapes = [(*batch, *graph.terms[x].shape(shape)) for x in term.operands]
+            values = [keras.KerasTensor(each, dtype) for each in shapes[: call.tensor_count]]
+            wanted = shapes[call.tensor_count :][: call.result_count]
+            _keras.call_on_placeholders(
+                functools.partial(_called, call, shapes=wanted, variable=variable), values
+            )
+
+
 def _called(
-    call: Call, values: Sequence[Tensor], shapes: list[tuple[int, ...]], first: Parameter
+    call: Call, values: Sequence[Tensor], shapes: list[tuple[int, ...]], variable: Variable
 ) -> list[Tensor]:
     remaining = iter(values)
-    with tensors.beside(first.variable):
+    with tensors.beside(variable):
         results = call.function(
             *(next(remaining) if x is call.TENSOR else x for x in call.arguments)
         )
@@ -64,7 +86,9 @@ def _called(
     if found != shapes:
         raise ValueError(
             f"The function of `ops.whole` in {call.line} must return tensors of shapes {shapes} "
-            f"for '{first.variable.path}'. Received: {found}. Pass values with the shapes of its "
-            "results as `like`."
+            f"for '{variable.path}'. Received: {found}. Compute them with `keras.ops`, and pass "
+            "values with their shapes as `like`: `like=h.rate` for one number."
         )
-    return [ops.cast(x, first.wide_dtype) for x in listed]
+    listed = [ops.cast(x, wide_dtype(variable.dtype)) for x in listed]
+    # A user's result may be a view of a slot that the kernel is about to overwrite.
+    return listed if call.is_built_in else [tensors.copy(x) for x in listed]

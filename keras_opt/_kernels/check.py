@@ -18,7 +18,7 @@ from keras_opt._backend.compiler import PACKAGE, SOURCES
 from keras_opt._kernels import reference
 from keras_opt._kernels.actions import Action, Blend, Sum
 from keras_opt._kernels.parameter import Parameter
-from keras_opt._kernels.row_formula import RowFormula
+from keras_opt._kernels.row_trace import RowTrace
 from keras_opt._kernels.slots import RowSlot, Slot, StoredSlot
 from keras_opt._kernels.update import (
     NO_RULE,
@@ -82,15 +82,17 @@ class _Trial:
         self.dense = _DENSE + _MANY_MORE if formula is NO_RULE else _DENSE
         self.norms = self._variable("norms", np.zeros((2, len(self.dense) + 1)))
         self.sums: Variable | None = None
-        groups = [GroupOptions(rate_scale=0.5, decay=0.1, is_split=True)]
-        if isinstance(formula, RowFormula):
-            events = {t for period in formula.periods for t in (period - 1, period)}
+        groups = [GroupOptions(rate_scale=0.5, decay=0.1)]
+        slots = {f"slot_{k}": slot for k, slot in enumerate(formula.slots)}
+        if isinstance(formula, RowTrace):
+            # A whole number may be the period of a rare event.
+            periods = [int(x) for x in formula.constants if x.is_integer() and 1 < x < 2**31]
+            events = {t for period in periods for t in (period - 1, period)}
             self.steps = [*_FIRST_STEPS, *sorted({_LATE_STEP, *events})]
-            self.parameters = list(self._parameters({}, formula.slots))
+            self.parameters = list(self._parameters({}, slots))
             self.update = Update(formula, self.parameters[-1:], groups=groups)
         else:
             self.steps = [*_FIRST_STEPS, _LATE_STEP]
-            slots = {f"slot_{k}": slot for k, slot in enumerate(formula.slots)}
             self.parameters = list(self._parameters(slots, {}))
             wrappers = [
                 self._copies(Blend, "copy"),
@@ -134,7 +136,7 @@ class _Trial:
     def _completed(self, inputs: StepInputs) -> StepInputs:
         """With positive values for all that the formula wants given."""
         formula = self.update.formula
-        if isinstance(formula, RowFormula):
+        if isinstance(formula, RowTrace):
             return inputs
 
         def given(g: Gradient, k: int) -> Tensor:

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from keras_opt._kernels.parameter import Parameter
 from keras_opt._kernels.printing import camel_case, encoded, encoded_elements, statements
-from keras_opt._kernels.row_formula import RowFormula
+from keras_opt._kernels.row_printing import encoded_rows, row_statements
+from keras_opt._kernels.row_trace import Phase, RowTrace
 from keras_opt._kernels.trace import Program, Trace
 from keras_opt._kernels.update import Formula
 
@@ -78,6 +79,17 @@ _PROGRAM = """
     }}
   }};"""
 
+_ROW_PROGRAM = """
+  struct {name} {{
+    static constexpr bool kIsOnHalves = {is_on_halves}, kMovesWeights = {moves_weights};
+
+    static KO_DEVICE void run(const Row<T>& row, [[maybe_unused]] const double* numbers) {{
+{body}
+    }}
+  }};"""
+
+_ROW_KERNELS = ("ko_sweep_before", "ko_update_rows", "ko_sweep_after")  # by `Phase`
+
 
 def module_for(formula: Formula, formats: Formats) -> Module:
     return _dense(formula, formats) if isinstance(formula, Trace) else _rows(formula, formats)
@@ -124,21 +136,29 @@ def _program(name: str, dtype: str, program: Program) -> str:
     )
 
 
-def _rows(formula: RowFormula, formats: Formats) -> Module:
-    rule = formula.kernel.name
-    kernels = {
-        "ko_prepare_rows": "prepare_rows<Formula>",
-        "ko_update_rows": "visit_rows<Formula, Phase::kTouched>",
-    }
-    if formula.before:
-        kernels["ko_sweep_before"] = "visit_rows<Formula, Phase::kBefore>"
-    if formula.after:
-        kernels["ko_sweep_after"] = "visit_rows<Formula, Phase::kAfter>"
-    members = [f"  using Rule = {camel_case(rule)}<T>;"]
+def _rows(trace: RowTrace, formats: Formats) -> Module:
+    members = [
+        f"  static constexpr int kConstants = {len(trace.constants)};",
+        _program("Numbers", "double", trace.numbers),
+    ]
+    kernels = {"ko_prepare_rows": "prepare_rows<Formula>"}
+    numbers: list[float] = [_DTYPES[formats.weights], _DTYPES[formats.gradient], trace.widths]
+    numbers += encoded(trace.numbers)
+    for phase, rows in zip(Phase, trace.phases, strict=True):
+        if rows is not None:
+            name = camel_case(phase.name)
+            members.append(
+                _ROW_PROGRAM.format(
+                    name=name,
+                    is_on_halves=int(rows.is_on_halves),
+                    moves_weights=int(rows.program.outputs[0] != 0),
+                    body="\n".join(f"      {line}" for line in row_statements(rows)),
+                )
+            )
+            kernels[_ROW_KERNELS[phase]] = f"visit_rows<Formula, Formula::{name}, k{name}>"
+            numbers += encoded_rows(rows)
     source = _source("rows.cuh", formats, members, "RowArguments", kernels)
-    return Module(
-        source, tuple(kernels), rule, (_DTYPES[formats.weights], _DTYPES[formats.gradient])
-    )
+    return Module(source, tuple(kernels), "rows", tuple(numbers))
 
 
 def _source(

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from keras_opt._backend import ops
+from keras_opt._kernels.row_trace import ON_COUNTS, RowProgram, RowTrace
 from keras_opt._kernels.scalars import as_tensor, dtype_of, is_known, real, select
 from keras_opt._kernels.step_values import StepValues
 from keras_opt._kernels.trace import Program, Trace
@@ -34,20 +35,50 @@ def evaluate(
     return [in_memory_of_its_own(x) for x in _run(trace.elements, [*given, *numbers], h)]
 
 
-def _run(program: Program, inputs: Sequence[Scalar], h: StepValues) -> list[Any]:
+def table_numbers(trace: RowTrace, h: StepValues) -> list[Any]:
+    """Whether each phase is due, and then the numbers that the rows need."""
+    known = [h.t, h.rate, h.decay, *trace.constants, *[float(h.width)] * trace.widths]
+    return _run(trace.numbers, known, h, has_counts=True)
+
+
+def evaluate_rows(rows: RowProgram, inputs: Sequence[Scalar], h: StepValues) -> list[Tensor]:
+    """For a matrix of rows. A Pallas kernel pads it with zeros, which add nothing to a sum."""
+    return _run(rows.program, inputs, h, has_counts=True)
+
+
+def _run(
+    program: Program, inputs: Sequence[Scalar], h: StepValues, has_counts: bool = False
+) -> list[Any]:
     values: list[Any] = list(inputs)
     last_reader = {x: i for i, (_, operands) in enumerate(program.instructions) for x in operands}
     for i, (op, operands) in enumerate(program.instructions):
         arguments = [values[x] for x in operands]
         if op == Op.BIAS_CORRECTION:
             values.append(h.bias_correction(arguments[0]))
+        elif op == Op.ROW_SUM:
+            values.append(ops.sum(arguments[0], axis=1, keepdims=True))
         else:
+            arguments = _in_one_type(op, arguments, h.dtype) if has_counts else arguments
             values.append(compute(op, arguments, h.dtype))
         # In an eager step each of these is as large as the variable, so it is freed at once.
         for x in operands:
             if last_reader[x] == i and x not in program.outputs:
                 values[x] = None
     return [values[x] for x in program.outputs]
+
+
+def _in_one_type(op: Op, operands: list[Any], dtype: str) -> list[Any]:
+    """Counts stay integers if `op` allows it, and else become real."""
+    flag, values = (operands[:1], operands[1:]) if op == Op.WHERE else ([], operands)
+    dtypes = {dtype_of(x) for x in values if not is_known(x)}
+    if not (integers := dtypes & {"int32", "int64"}):
+        return operands
+    if op not in ON_COUNTS or dtypes != integers:
+        return [*flag, *(real(x, dtype) for x in values)]
+    widest = max(integers)
+    most = int(np.iinfo(widest).max)
+    counts = (max(-most, min(int(x), most)) if is_known(x) else ops.cast(x, widest) for x in values)
+    return [*flag, *counts]
 
 
 def compute(op: Op, operands: Sequence[Any], dtype: str) -> Any:

@@ -1,7 +1,7 @@
-"""Prints the element program of a trace as C++, compiles it once, and hands it to the core.
+"""Prints the inner loop of a trace as C++, compiles it once, and hands it to the core.
 
-Only the arithmetic is printed. The loop around it is in custom_ops/core/cpu_loop.h. The core finds
-a loop by its program, and interprets a program for which it has none.
+Only the arithmetic is printed. The rest is in cpu_loop.h or cpu_row.h in custom_ops/core. The core
+finds a loop by its program, and interprets a program for which it has none.
 """
 
 import ctypes
@@ -13,8 +13,10 @@ from typing import NamedTuple
 
 from keras_opt._backend import compiler, loader
 from keras_opt._kernels.printing import encoded_elements, statements
+from keras_opt._kernels.row_printing import encoded_rows, row_statements
+from keras_opt._kernels.row_trace import RowProgram
 from keras_opt._kernels.trace import Layout, Program, Trace
-from keras_opt._kernels.update import Update
+from keras_opt._kernels.update import Formula, Update
 
 _SOURCE = """\
 #include "cpu_loop.h"
@@ -38,12 +40,26 @@ KO_EXPORT void ko_loop(const Block<Formula::T>& block) {{ run_loop<Formula>(bloc
 }}  // namespace ko::cpu
 """
 
+_ROW_SOURCE = """\
+#include "cpu_row.h"
+
+namespace ko::cpu {{
+
+using T = {type};
+
+KO_EXPORT void ko_loop(const Row<T>& given, const double* numbers) {{
+  const Row<T> row = given;
+{body}
+}}
+
+}}  // namespace ko::cpu
+"""
+
 
 class Loop(NamedTuple):
     """All that the machine code depends on."""
 
-    layout: Layout
-    program: Program
+    code: tuple[Layout, Program] | RowProgram
     is_float64: bool = False
     small_slots: int = 0  # bit k is set if slot k is stored in 16 or 8 bits
 
@@ -54,17 +70,23 @@ problem: str | None = None
 
 
 def needed_by(updates: Sequence[Update]) -> set[Loop]:
-    return {
-        Loop(
-            update.formula.layout,
-            update.formula.elements,
-            parameter.dtype == "float64",
-            sum(slot.is_small << k for k, slot in enumerate(parameter.slots)),
-        )
+    storages = {
+        (update, p.dtype == "float64", sum(slot.is_small << k for k, slot in enumerate(p.slots)))
         for update in updates
-        if isinstance(update.formula, Trace) and _is_worth_a_loop(update.formula)
-        for parameter in update.parameters
+        for p in update.parameters
     }
+    return {
+        loop
+        for update, is_float64, small_slots in storages
+        for loop in of_formula(update.formula, is_float64, small_slots)
+    }
+
+
+def of_formula(formula: Formula, is_float64: bool = False, small_slots: int = 0) -> list[Loop]:
+    if not isinstance(formula, Trace):
+        return [Loop(rows, is_float64) for rows in formula.phases if rows]
+    loop = Loop((formula.layout, formula.elements), is_float64, small_slots)
+    return [loop] if _is_worth_a_loop(formula) else []
 
 
 def _is_worth_a_loop(trace: Trace) -> bool:
@@ -87,7 +109,11 @@ def _load(loop: Loop) -> Exception | None:
         function = loader.load(library, lambda path: ctypes.CDLL(str(path)).ko_loop)
     except (compiler.BuildError, OSError) as error:  # a full disk is one
         return error
-    code = encoded_elements(loop.layout, loop.program)
+    code = (
+        encoded_rows(loop.code)
+        if isinstance(loop.code, RowProgram)
+        else encoded_elements(*loop.code)
+    )
     loader.core().ko_register_loop(
         (ctypes.c_double * len(code))(*code), len(code), loop.is_float64, loop.small_slots, function
     )
@@ -117,12 +143,16 @@ def status() -> str:
 
 
 def source(loop: Loop) -> str:
-    program = loop.program
+    dtype = "double" if loop.is_float64 else "float"
+    if isinstance(loop.code, RowProgram):
+        body = "\n".join(f"  {line}" for line in row_statements(loop.code))
+        return _ROW_SOURCE.format(type=dtype, body=body)
+    layout, program = loop.code
     return _SOURCE.format(
-        type="double" if loop.is_float64 else "float",
-        slots=loop.layout.slots,
-        given=loop.layout.given_tensors,
-        is_sum=int(loop.layout.is_sum),
+        type=dtype,
+        slots=layout.slots,
+        given=layout.given_tensors,
+        is_sum=int(layout.is_sum),
         outputs=len(program.outputs),
         inputs=program.input_count,
         values=program.input_count + len(program.instructions),

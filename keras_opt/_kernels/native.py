@@ -15,6 +15,8 @@ from keras_opt._backend.common import Rows
 from keras_opt._kernels import cuda, loops
 from keras_opt._kernels.parameter import Parameter
 from keras_opt._kernels.printing import encoded, encoded_elements
+from keras_opt._kernels.row_printing import encoded_rows
+from keras_opt._kernels.row_trace import Kind
 from keras_opt._kernels.scalars import as_tensor, dtype_of, select
 from keras_opt._kernels.trace import Trace
 from keras_opt._kernels.update import NO_RULE, Formula, Gradient, NativeCall, StepInputs, Update
@@ -157,13 +159,16 @@ class NativePasses:
         given: Mapping[int, Sequence[_Given]],
     ) -> list[NativeCall]:
         """With no `gradients`, the calls for a step in which all are dense."""
-        kernel, shared = _encoded_formula(update.formula)
-        shared += (update.clip_value or math.inf, int(update.masters))
+        formula = update.formula
+        if not formula.encoded:
+            formula.encoded.extend(map(float, _encoded_formula(formula)))
+        kernel = "rows" if formula.is_row_wise else "trace"
+        shared = [update.clip_value or math.inf, int(update.masters)]
         shared.append(float(update.rounds_stochastically))
         shared += (len(update.wrappers), *(wrapper.action.NUMBER for wrapper in update.wrappers))
         shared.append(len(update.groups))
         for group in update.groups:
-            shared += (group.rate_scale, group.decay, float(group.is_split))
+            shared += (group.rate_scale, group.decay)
 
         calls: list[NativeCall] = []
         most = native.VARIABLES_PER_CALL or max(len(update.parameters), 1)
@@ -177,19 +182,23 @@ class NativePasses:
                 program += (x for each in given.get(i, ()) for x in (each.repeats, each.inner))
                 state += update.state_of(parameter)
                 indices.append(i)
-            calls.append(NativeCall(kernel, [float(x) for x in program], state, indices))
+            calls.append(
+                NativeCall(kernel, [*formula.encoded, *map(float, program)], state, indices)
+            )
         return calls
 
 
-def _encoded_formula(formula: Formula) -> tuple[str, list[float]]:
-    """The kernel's name, and the start of the program."""
+def _encoded_formula(formula: Formula) -> list[float]:
+    """The start of a call's program."""
+    constants = len(formula.constants), *formula.constants
     if not isinstance(formula, Trace):
-        return formula.kernel.name, [len(formula.kernel.arguments), *formula.kernel.arguments]
-    return "trace", [
+        slots = len(formula.slots), *map(Kind.of, formula.slots)
+        phases = (x for rows in formula.phases for x in (encoded_rows(rows) if rows else [0]))
+        return [*slots, *constants, formula.widths, *encoded(formula.numbers), *phases]
+    return [
         len(formula.slots),
         *(_SLOT_KINDS[slot.small] for slot in formula.slots),
-        len(formula.constants),
-        *formula.constants,
+        *constants,
         len(formula.given_numbers),
         *encoded(formula.numbers),
         *encoded_elements(formula.layout, formula.elements),

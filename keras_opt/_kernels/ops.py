@@ -6,7 +6,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from keras_opt._kernels.trace import Call
-from keras_opt._kernels.values import Condition, Op, Operand, Source, Value, as_value, computed
+from keras_opt._kernels.values import (
+    NO_DECAY,
+    Condition,
+    Op,
+    Operand,
+    Source,
+    Value,
+    as_value,
+    computed,
+)
 
 
 def sqrt(x: Operand) -> Value:
@@ -66,7 +75,7 @@ def where(condition: Condition | bool, yes: Operand, no: Operand) -> Value:
 def sum(x: Operand, axis: int | Sequence[int] | None = None) -> Value:
     """The sum over the whole variable, as one number. Along `axis`, that axis keeps length 1."""
     x = as_value(x)
-    if axis is None:
+    if axis is None or x is NO_DECAY:
         return x if x.is_number else Value(Source.SUM, x)
     shape, axes = x.tensor_shape or (), _axes(x, axis)
     kept = tuple(1 if i in axes else length for i, length in enumerate(shape))
@@ -83,6 +92,8 @@ def _axes(x: Value, axis: int | Sequence[int]) -> tuple[int, ...]:
 def mean(x: Operand, axis: int | Sequence[int] | None = None) -> Value:
     """The mean, with the shape that `sum` gives."""
     x = as_value(x)
+    if x is NO_DECAY:
+        return x
     if axis is None and x.is_elementwise:  # no constant, so that all shapes share the trace
         return sum(x) / Value(Source.SIZE)
     shape = x.tensor_shape or ()
@@ -95,7 +106,10 @@ def norm(x: Operand, axis: int | Sequence[int] | None = None) -> Value:
 
 
 def total(x: Operand) -> Value:
-    """The sum of `sum(x)` over all variables that this step updates, in all groups."""
+    """The sum of `sum(x)` over all variables that this step updates, in all groups.
+
+    Call it for every variable, outside any `if`. An `x` of 0 leaves one out.
+    """
     return Value(Source.TOTAL, sum(x))
 
 
@@ -134,6 +148,8 @@ def whole(
         )
     if not (isinstance(when, bool) or (isinstance(when, Condition) and when.is_number)):
         raise TypeError("`when` must compare single numbers, as in `when=h.t % 10 == 0`.")
+    if any(isinstance(y, Value) for x in arguments if isinstance(x, list | tuple) for y in x):
+        raise TypeError("`ops.whole` takes no list of the rule's values. Pass each one by itself.")
     if when is False:
         return like
     likes = [as_value(x) for x in likes]

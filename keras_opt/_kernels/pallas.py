@@ -17,7 +17,7 @@ from keras_opt._kernels.actions import Access, Action, is_busy
 from keras_opt._kernels.memory import Memory
 from keras_opt._kernels.parameter import Parameter
 from keras_opt._kernels.reference import conditioned, measure, stores_weights, sums, update_dense
-from keras_opt._kernels.row_formula import RowFormula, RowState, Sweep
+from keras_opt._kernels.row_trace import Phase, RowTrace
 from keras_opt._kernels.rows import merged
 from keras_opt._kernels.scalars import as_tensor, both, dtype_of, either
 from keras_opt._kernels.step_values import StepValues, bias_correction
@@ -130,7 +130,7 @@ class _Kernel:
         t, rate = steps[i], ops.cast(next(numbers), dtype) * group.rate_scale
         correction = functools.partial(bias_correction, t, dtype)
         width = self.parameter.width
-        h = StepValues(t, rate, group.decay, group.is_split, dtype, i, width, correction)
+        h = StepValues(t, rate, group.decay, dtype, i, width, correction)
         factor = factors[i if factors.shape[0] > 1 else 0]
         actions = [
             wrapper.action.from_controls(next(numbers), next(numbers), next(numbers))
@@ -220,18 +220,18 @@ class _RowKernel(_Kernel):
         parameter, gradient = self.parameter, sparse.padded(self.gradient)
         if gradient is None:
             return
-        assert isinstance(self.update.formula, RowFormula)
-        self.formula = self.update.formula
+        assert isinstance(self.update.formula, RowTrace)
+        self.phases = self.update.formula.phases
         self.columns = 1 << (parameter.width - 1).bit_length()
         self.height = max(_BLOCK // self.columns, 1)
-        self._sweep("before", self.formula.before)
+        self._sweep(Phase.BEFORE)
         if not isinstance(gradient, Rows):
             values = ops.reshape(gradient, (parameter.rows, parameter.width))
             self._launch("all rows", parameter.rows, self._update_rows, [values])
         elif count := gradient.ids.shape[0]:
             ids, values, *_ = merged(gradient, parameter)
             self._launch("some rows", count, self._update_rows, [values, ops.cast(ids, "int32")])
-        self._sweep("after", self.formula.after)
+        self._sweep(Phase.AFTER)
 
     def _launch(self, variant: str, rows: int, body: Any, inputs: list[Tensor]) -> None:
         parameter, self.blocks = self.parameter, -(-rows // self.height)
@@ -250,6 +250,8 @@ class _RowKernel(_Kernel):
         return ref, (rows, columns + start), is_inside & is_used
 
     def _update_rows(self, step: _Step, inputs: Sequence[Ref], state: Sequence[Ref]) -> None:
+        row_step = reference_rows.RowStep(self.update, self.parameter, step.h)
+
         def visit(block: Tensor) -> None:
             rows = self._rows_of(block)
             raw = self.pallas.load(*self._part(inputs[0], rows, True))
@@ -258,55 +260,36 @@ class _RowKernel(_Kernel):
             else:
                 is_touched = rows < inputs[1].shape[0]
                 rows = self.pallas.load(inputs[1], (rows,), is_touched)
-            g = step.condition(raw)
             parts = [self._part(ref, rows, is_touched) for ref in state]
-            self._change(
-                parts,
-                formats.WEIGHTS_STREAM,
-                step,
-                lambda w, s: self.formula.update(w, g, s, step.h),
-            )
+            self._change(row_step, Phase.TOUCHED, parts, step.condition(raw))
 
         self.pallas.for_each_block(self.blocks, step.h.t > 0, visit)
 
-    def _sweep(self, variant: str, sweep: Sweep | None) -> None:
-        if sweep is None or (sweep.is_on_halves and not self.group.is_split):
+    def _sweep(self, phase: Phase) -> None:
+        if (program := self.phases[phase]) is None:
             return
+        half = self.parameter.width // 2 if program.is_on_halves else 0
 
         def body(step: _Step, inputs: Sequence[Ref], state: Sequence[Ref]) -> None:
-            def change(w: Tensor, rest: RowState) -> tuple[Tensor, RowState]:
-                if not sweep.is_on_halves:
-                    return sweep.apply(w, rest, step.h)
-                return sweep.apply(w, (ops.cast(rest[0], self.parameter.wide_dtype),), step.h)[
-                    0
-                ], rest
+            row_step = reference_rows.RowStep(self.update, self.parameter, step.h)
 
             def visit(block: Tensor) -> None:
-                rows, half = self._rows_of(block), self.parameter.width // 2
-                if sweep.is_on_halves:
-                    parts = [self._part(state[0], rows, True, start, half) for start in (half, 0)]
-                else:
-                    parts = [self._part(ref, rows, True) for ref in state]
-                self._change(parts, formats.SWEEP_STREAM, step, change)
+                rows = self._rows_of(block)
+                first, second = (self._part(state[0], rows, True, x, half) for x in (0, half))
+                parts = [second, *(self._part(ref, rows, True) for ref in state[1:])]
+                self._change(row_step, phase, parts, self.pallas.load(*first))
 
-            self.pallas.for_each_block(self.blocks, both(step.h.t > 0, sweep.is_due(step.h)), visit)
+            is_due = both(step.h.t > 0, row_step.is_due(phase))
+            self.pallas.for_each_block(self.blocks, is_due, visit)
 
-        self._launch(variant, self.parameter.rows, body, [])
+        self._launch(phase.name, self.parameter.rows, body, [])
 
     def _change(
-        self, parts: list[Any], stream: int, step: _Step, change: reference_rows.Change
+        self, step: reference_rows.RowStep, phase: Phase, parts: list[Any], g: Tensor
     ) -> None:
-        parameter, (rows, columns) = self.parameter, parts[0][1]
+        rows, columns = parts[0][1]
         old = [self.pallas.load(*part) for part in parts]
-        new = reference_rows.changed(
-            self.update,
-            parameter,
-            step.h,
-            old,
-            lambda: rows * parameter.width + columns,
-            stream,
-            change,
-        )
+        new = step.changed(phase, old, g, lambda: rows * self.parameter.width + columns)
         changes = zip(parts, old, new, strict=True)
         self.pallas.store(
             [(*part, after) for part, before, after in changes if after is not before]

@@ -102,7 +102,6 @@ class Step:
             self.counts[i],
             self._rates[dtype][parameter.group],
             group.decay,
-            group.is_split,
             dtype,
             i,
             parameter.width,
@@ -122,7 +121,8 @@ class Step:
 
     def gradient(self, parameter: Parameter) -> Tensor:
         gradient = self._inputs.gradients[parameter.index]
-        assert not (gradient is None or isinstance(gradient, Rows))
+        assert gradient is not None
+        assert not isinstance(gradient, Rows)
         return self.conditioner(parameter)(gradient)
 
 

@@ -11,22 +11,17 @@ from keras_opt._types import Scalar, Tensor
 
 @dataclasses.dataclass
 class StepValues:
-    """A trace is evaluated with these, and a row-wise rule gets them as `h`."""
+    """A trace is evaluated with these."""
 
     t: Scalar
     rate: Scalar
     decay: float
-    is_split: bool  # whether the variable is a table with a fast and a slow half
     dtype: str  # of the arithmetic
     index: Scalar  # the variable's, which seeds its rounding noise
     width: int  # of its rows
     bias_correction: Callable[[float], Scalar]  # from beta to 1 - beta^t
     given_numbers: Sequence[Scalar] = ()
     given_tensors: Sequence[Tensor] = ()
-
-    def row_mean(self, x: Tensor) -> Tensor:
-        """Not `ops.mean`: a Pallas kernel pads its rows with zeros."""
-        return ops.sum(x, axis=1, keepdims=True) / self.width
 
 
 def bias_correction(steps: Tensor, dtype: str, beta: float) -> Tensor:

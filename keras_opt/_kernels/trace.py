@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 from keras_opt._kernels.slots import Slot
-from keras_opt._kernels.values import Op, Source
+from keras_opt._kernels.values import Op, Shape, Source
 
 
 class Instruction(NamedTuple):
@@ -50,6 +50,8 @@ class Trace:
     given_tensors: tuple[int, ...] = ()
     is_sum: bool = False  # whether `elements` gives the terms of sums, and nothing is written
     graph: "Graph | None" = None  # if the rule has more to it than this kernel
+    # The native path keeps its encoding here, which would be much of each eager step.
+    encoded: list[float] = dataclasses.field(default_factory=list, init=False, compare=False)
 
     @property
     def layout(self) -> Layout:
@@ -74,6 +76,14 @@ class Call:
     is_batched: bool
     line: str  # of the rule's source, for errors
 
+    @property
+    def is_built_in(self) -> bool:
+        return (getattr(self.function, "__module__", None) or "").startswith("keras_opt.")
+
+    @property
+    def tensor_count(self) -> int:
+        return sum(x is self.TENSOR for x in self.arguments)
+
 
 class Term(NamedTuple):
     op: Op | Source
@@ -81,6 +91,10 @@ class Term(NamedTuple):
     detail: Any
     is_number: bool
     is_elementwise: bool
+    own_shape: Shape  # if it is neither, so that variables of all shapes can share the others
+
+    def shape(self, of_variable: Shape) -> Shape:
+        return of_variable if self.is_elementwise else self.own_shape
 
 
 class SumPass(NamedTuple):

@@ -6,7 +6,9 @@ import dataclasses
 import math
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NoReturn
 
+from keras_opt._backend.compiler import PACKAGE
 from keras_opt._kernels import ops
 from keras_opt._kernels.slots import Slot
 from keras_opt._kernels.trace import Graph, Instruction, Program, SumPass, Term, Trace
@@ -22,7 +24,7 @@ from keras_opt._kernels.values import (
     as_value,
     computed,
     fits,
-    limited_in_size,
+    recording,
 )
 
 # The core's limits: see custom_ops/core/formats.h and trace.h.
@@ -46,6 +48,12 @@ class StepInfo:
             return computed(Op.BIAS_CORRECTION, float(beta), self.t)
         return -ops.expm1(t * (math.log(beta) if beta else -1e4))
 
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(
+            f"`h` has no `{name}`. It has `t`, `rate`, `decay`, `shape` and `bias_correction`, and "
+            "the rule's arguments are on `self`."
+        )
+
 
 class SlotValues:
     """A variable's slots, as `s`. A rule reads and assigns them as `s.m` or as `s["m"]`."""
@@ -60,9 +68,12 @@ class SlotValues:
         )
 
     def __setattr__(self, name: str, operand: Operand) -> None:
-        getattr(self, name)
-        value, shape = as_value(operand), vars(self)["_shapes"][name]
+        old, value, shape = self[name], as_value(operand), vars(self)["_shapes"][name]
+        if shape is None and value.tensor_shape == ():  # the one element of a scalar variable
+            value = ops.sum(value)
         _check_fit(value, shape, f"The slot '{name}'")
+        if value.tensor_shape != shape:  # broadcast, or a sum of the slot would miss its repeats
+            value = ops.where(as_value(0.0) == 0, value, old)
         vars(self)[name] = value
 
     def __getitem__(self, name: str) -> Value:
@@ -115,7 +126,7 @@ def trace(
     shape: Shape = (),
     has_decay: bool = False,
 ) -> Trace:
-    with _pointing_at_the_line_of(update):
+    with _pointing_at_the_line_of(update), recording() as made:
         inputs = _Inputs(slots, shape)
         s = SlotValues({name: inputs.started(name) for name in slots}, inputs.shapes)
         h = StepInfo(inputs.t, inputs.rate, inputs.decay if has_decay else NO_DECAY, shape)
@@ -123,12 +134,13 @@ def trace(
         in_loop += (s[name] for name in inputs.in_loop)
         apart = {name: s[name] for name in slots if name not in inputs.in_loop}
 
-        nodes = _needed_for([*in_loop, *apart.values()])
+        # A variable adds its share to a total even if it has no use for the result.
+        totals = [node for node in made if node.op is Source.TOTAL]
+        nodes = needed_for([*in_loop, *apart.values(), *totals])
         places = {id(node): place for place, node in enumerate(nodes)}
         kernel = _kernel(inputs, in_loop, places)
-        if not (apart or kernel.given_numbers or kernel.given_tensors):
+        if not (apart or totals or kernel.given_numbers or kernel.given_tensors):
             return kernel
-        totals = [node for node in nodes if node.op is Source.TOTAL]
         graph = Graph(
             _terms(nodes),
             tuple(_sum_passes(inputs, nodes, places)),
@@ -143,10 +155,10 @@ def trace_average(
     average: Callable[[Value, SlotValues], Operand], slots: Mapping[str, Slot], shape: Shape
 ) -> Graph:
     """The last term is the result."""
-    with _pointing_at_the_line_of(average):
+    with _pointing_at_the_line_of(average), recording():
         inputs = _Inputs(slots, shape)
         s = SlotValues(inputs.stored, inputs.shapes)
-        nodes = _needed_for([_as_weights(average(inputs.w, s), shape)])
+        nodes = needed_for([_as_weights(average(inputs.w, s), shape)])
         if any(node.op is Source.TOTAL for node in nodes):
             raise ValueError("`average` cannot use `ops.total`. Keep the total in a shared slot.")
         return Graph(_terms(nodes))
@@ -163,8 +175,7 @@ def _as_weights(result: Value | float | None, shape: Shape) -> Value:
 def _pointing_at_the_line_of(method: Callable[..., object]) -> Iterator[None]:
     """Puts the line into the message, since Keras and `fit` bury it in a long traceback."""
     try:
-        with limited_in_size():
-            yield
+        yield
     except Exception as error:
         if (code := getattr(method, "__code__", None)) is None:
             raise
@@ -172,13 +183,15 @@ def _pointing_at_the_line_of(method: Callable[..., object]) -> Iterator[None]:
         own = [frame for frame in frames if frame.filename == code.co_filename]
         line = own[-1] if own else traceback.FrameSummary(code.co_filename, code.co_firstlineno, "")
         message = f'{error}\n  File "{line.filename}", line {line.lineno}\n    {line.line}'
-        if frames[-1].filename != code.co_filename and "keras_opt" not in frames[-1].filename:
+        if "self.learning_rate" in (line.line or ""):
+            message += "\nIn a rule, the learning rate is `h.rate`."
+        elif not frames[-1].filename.startswith(str(PACKAGE)):
             message += "\nA rule can call `keras_opt.ops`, and other functions by `ops.whole`."
         error.args = (message,)
         raise
 
 
-def _needed_for(
+def needed_for(
     results: Sequence[Node], looks_into: Callable[[Node], bool] = lambda node: True
 ) -> list[Node]:
     """All nodes that `results` depend on, in the order in which the rule made them."""
@@ -196,7 +209,12 @@ def _terms(nodes: Sequence[Node]) -> tuple[Term, ...]:
     places = {id(node): place for place, node in enumerate(nodes)}
     return tuple(
         Term(
-            x.op, tuple(places[id(y)] for y in x.operands), x.detail, x.is_number, x.is_elementwise
+            x.op,
+            tuple(places[id(y)] for y in x.operands),
+            x.detail,
+            x.is_number,
+            x.is_elementwise,
+            () if x.is_elementwise else x.tensor_shape or (),
         )
         for x in nodes
     )
@@ -209,7 +227,7 @@ def _is_for_a_kernel(node: Node) -> bool:
 def _kernel(
     inputs: _Inputs, results: Sequence[Node], places: Mapping[int, int], is_sum: bool = False
 ) -> Trace:
-    nodes = _needed_for(results, _is_for_a_kernel)
+    nodes = needed_for(results, _is_for_a_kernel)
     step = [inputs.t, inputs.rate, inputs.decay]
     streams = [inputs.w, inputs.g, *(inputs.stored[name] for name in inputs.in_loop)]
     constants = [node for node in nodes if node.op is Source.CONSTANT]
@@ -230,20 +248,21 @@ def _kernel(
     return Trace(
         tuple(inputs.slots[name] for name in inputs.in_loop),
         tuple(node.detail for node in constants),  # type: ignore[misc]
-        _program([*step, *constants, *given_numbers], on_numbers, numbers),
-        _program([*streams, *given_tensors, *numbers], elementwise, results),
+        program_of([*step, *constants, *given_numbers], on_numbers, numbers),
+        program_of([*streams, *given_tensors, *numbers], elementwise, results),
         tuple(places[id(node)] for node in given_numbers),
         tuple(places[id(node)] for node in given_tensors),
         is_sum,
     )
 
 
-def _program(inputs: Sequence[Node], nodes: Iterable[Node], outputs: Sequence[Node]) -> Program:
+def program_of(inputs: Sequence[Node], nodes: Iterable[Node], outputs: Sequence[Node]) -> Program:
     places = {id(node): place for place, node in enumerate(inputs)}
     instructions = []
     for node in nodes:
-        assert isinstance(node.op, Op)
-        instructions.append(Instruction(node.op, tuple(places[id(x)] for x in node.operands)))
+        op = Op.ROW_SUM if node.op is Source.SUM else node.op
+        assert isinstance(op, Op)
+        instructions.append(Instruction(op, tuple(places[id(x)] for x in node.operands)))
         places[id(node)] = len(places)
     if len(places) > MOST_VALUES:
         raise ValueError(
@@ -274,7 +293,7 @@ def _sum_passes(
 def _shared_formula(shared: Mapping[str, Node], totals: Sequence[Node]) -> object:
     if not (shared or totals):
         return None
-    nodes = _needed_for([*shared.values(), *totals], lambda node: node.op is not Source.TOTAL)
+    nodes = needed_for([*shared.values(), *totals], lambda node: node.op is not Source.TOTAL)
     own = [x for x in nodes if x.op in _OF_A_VARIABLE or x.op is Source.SLOT]
     if any(x.op is not Source.SLOT or x.detail not in shared for x in own):
         raise ValueError(

@@ -12,12 +12,12 @@ from keras_opt._backend.common import Rows
 from keras_opt._kernels.actions import Action
 from keras_opt._kernels.formats import NARROW
 from keras_opt._kernels.parameter import Parameter
-from keras_opt._kernels.row_formula import RowFormula
+from keras_opt._kernels.row_trace import RowTrace
 from keras_opt._kernels.trace import Graph, Trace
 from keras_opt._kernels.tracer import trace
 from keras_opt._types import Flag, Scalar, Tensor, Variable
 
-Formula: TypeAlias = Trace | RowFormula
+Formula: TypeAlias = Trace | RowTrace
 Gradient: TypeAlias = Tensor | Rows | None
 
 # The second row of a measurement is that of the gradient times this. It cannot overflow, so it is
@@ -33,7 +33,6 @@ class GroupOptions(NamedTuple):
 
     rate_scale: float = 1.0
     decay: float = 0.0
-    is_split: bool = False  # whether it is a table with a fast and a slow half
 
 
 class Copies(NamedTuple):

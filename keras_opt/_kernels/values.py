@@ -39,6 +39,7 @@ class Op(enum.IntEnum):
     LOG = enum.auto()
     POWER = enum.auto()
     MODULO = enum.auto()
+    ROW_SUM = enum.auto()  # what a sum is in the program of a row
 
 
 class Source(enum.Enum):
@@ -60,14 +61,15 @@ class Source(enum.Enum):
 
 
 _serial_numbers = itertools.count()
-_nodes_made: contextvars.ContextVar[Iterator[int]] = contextvars.ContextVar("nodes_made")
+_nodes_made: contextvars.ContextVar[list["Node"]] = contextvars.ContextVar("nodes_made")
 
 
 @contextlib.contextmanager
-def limited_in_size() -> Iterator[None]:
-    before = _nodes_made.set(itertools.count())
+def recording() -> Iterator[list["Node"]]:
+    """Gives the list of the nodes that are made in this context, and limits its length."""
+    before = _nodes_made.set([])
     try:
-        yield
+        yield _nodes_made.get()
     finally:
         _nodes_made.reset(before)
 
@@ -97,7 +99,9 @@ class Node:
             self.tensor_shape = _joint_shape(operands)
             self.is_elementwise = any(x.is_elementwise for x in operands)
         self.serial_number = next(_serial_numbers)
-        if next(_nodes_made.get(iter([0]))) > MOST_NODES:
+        made = _nodes_made.get([])
+        made.append(self)
+        if len(made) > MOST_NODES:
             raise ValueError(
                 f"A rule can have {MOST_NODES} operations. Move a long loop into `ops.whole`."
             )
@@ -119,6 +123,8 @@ class Node:
     __array__ = __array_function__ = __float__ = __int__ = __getitem__ = __matmul__ = _refuse
 
     def __getattr__(self, name: str) -> NoReturn:
+        if name in ("shape", "ndim", "size"):
+            raise AttributeError(f"A rule's values have no `{name}`. The variable's is `h.shape`.")
         raise AttributeError(_not_a_tensor(f"they have no `{name}`"))
 
 
@@ -232,10 +238,10 @@ class Condition(Value):
     """The result of a comparison, for `ops.where`. In arithmetic it counts as 1 or 0."""
 
     def __and__(self, other: "Condition | bool") -> "Condition":
-        return self * other > 0
+        return self * _checked_condition(other) > 0
 
     def __or__(self, other: "Condition | bool") -> "Condition":
-        return self + other > 0
+        return self + _checked_condition(other) > 0
 
     def __invert__(self) -> "Condition":
         return self == 0
@@ -243,11 +249,44 @@ class Condition(Value):
     __rand__, __ror__ = __and__, __or__
 
 
+def _checked_condition(x: Condition | bool) -> Condition | bool:
+    if isinstance(x, Condition):
+        return x
+    if isinstance(x, bool | np.bool_):
+        return bool(x)
+    raise TypeError(
+        "`&` and `|` join comparisons, such as `(a > 0) & (b > 0)`, and Python's flags. To negate "
+        "a flag write `not`, since `~` makes a number of it."
+    )
+
+
 class Decay(Value):
-    """A variable's weight decay. `if h.decay:` is allowed, since having none is its own trace."""
+    """A variable's weight decay. An `if` may test it for 0, since having none is its own trace."""
 
     def __bool__(self) -> bool:
         return self is not NO_DECAY
+
+    def __gt__(self, other: Operand) -> Condition:
+        return _known(bool(self)) if _is_zero(other) else super().__gt__(other)
+
+    def __eq__(self, other: Operand) -> Condition:  # type: ignore[override]
+        return _known(not self) if _is_zero(other) else super().__eq__(other)
+
+    def __ne__(self, other: Operand) -> Condition:  # type: ignore[override]
+        return _known(bool(self)) if _is_zero(other) else super().__ne__(other)
+
+
+class _KnownCondition(Condition):
+    def __bool__(self) -> bool:
+        return bool(self.operands[1].detail)
+
+
+def _known(holds: bool) -> Condition:
+    return _KnownCondition(Op.LESS, as_value(0.0), as_value(float(holds)))
+
+
+def _is_zero(operand: Operand) -> bool:
+    return not isinstance(operand, Node) and operand == 0
 
 
 # The decay of a variable that has none. A product with it is itself, and adding it changes nothing,

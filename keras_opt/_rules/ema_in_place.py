@@ -1,6 +1,5 @@
 """Row-wise Adagrad that keeps a target network in the second half of each row."""
 
-import dataclasses
 import math
 import re
 from collections.abc import Sequence
@@ -9,13 +8,11 @@ import keras
 
 from keras_opt import _checks
 from keras_opt._base import groups
-from keras_opt._base.arguments import argument
-from keras_opt._kernels.row_formula import HandwrittenKernel, RowFormula, RowState, Sweep
-from keras_opt._kernels.scalars import both
-from keras_opt._kernels.step_values import StepValues
+from keras_opt._base.row_rule import StepInfo, Sweep, argument
+from keras_opt._kernels.values import Condition
 from keras_opt._rules.rowwise_adagrad import RowwiseAdagrad
 from keras_opt._step import tables as marks
-from keras_opt._types import Flag, Tensor, Variable
+from keras_opt._types import Variable
 
 
 @keras.saving.register_keras_serializable("keras_opt")
@@ -53,22 +50,14 @@ class EMAInPlaceRowwiseAdagrad(RowwiseAdagrad):
     coef_ema: float = argument(0.6, "[0, 1]")
     tables: str | None = argument(None, _checks.pattern, fixed=True)
 
-    def _is_due(self, h: StepValues) -> Flag:
-        k = h.t + 1
-        return both(h.is_split, both(k % self.step_ema == 0, k >= self.step_start))
+    def _sweep_after(self) -> Sweep | None:
+        def is_due(h: StepInfo) -> Condition:
+            return ((h.t + 1) % self.step_ema == 0) & (h.t + 1 >= self.step_start)
 
-    def _sweep(self, slow: Tensor, state: RowState, h: StepValues) -> tuple[Tensor, RowState]:
-        (fast,) = state
-        return slow + self.coef_ema * (fast - slow), state
-
-    def _row_formula(self) -> RowFormula:
-        adagrad = super()._row_formula()
-        arguments = *adagrad.kernel.arguments, self.step_ema, self.step_start, self.coef_ema
-        return dataclasses.replace(
-            adagrad,
-            kernel=HandwrittenKernel("ema_in_place", arguments),
-            after=Sweep(self._is_due, self._sweep, is_on_halves=True),
-            periods=(self.step_ema,),
+        if not self._variable_kind:  # it is not split
+            return None
+        return Sweep(
+            is_due, lambda slow, fast, s, h: slow + self.coef_ema * (fast - slow), is_on_halves=True
         )
 
     def _is_named(self, variable: Variable) -> bool:

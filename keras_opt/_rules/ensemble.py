@@ -5,16 +5,25 @@ from collections.abc import Sequence
 
 import keras
 
-from keras_opt._backend import ops, tensors
-from keras_opt._base.arguments import argument
+from keras_opt._backend import tensors
 from keras_opt._base.averaging import Averages
+from keras_opt._base.row_rule import (
+    RowSlot,
+    Slot,
+    SlotValues,
+    StepInfo,
+    Sweep,
+    Value,
+    argument,
+    ops,
+)
 from keras_opt._kernels.parameter import Parameter
-from keras_opt._kernels.row_formula import HandwrittenKernel, RowFormula, RowState, Sweep
-from keras_opt._kernels.scalars import both, dtype_of, either, is_known, never, real, select
-from keras_opt._kernels.slots import RowSlot, Slot
-from keras_opt._kernels.step_values import StepValues
+from keras_opt._kernels.scalars import both, never
+from keras_opt._kernels.values import Condition
 from keras_opt._rules.rowwise_adagrad import RowwiseAdagrad
-from keras_opt._types import Flag, Tensor
+from keras_opt._types import Tensor
+
+_CLOCKS = {"iteration": ("e", "p"), "counter": ("n",), "table": ()}
 
 
 @keras.saving.register_keras_serializable("keras_opt")
@@ -71,68 +80,50 @@ class EnsembleRowwiseAdagrad(RowwiseAdagrad):
     def _set_up(self) -> None:
         self._state.keep_average(self._slow_copies, self._warn_of_rows_never_blended)
 
-    def _step(
-        self,
-        w: Tensor,
-        g: Tensor,
-        state: RowState,
-        h: StepValues,
-        c: Tensor,
-        blends: Flag,
-        swaps: Flag,
-    ) -> tuple[Tensor, RowState]:
-        moved, (a, s) = self._adagrad(w, g, state[:2], h)
-        s = ops.where(blends, (1 - c) * moved + c * s + (self.momentum - c) * (w - moved), s)
-        return ops.where(swaps, s, moved), (a, s)
+    def _slots(self) -> dict[str, Slot]:
+        clocks = dict.fromkeys(_CLOCKS[self.step_mode], RowSlot(is_count=True))
+        return {**super()._slots(), "slow": Slot(), **clocks}
 
-    def _by_counter(
-        self, w: Tensor, g: Tensor, state: RowState, h: StepValues
-    ) -> tuple[Tensor, RowState]:
-        n = state[2]
-        c = select(n > self.step_start, self.momentum, 0.0, h.dtype)
-        blends, swaps = (n + 1) % self.step_ema == 0, (n + 1) % self.step_swap == 0
-        w, (a, s) = self._step(w, g, state, h, c, blends, swaps)
-        return w, (a, s, n + 1)
+    def _update(self, w: Value, g: Value, s: SlotValues, h: StepInfo) -> Value:
+        moved = super()._update(w, g, s, h)
+        if self.step_mode == "table":
+            return moved
+        if self.step_mode == "counter":
+            c = ops.where(s.n > self.step_start, self.momentum, 0.0)
+            s.n = s.n + 1
+            blends, swaps = self._events_at(s.n)
+        else:
+            periods = (h.t - s.e) / self.step_ema
+            c = ops.where(s.e > self.step_start, self.momentum**periods, 0.0)
+            blends, swaps = h.t - s.e >= self.step_ema, h.t - s.p >= self.step_swap
+            s.e, s.p = ops.where(blends, h.t, s.e), ops.where(swaps, h.t, s.p)
+        blended = (1 - c) * moved + c * s.slow + (self.momentum - c) * (w - moved)
+        s.slow = ops.where(blends, blended, s.slow)
+        return ops.where(swaps, s.slow, moved)
 
-    def _by_iteration(
-        self, w: Tensor, g: Tensor, state: RowState, h: StepValues
-    ) -> tuple[Tensor, RowState]:
-        e, p = state[2:]
-        t = h.t if is_known(h.t) else ops.cast(h.t, dtype_of(e))
-        mu = tensors.constant(self.momentum, h.dtype, w)
-        c = select(e > self.step_start, ops.power(mu, real(t - e, h.dtype) / self.step_ema), 0.0)
-        blends, swaps = t - e >= self.step_ema, t - p >= self.step_swap
-        w, (a, s) = self._step(w, g, state, h, c, blends, swaps)
-        return w, (a, s, select(blends, t, e), select(swaps, t, p))
+    def _events_at(self, count: Value) -> tuple[Condition, Condition]:
+        """Whether to blend, and whether to swap."""
+        return count % self.step_ema == 0, count % self.step_swap == 0
 
-    def _table_events(self, h: StepValues) -> tuple[Flag, Flag]:
-        k = h.t + 1
-        return k % self.step_ema == 0, k % self.step_swap == 0
+    def _sweep_before(self) -> Sweep:
+        def start_at_the_weights(w: Value, _: Value, s: SlotValues, h: StepInfo) -> Value:
+            s.slow = w
+            return w
 
-    def _sweep(self, w: Tensor, state: RowState, h: StepValues) -> tuple[Tensor, RowState]:
-        (a, s), (blends, swaps) = state, self._table_events(h)
-        c = select(h.t + 1 > self.step_start, self.momentum, 0.0, h.dtype)
-        s = select(blends, c * s + (1 - c) * w, s)
-        return select(swaps, s, w), (a, s)
+        return Sweep(lambda h: h.t == 1, start_at_the_weights)
 
-    def _row_formula(self) -> RowFormula:
-        adagrad, mode = super()._row_formula(), self.step_mode
-        update, clocks = {
-            "counter": (self._by_counter, ("n",)),
-            "iteration": (self._by_iteration, ("e", "p")),
-            "table": (self._adagrad, ()),
-        }[mode]
-        schedule = self.momentum, self.step_ema, self.step_swap, self.step_start
-        whole_table = Sweep(lambda h: either(*self._table_events(h)), self._sweep)
-        return RowFormula(
-            HandwrittenKernel(f"ensemble_{mode}", (*adagrad.kernel.arguments, *schedule)),
-            update,
-            {**adagrad.slots, "slow": Slot(), **dict.fromkeys(clocks, RowSlot(is_count=True))},
-            # The slow copy starts at the weights.
-            before=Sweep(lambda h: h.t == 1, lambda w, state, h: (w, (state[0], w, *state[2:]))),
-            after=whole_table if mode == "table" else None,
-            periods=(self.step_ema, self.step_swap),
-        )
+    def _sweep_after(self) -> Sweep | None:
+        def is_due(h: StepInfo) -> Condition:
+            blends, swaps = self._events_at(h.t + 1)
+            return blends | swaps
+
+        def blend_and_swap(w: Value, _: Value, s: SlotValues, h: StepInfo) -> Value:
+            blends, swaps = self._events_at(h.t + 1)
+            c = ops.where(h.t + 1 > self.step_start, self.momentum, 0.0)
+            s.slow = ops.where(blends, c * s.slow + (1 - c) * w, s.slow)
+            return ops.where(swaps, s.slow, w)
+
+        return Sweep(is_due, blend_and_swap) if self.step_mode == "table" else None
 
     def _slow_copies(self) -> Averages:
         slow, steps = self._state.owned("slow"), tensors.fetch(self._state["steps"])
@@ -150,7 +141,7 @@ class EnsembleRowwiseAdagrad(RowwiseAdagrad):
             else:
                 is_unblended = clocks[0] < (self.step_ema if self.step_mode == "counter" else 1)
             is_lost = both(a != self.initial_accumulator_value, is_unblended)
-            if not never(is_lost) and bool(ops.any(is_lost)):
+            if not never(is_lost) and bool(keras.ops.any(is_lost)):
                 warnings.warn(
                     f"Some trained rows of '{parameter.variable.path}' have never been blended "
                     "into the slow copy, so the average holds their initial values. Lower "

@@ -2,13 +2,16 @@
 
 import keras
 
-from keras_opt._backend import ops
-from keras_opt._base.arguments import argument
-from keras_opt._base.row_rule import RowRule
-from keras_opt._kernels.row_formula import HandwrittenKernel, RowFormula, RowState
-from keras_opt._kernels.slots import Slot
-from keras_opt._kernels.step_values import StepValues
-from keras_opt._types import LearningRate, Tensor
+from keras_opt._base.row_rule import (
+    LearningRate,
+    RowRule,
+    Slot,
+    SlotValues,
+    StepInfo,
+    Value,
+    argument,
+    ops,
+)
 
 
 @keras.saving.register_keras_serializable("keras_opt")
@@ -52,15 +55,11 @@ class LazyAdam(RowRule):
                 "Leave it out, or use PartialRowwiseAdam."
             )
 
-    def _update(
-        self, w: Tensor, g: Tensor, state: RowState, h: StepValues
-    ) -> tuple[Tensor, RowState]:
-        m, v = state
-        m = self.beta_1 * m + (1 - self.beta_1) * g
-        v = self.beta_2 * v + (1 - self.beta_2) * g * g
-        step = h.rate * h.bias_correction(self.beta_2) ** 0.5 / h.bias_correction(self.beta_1)
-        return w - step * m / (ops.sqrt(v) + self.epsilon), (m, v)
+    def _slots(self) -> dict[str, Slot]:
+        return {"m": Slot(), "v": Slot()}
 
-    def _row_formula(self) -> RowFormula:
-        kernel = HandwrittenKernel("lazy_adam", (self.beta_1, self.beta_2, self.epsilon))
-        return RowFormula(kernel, self._update, {"m": Slot(), "v": Slot()})
+    def _update(self, w: Value, g: Value, s: SlotValues, h: StepInfo) -> Value:
+        s.m = self.beta_1 * s.m + (1 - self.beta_1) * g
+        s.v = self.beta_2 * s.v + (1 - self.beta_2) * g * g
+        step = h.rate * ops.sqrt(h.bias_correction(self.beta_2)) / h.bias_correction(self.beta_1)
+        return w - step * s.m / (ops.sqrt(s.v) + self.epsilon)

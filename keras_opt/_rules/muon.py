@@ -1,9 +1,11 @@
 """Muon, which steps a matrix by its orthogonalized momentum, and all else by AdamW."""
 
+import json
 import math
 import re
 import warnings
 from collections.abc import Sequence
+from typing import Self
 
 import keras
 
@@ -22,7 +24,7 @@ from keras_opt._base.rule import (
 )
 from keras_opt._kernels.matrices import orthogonalized
 from keras_opt._rules.adam import adam_step, track_moments
-from keras_opt._types import Variable
+from keras_opt._types import Config, Variable
 
 # Keras's attention layers give these kernels the shape [inputs, heads, width].
 _SPLIT_INTO_HEADS = re.compile(r"(^|/)(query|key|value)/kernel$")
@@ -173,3 +175,22 @@ class FusedMuon(Rule):
         for pattern in self.exclude_layers or ():
             if not any(re.search(pattern, variable.path) for variable in variables):
                 warnings.warn(str(no_match("exclude_layers", pattern, variables)), stacklevel=2)
+
+    # The saved kinds hold only for the exclusions that gave them, and a config may be edited.
+
+    def _own_config(self) -> Config:
+        config = super()._own_config()
+        if "matched" in config:
+            config["matched"]["exclusions"] = _exclusions(config)
+        return config
+
+    @classmethod
+    def _from_own_config(cls, config: Config) -> Self:
+        if (matched := config.get("matched")) and matched["exclusions"] != _exclusions(config):
+            config["matched"] = {**matched, "shapes": None}
+        return super()._from_own_config(config)
+
+
+def _exclusions(config: Config) -> str:
+    layers = _patterns("exclude_layers", config.get("exclude_layers") or [])
+    return json.dumps([layers, bool(config.get("exclude_embeddings", True))])

@@ -2,13 +2,17 @@
 
 import keras
 
-from keras_opt._backend import ops
-from keras_opt._base.arguments import argument
-from keras_opt._base.row_rule import RowRule
-from keras_opt._kernels.row_formula import HandwrittenKernel, RowFormula, RowState
-from keras_opt._kernels.slots import RowSlot, Slot
-from keras_opt._kernels.step_values import StepValues
-from keras_opt._types import LearningRate, Tensor
+from keras_opt._base.row_rule import (
+    LearningRate,
+    RowRule,
+    RowSlot,
+    Slot,
+    SlotValues,
+    StepInfo,
+    Value,
+    argument,
+    ops,
+)
 
 
 @keras.saving.register_keras_serializable("keras_opt")
@@ -46,18 +50,12 @@ class PartialRowwiseAdam(RowRule):
     weight_decay: float = argument(0.0)
     stochastic_rounding: bool = argument(True)
 
-    def _update(
-        self, w: Tensor, g: Tensor, state: RowState, h: StepValues
-    ) -> tuple[Tensor, RowState]:
-        m, v = state
-        m = self.beta_1 * m + (1 - self.beta_1) * g
-        v = self.beta_2 * v + (1 - self.beta_2) * h.row_mean(g * g)
-        c1, c2 = h.bias_correction(self.beta_1), h.bias_correction(self.beta_2)
-        change = h.rate / c1 / (ops.sqrt(v / c2) + self.epsilon) * m
-        if h.decay:
-            change = change + h.rate * h.decay * w
-        return w - change, (m, v)
+    def _slots(self) -> dict[str, Slot]:
+        return {"m": Slot(), "v": RowSlot()}
 
-    def _row_formula(self) -> RowFormula:
-        kernel = HandwrittenKernel("partial_rowwise_adam", (self.beta_1, self.beta_2, self.epsilon))
-        return RowFormula(kernel, self._update, {"m": Slot(), "v": RowSlot()})
+    def _update(self, w: Value, g: Value, s: SlotValues, h: StepInfo) -> Value:
+        s.m = self.beta_1 * s.m + (1 - self.beta_1) * g
+        s.v = self.beta_2 * s.v + (1 - self.beta_2) * ops.mean(g * g)
+        c1, c2 = h.bias_correction(self.beta_1), h.bias_correction(self.beta_2)
+        step = h.rate / c1 / (ops.sqrt(s.v / c2) + self.epsilon)
+        return w - (step * s.m + h.rate * h.decay * w)

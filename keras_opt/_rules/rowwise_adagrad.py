@@ -2,13 +2,17 @@
 
 import keras
 
-from keras_opt._backend import ops
-from keras_opt._base.arguments import argument
-from keras_opt._base.row_rule import RowRule
-from keras_opt._kernels.row_formula import HandwrittenKernel, RowFormula, RowState
-from keras_opt._kernels.slots import RowSlot
-from keras_opt._kernels.step_values import StepValues
-from keras_opt._types import LearningRate, Tensor
+from keras_opt._base.row_rule import (
+    LearningRate,
+    RowRule,
+    RowSlot,
+    Slot,
+    SlotValues,
+    StepInfo,
+    Value,
+    argument,
+    ops,
+)
 
 
 @keras.saving.register_keras_serializable("keras_opt")
@@ -48,21 +52,17 @@ class RowwiseAdagrad(RowRule):
     initial_accumulator_value: float = argument(0.0, fixed=True)
     stochastic_rounding: bool = argument(True)
 
-    def _adagrad(
-        self, w: Tensor, g: Tensor, state: RowState, h: StepValues
-    ) -> tuple[Tensor, RowState]:
-        decouples = self.weight_decay_mode == "decouple"
-        if h.decay and not decouples:
-            g = g + h.decay * w
-        a = state[0] + h.row_mean(g * g)
-        moved = w - h.rate / (ops.sqrt(a) + self.epsilon) * g
-        w = moved - h.rate * h.decay * w if h.decay and decouples else moved
-        if self.max_norm:
-            norm = ops.sqrt(ops.sum(w * w, axis=1, keepdims=True))
-            w = ops.where(norm > self.max_norm, w * (self.max_norm / norm), w)
-        return w, (a, *state[1:])
+    def _slots(self) -> dict[str, Slot]:
+        return {"a": RowSlot(start=self.initial_accumulator_value)}
 
-    def _row_formula(self) -> RowFormula:
-        arguments = self.epsilon, self.weight_decay_mode == "decouple", self.max_norm or 0.0
-        slots = {"a": RowSlot(start=self.initial_accumulator_value)}
-        return RowFormula(HandwrittenKernel("rowwise_adagrad", arguments), self._adagrad, slots)
+    def _update(self, w: Value, g: Value, s: SlotValues, h: StepInfo) -> Value:
+        decouples = self.weight_decay_mode == "decouple"
+        if not decouples:
+            g = g + h.decay * w
+        s.a = s.a + ops.mean(g * g)
+        moved = w - h.rate / (ops.sqrt(s.a) + self.epsilon) * g
+        w = moved - h.rate * h.decay * w if decouples else moved
+        if self.max_norm:
+            norm = ops.norm(w)
+            w = ops.where(norm > self.max_norm, w * (self.max_norm / norm), w)
+        return w

@@ -21,7 +21,9 @@ class ScheduleFreeAdamW(Rule):
 
     The variable holds the point at which gradients are taken. **Evaluate and ship the average**,
     by `callbacks.UseAverage`, `averaged()` or `assign_average()`. Batch normalization's statistics
-    belong to the variable, so refresh them for the average.
+    belong to the variable, so refresh them for the average. Weights that replace a shown average,
+    as those of `EarlyStopping` do, start the average anew. Any other write to a trained variable, a
+    constraint's too, does not reach `z` and spoils the average.
 
         a = rate * min(1, t / warmup_steps)
         p = t^weight_step_power * (the largest a so far)^weight_lr_power

@@ -47,9 +47,8 @@ def spoil(monkeypatch, fault):
         if fault == "wrappers":
             inputs = dataclasses.replace(inputs, actions=[type(a)() for a in inputs.actions])
         if fault == "rare events":  # they come a step late
-            kernel = getattr(work.formula, "kernel", None)
-            late = kernel and kernel._replace(arguments=[x + (x == 77) for x in kernel.arguments])
-            formula = dataclasses.replace(work.formula, kernel=late) if late else work.formula
+            late = tuple(x + (x == 77) for x in work.formula.constants)
+            formula = dataclasses.replace(work.formula, constants=late)
             work = dataclasses.replace(work, formula=formula)
         update(self, work, inputs)
 

@@ -19,13 +19,16 @@ from tests.install.check import ready
 from tests.rules.table import RULES
 
 ARCHITECTURES = (75, 80, 89, 90, 100, 120)
-ENSEMBLE_MODES = ("counter", "iteration", "table")
+VARIANTS = {
+    "ensemble": [{"step_mode": mode} for mode in ("counter", "iteration", "table")],
+    "rowwise": [{}, {"max_norm": 1.0, "weight_decay_mode": "l2"}],
+}
 
 
 def formulas_of(name):
     entry = RULES[name]
-    variants = [{"step_mode": mode} for mode in ENSEMBLE_MODES] if name == "ensemble" else [{}]
-    rules = (entry.make(**x)._as_seen_by(Membership(kind=name == "muon")) for x in variants)
+    membership = Membership(kind=name in ("muon", "emainplace"))  # a matrix, or a split table
+    rules = (entry.make(**x)._as_seen_by(membership) for x in VARIANTS.get(name, [{}]))
     formulas = [rule._formula((4, 4), entry.has_decay) for rule in rules]
     return formulas + [each.formula for x in formulas for each in Update(x, ()).sum_passes()]
 

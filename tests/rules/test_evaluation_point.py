@@ -77,6 +77,39 @@ def test_fit_ends_with_the_average_and_a_loaded_model_trains_on(tmp_path):
     assert_close(loaded.weights, average_of(loop.fit(*data)))
 
 
+def fitted_and_shown():
+    model, data = models.make_model(schedule_free(models.ours)), models.make_data()
+    models.fit(model, *data, callbacks=[ko.callbacks.UseAverage()])
+    return model, data, Loop(schedule_free).fit(*data)
+
+
+@once
+def test_a_shown_average_is_carried_with_its_training_weights():
+    model, data, loop = fitted_and_shown()
+    shown, new = snapshot(model.weights), schedule_free(models.ours)
+    ko.carry_state(model.optimizer, new, model.weights)
+    assert_same(model.weights, shown)
+    model.compile(new, "mse")
+    models.fit(model, *data, callbacks=[ko.callbacks.UseAverage()])
+    assert_close(model.weights, average_of(loop.fit(*data)))
+
+
+@once
+def test_a_setting_that_the_average_reads_does_not_cost_the_training_weights():
+    model, data, loop = fitted_and_shown()
+    model.optimizer.beta_1 = 0.5
+    model.optimizer.beta_1 = 0.9
+    models.fit(model, *data, callbacks=[ko.callbacks.UseAverage()])
+    assert_close(model.weights, average_of(loop.fit(*data)))
+
+
+@once
+def test_weights_that_early_stopping_puts_back_are_the_average():
+    model, _, _ = fitted_and_shown()
+    model.set_weights(draw(7))
+    assert_close(averages(model.optimizer, model.weights), draw(7))
+
+
 @once
 def test_weights_loaded_without_state_are_not_pulled_back_to_the_old(tmp_path):
     models.make_model().save_weights(tmp_path / "plain.weights.h5")

@@ -218,6 +218,29 @@ def test_the_interpreter_gives_the_bits_of_the_compiled_loop(entry, arguments, d
         assert_same(state_after(entry.make(clipvalue=1.0, **arguments), *run), compiled)
 
 
+@once
+@pytest.mark.uses_interpreter
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float64"])
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        *((name, {}) for name in RULES if name not in DENSE),
+        ("rowwise", {"max_norm": 0.5, "weight_decay_mode": "l2"}),
+        ("emainplace", {"step_ema": 2}),
+        *(
+            ("ensemble", {"step_mode": mode, "step_ema": 2, "step_swap": 4})
+            for mode in ("counter", "iteration", "table")
+        ),
+    ],
+)
+def test_the_interpreter_gives_the_bits_of_a_compiled_row(name, arguments, dtype):
+    shapes = ((3, 300), (4, 2))
+    run = gradients(7, shapes), dtype, shapes
+    compiled = state_after(RULES[name].make(**arguments), *run)
+    with interpreter():
+        assert_same(state_after(RULES[name].make(**arguments), *run), compiled)
+
+
 @only(path="fused")
 @every_rule
 def test_a_saved_run_goes_on_bit_for_bit(entry, tmp_path):

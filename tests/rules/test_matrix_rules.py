@@ -117,6 +117,15 @@ def test_muon_keeps_its_choice_when_a_loaded_model_has_other_paths(tmp_path):
 
 
 @once
+def test_an_exclusion_that_is_edited_into_a_config_holds():
+    old, weights = ko.FusedMuon(), [variable(np.eye(2), name="head")]
+    old.build(weights)
+    new = ko.FusedMuon.from_config(old.get_config() | {"exclude_layers": ["head"]})
+    new.build(weights)
+    assert [ko.memory_report(each)["moments"] for each in (old, new)] == [16, 32]
+
+
+@once
 def test_a_groups_decay_holds_under_muons_adam_too():
     variables = [variable([1.0], name=name) for name in ("plain", "none", "own")]
     groups = [

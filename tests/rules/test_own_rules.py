@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 import keras_opt as ko
+from examples import own_rules as own
 from keras_opt import Slot, ops
 from keras_opt._kernels import cuda_source, loops
 from tests import models
 from tests.models import TorchAdam, draw, gradients, make_variables, overflowing, train
-from tests.rules import own
 from tests.rules.own import rule_of
 from tests.support import assert_close, assert_same, snapshot, tensor, to_numpy, variable
 
@@ -86,10 +86,15 @@ REDUCTIONS = {
     "along two axes": lambda f, w, g: g * f.mean(w, (0, 2)) + f.sum(g, (0, 1)),
     "a sum of sums": lambda f, w, g: w + f.mean(f.sum(g, 1) ** 2),
     "a result that broadcasts": lambda f, w, g: f.mean(g, 1),
+    "a choice of the smaller shape": lambda f, w, g: f.sum(
+        f.where(f.sum(w * w) < 0, g, f.mean(g, 0)), 0
+    ),
 }
 
 
 class InNumPy:
+    where = staticmethod(np.where)
+
     def sum(self, x, axis=None):
         return np.sum(x, axis, keepdims=True)
 
@@ -135,6 +140,8 @@ def test_whole_sees_real_tensors_unless_the_step_is_skipped_or_not_due(batched):
 
     optimizer, shapes = ko.FP16Optimizer(rule_of(formula)), [(4,)] * 2
     variables, (a, b, c) = make_variables(shapes=shapes), gradients(3, shapes)
+    optimizer.build(variables)
+    calls.clear()
     train(optimizer, variables, [[a[0], None], [overflowing()[1]] * 2, b, c])
     moves = [
         np.tanh(2 * a[0]) / 2 + 2 * b[0] + np.tanh(2 * c[0]) / 2,
@@ -158,9 +165,110 @@ def test_a_slot_of_its_own_shape_starts_where_it_says_and_keeps_its_own_memory()
     assert to_numpy(w).tolist() == [6, 7]
 
 
+def counted(w, g, s, h):
+    s.r = ops.mean(g)
+    return ops.sum(s.r)
+
+
+def gram_of(g):
+    return g @ keras.ops.transpose(g)
+
+
+# With weights and gradients of ones, in shape (3, 4).
+SHAPES_KEPT = {
+    "a known choice": (
+        lambda w, g, s, h: ops.sum(ops.where(h.t > 50, g, ops.mean(g, 0)), 0),
+        {},
+        3,
+    ),
+    "a start": (lambda w, g, s, h: ops.sum(s.r, 1), {"r": Slot(start=2.0)}, 8),
+    "a start in its own shape": (
+        lambda w, g, s, h: ops.sum(ops.whole(gram_of, g, like=s.r) + s.r),
+        {"r": Slot(start=1.0, shape=(3, 3))},
+        45,
+    ),
+    "an assigned number": (counted, {"r": Slot(shape=(3, 1))}, 3),
+    "one for each element": (counted, {"r": Slot()}, 12),
+    "no decay": (lambda w, g, s, h: 5 + ops.mean(h.decay * w, 0), {}, 5),
+    "one number": (lambda w, g, s, h: 2 * ops.whole(keras.ops.max, g, like=h.rate), {}, 2),
+}
+
+
+@pytest.mark.parametrize(("formula", "slots", "expected"), SHAPES_KEPT.values(), ids=SHAPES_KEPT)
+def test_a_value_keeps_its_shape_in_an_eager_step(formula, slots, expected):
+    w = variable(np.ones((3, 4)))
+    rule_of(lambda w, *others: w * formula(w, *others), slots).apply([tensor(np.ones((3, 4)))], [w])
+    assert_close([w], [np.full((3, 4), float(expected))])
+
+
+@once
+def test_a_scalar_variable_takes_a_slot_of_its_own_shape():
+    def formula(w, g, s, h):
+        s.r = s.r + g
+        return w + s.r
+
+    train(rule_of(formula, {"r": Slot(shape=())}), [w := variable(1.0)], [[2.0], [3.0]])
+    assert to_numpy(w) == 8
+
+
+@once
+def test_a_variable_adds_to_a_total_that_it_does_not_use():
+    def formula(w, g, s, h):
+        count = ops.total(g)
+        return g * count if len(h.shape) == 2 else g / ops.norm(g)
+
+    variables = make_variables()
+    train(rule_of(formula), variables, [[np.ones((3, 4)), np.ones(4)]])
+    assert_close(variables, [np.full((3, 4), 16.0), np.full(4, 0.5)])
+
+
+@once
+@pytest.mark.parametrize("decay", [0.0, 0.5])
+def test_an_if_may_ask_whether_there_is_decay(decay):
+    def formula(w, g, s, h):
+        tests = h.decay, h.decay > 0, h.decay != 0, 0 < h.decay, not h.decay == 0  # noqa: SIM201, SIM300
+        return w * sum(1.0 for test in tests if test)
+
+    train(rule_of(formula, weight_decay=decay), [w := variable([1.0])], [[[1.0]]])
+    assert to_numpy(w) == 10 * decay
+
+
+@only("torch")
+def test_a_view_from_whole_does_not_see_the_update():
+    def formula(w, g, s, h):
+        old, s.m = s.m, s.m + g
+        return ops.whole(lambda x: x[:1], old, like=ops.mean(g, 0))
+
+    w = variable(np.zeros((40, 512)))
+    train(rule_of(formula, {"m": Slot()}), [w], [[np.ones((40, 512))]] * 2)
+    assert_same([w], [np.ones((40, 512))])
+
+
+@once
+def test_a_plain_value_is_a_new_default_and_a_range_leaves_room_for_a_schedule():
+    class Plain(ko.Rule):
+        learning_rate: float = 0.5
+        weight_decay: float = 0.25
+
+        def update(self, w, g, s, h):
+            return w * (h.rate + h.decay)
+
+    class Ranged(Plain):
+        learning_rate: float = ko.argument(0.5, "(0, inf)")
+
+    for optimizer, expected in ((Plain(), 0.75), (Ranged(lambda: 2.0), 2.25)):
+        train(optimizer, [w := variable([1.0])], [[[1.0]]])
+        assert to_numpy(w) == expected
+
+
 def endless(w, g, s, h):
     while True:
         w = w + g
+
+
+def without_the_quoted_line(error):
+    """That line of a table below has the expected advice in it too."""
+    return re.sub(r", line \d+\n.*", "", str(error))
 
 
 SHARED = {"n": Slot(shape=(), shared=True)}
@@ -177,7 +285,11 @@ MISTAKES = [
     (lambda w, g, s, h: g[0], {}, "ops.whole"),
     (lambda w, g, s, h: w * np.ones(4), {}, "ops.whole"),
     (lambda w, g, s, h: ops.tanh(g), {}, "ops.whole"),
-    (lambda w, g, s, h: w * h.lr, {}, "rate"),
+    (lambda w, g, s, h: w * h.lr, {}, "`rate`"),
+    (lambda w, g, s, h: w / w.shape[0], {}, "h.shape"),
+    (lambda w, g, s, h: h.t // 10, {}, "ops.whole"),
+    (lambda w, g, s, h: ops.where((g > 0) & -1, w, g), {}, "write `not`"),
+    (lambda w, g, s, h: ops.whole(sum, g, [w, g]), {}, "each one by itself"),
     (lambda w, g, s, h: ops.mean(g, 2), {}, "no axis 2"),
     (lambda w, g, s, h: s.m, {}, "'m', which `slots` does not declare"),
     (lambda w, g, s, h: setattr(s, "v", g), {"m": Slot()}, "'v', which `slots` does not"),
@@ -199,10 +311,11 @@ def test_a_mistake_names_its_line_and_its_fix_and_builds_nothing(formula, slots,
 
     optimizer, variables = ko.Lookahead(Mistaken()), make_variables()
     before = len(optimizer.variables)
-    with pytest.raises((TypeError, ValueError, AttributeError), match=advice) as caught:
+    with pytest.raises((TypeError, ValueError, AttributeError)) as caught:
         train(optimizer, variables, gradients(1))
     line = formula.__code__.co_firstlineno + 2 * (formula is endless)
     assert f'"{__file__}", line {line}\n' in str(caught.value)
+    assert advice in without_the_quoted_line(caught.value)
     assert len(optimizer.variables) == before
     assert_same(variables, draw(0))
 
@@ -220,21 +333,32 @@ def test_a_mistake_names_its_line_and_its_fix_and_builds_nothing(formula, slots,
         (lambda w, g, s, h: sum([g] * 300, w), {}, "can compute 256 values"),
         (lambda w, g, s, h: setattr(s, "n", h.t) or w, SHARED, "inside `ops.total`"),
         (lambda w, g, s, h: setattr(s, "n", len(h.shape)) or w, SHARED, "differs between groups"),
+        (lambda w, g, s, h: ops.total(g) if len(h.shape) == 2 else w, {}, "outside the `if`"),
     ],
 )
 def test_a_rule_that_cannot_run_is_refused_by_the_build(formula, slots, advice):
-    with pytest.raises((TypeError, ValueError), match=advice):
+    with pytest.raises((TypeError, ValueError)) as caught:
         rule_of(formula, slots).build(make_variables())
+    assert advice in without_the_quoted_line(caught.value)
 
 
 @once
-def test_a_whole_that_returns_the_wrong_shape_changes_nothing():
-    optimizer = ko.Lookahead(rule_of(lambda w, g, s, h: w - ops.whole(keras.ops.transpose, g)))
-    optimizer.build(variables := make_variables())
-    before = snapshot([*variables, *optimizer.variables])
+def test_the_rate_of_the_optimizer_is_not_that_of_the_formula():
+    class Mistaken(ko.Rule):
+        def update(self, w, g, s, h):
+            return w - g * self.learning_rate
+
+    with pytest.raises(TypeError, match=r"is `h\.rate`"):
+        Mistaken().build(make_variables())
+
+
+@pytest.mark.parametrize("function", [keras.ops.transpose, lambda g: np.ones(g.shape)])
+def test_a_whole_with_the_wrong_result_is_refused_before_fit_takes_the_weights(function):
+    model = models.make_model(rule_of(lambda w, g, s, h: w - ops.whole(function, g)))
+    before = snapshot(model.weights)
     with pytest.raises(ValueError, match=r"line \d+ must return tensors of shapes \[\(3, 4\)\]"):
-        train(optimizer, variables, gradients(1))
-    assert_same([*variables, *optimizer.variables], before)
+        models.fit(model, *models.make_data(1))
+    assert_same(model.weights, before)
 
 
 @once

@@ -194,7 +194,7 @@ def test_without_a_working_compiler_a_rule_is_interpreted(command, warnings, mon
         rule_of(lambda w, g, s, h, power=power: g - w**power).apply([tensor([1.0])], [w])
         assert to_numpy(w) == 1 - 2**power
     assert len([w for w in recwarn if "interprets the rule" in str(w.message)]) == warnings
-    assert re.search(f"Dense rules: .*interpreted.*{command}", ko.kernel_report())
+    assert re.search(f"Rules: .*interpreted.*{command}", ko.kernel_report())
 
 
 @once

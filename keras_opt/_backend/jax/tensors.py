@@ -22,8 +22,18 @@ RETRACES_BY_ITSELF = False
 # Whether a user can take the derivative of a step. Only then is there `with_derivative_of`.
 DIFFERENTIATES_STEPS = True
 
-# These narrow float64 unless Keras's own x64 mode is on as well as JAX's.
+
+def _sum_along(x: Tensor, axes: tuple[int, ...], factors: list[Tensor]) -> Tensor:
+    # XLA stores a product that two sums read, which takes five times as long as both sums. Behind
+    # the barrier, the sum of rows has a product of its own.
+    if axes == (x.ndim - 1,) and [jnp.shape(each) for each in factors] == [x.shape] * 2:
+        x = jnp.multiply(*jax.lax.optimization_barrier(factors))
+    return jnp.sum(x, axes, keepdims=True)
+
+
 ops: Any = keras_ops_with(
+    sum_along=_sum_along,
+    # These narrow float64 unless Keras's own x64 mode is on as well as JAX's.
     sqrt=jnp.sqrt,
     mean=jnp.mean,
     power=jnp.power,
@@ -206,6 +216,10 @@ def has_fast_bfloat16(like: Tensor) -> bool:
     device = jax.devices()[0]
     capability = str(getattr(device, "compute_capability", "")).partition(".")[0]
     return device.platform == "tpu" or (capability.isdigit() and int(capability) >= 8)
+
+
+def is_on_cpu(variable: Variable) -> bool:
+    return jax.default_backend() == "cpu"
 
 
 def may_branch_around_update(variable: Variable) -> bool:

@@ -15,7 +15,7 @@ from keras import Variable
 from tensorflow import Tensor
 
 from keras_opt import _keras
-from keras_opt._backend.common import TABLE_MARK, Rows, has_matrix_unit, keras_ops_with
+from keras_opt._backend.common import TABLE_MARK, Rows, cpu_multiplies_bfloat16, keras_ops_with
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -203,14 +203,18 @@ def identity(like: Tensor) -> Tensor:
 
 def has_fast_bfloat16(like: Tensor) -> bool:
     if not (gpus := tf.config.get_visible_devices("GPU")):
-        return has_matrix_unit() and not is_under_xla()  # XLA would widen it first
+        return cpu_multiplies_bfloat16() and not is_under_xla()  # XLA would widen it first
     details = map(tf.config.experimental.get_device_details, gpus)
     return any(each.get("compute_capability", (0,))[0] >= 8 for each in details)
 
 
+def is_on_cpu(variable: Variable) -> bool:
+    return "GPU" not in getattr(local(variable), "device", "")
+
+
 def may_branch_around_update(variable: Variable) -> bool:
     # On a GPU a conditional waits for the device, and under XLA it also copies the state.
-    return "GPU" not in getattr(local(variable), "device", "")
+    return is_on_cpu(variable)
 
 
 update_when = when

@@ -12,7 +12,7 @@ from keras import Variable
 from torch import Tensor
 
 from keras_opt import _keras
-from keras_opt._backend.common import first_axis_of, has_matrix_unit, keras_ops_with
+from keras_opt._backend.common import cpu_multiplies_bfloat16, first_axis_of, keras_ops_with
 from keras_opt._backend.torch import transfers
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -21,7 +21,7 @@ RETRACES_BY_ITSELF = True
 DIFFERENTIATES_STEPS = False
 
 
-_HAS_MATRIX_UNIT = has_matrix_unit()
+_CPU_MULTIPLIES_BFLOAT16 = cpu_multiplies_bfloat16()
 
 
 def _reduction(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -235,7 +235,11 @@ def identity(like: Tensor) -> Tensor:
 def has_fast_bfloat16(like: Tensor) -> bool:
     if like.is_cuda:
         return torch.cuda.get_device_capability(like.device)[0] >= 8
-    return like.is_cpu and _HAS_MATRIX_UNIT
+    return like.is_cpu and _CPU_MULTIPLIES_BFLOAT16
+
+
+def is_on_cpu(variable: Variable) -> bool:
+    return _keras.storage(variable).is_cpu
 
 
 def may_branch_around_update(variable: Variable) -> bool:
