@@ -125,7 +125,7 @@ class Search:
             return None
         shares = [1.0]
         for share in SHARES[1:]:
-            if self.run(name, rate, share, 0) > targets[0]:
+            if self.run(name, rate, share, 0) > max(targets):
                 break
             shares.append(share)
         return next(
