@@ -48,6 +48,7 @@ def argument(
 
     >>> class Decaying(ko.Rule):
     ...     keep: float = ko.argument(0.5, "[0, 1)")
+    ...
     ...     def update(self, w, g, s, h):
     ...         return self.keep * w - h.rate * g
     >>> Decaying(0.1, keep=0.9).get_config()["keep"]
