@@ -24,7 +24,6 @@ from keras_opt._kernels.actions import Blend
 from keras_opt._kernels.parameter import Parameter
 from keras_opt._kernels.scalars import both, dtype_of, is_known, select
 from keras_opt._kernels.slots import Slot, StoredSlot
-from keras_opt._kernels.trace import Trace
 from keras_opt._kernels.update import Formula, GroupOptions, Update
 from keras_opt._step.accumulation import Accumulator
 from keras_opt._step.counters import Counters
@@ -340,23 +339,10 @@ class BaseRule(Optimizer):
         return alike
 
     def _formulas(self, cases: Sequence[Case]) -> list[Formula]:
-        formulas = [
+        return [
             self._as_seen_by(membership)._formula(shape, bool(self._options(membership).decay))
             for membership, shape in cases
         ]
-        graphs = [formula.graph if isinstance(formula, Trace) else None for formula in formulas]
-        if len({len(graph.totals) if graph else 0 for graph in graphs}) > 1:
-            raise ValueError(
-                f"{self._kind} calls `ops.total` for some groups or shapes and not for others. "
-                "Call it outside the `if`, with 0 for a variable that is to add nothing."
-            )
-        if len({graph.shared for graph in graphs if graph and graph.shared}) > 1:
-            raise ValueError(
-                f"{self._kind} keeps numbers that all variables share, and their formula differs "
-                "between groups or shapes. Give the arguments that enter it to the optimizer, and "
-                "not to a group."
-            )
-        return formulas
 
     def _updates(self) -> list[Update]:
         """There is a formula for each group and shape. Equal ones share one update."""

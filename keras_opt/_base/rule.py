@@ -7,7 +7,7 @@ from typing import Any
 from keras_opt._backend import tensors
 from keras_opt._base.arguments import Check, Place, argument, placed
 from keras_opt._base.averaging import Averages
-from keras_opt._base.base_rule import PROBE_SHAPE, BaseRule, Storage
+from keras_opt._base.base_rule import PROBE_SHAPE, BaseRule, Case, Storage
 from keras_opt._base.matching import Membership
 from keras_opt._base.optimizer import Optimizer
 from keras_opt._base.slot_state import checked_slots
@@ -17,6 +17,7 @@ from keras_opt._kernels.parameter import Parameter
 from keras_opt._kernels.slots import Slot
 from keras_opt._kernels.trace import Graph, Trace
 from keras_opt._kernels.tracer import SlotValues, StepInfo, trace, trace_average
+from keras_opt._kernels.update import Formula
 from keras_opt._kernels.values import Shape, Value
 from keras_opt._types import LearningRate, Tensor, Variable
 
@@ -150,6 +151,22 @@ class Rule(BaseRule):
 
     def _formula(self, shape: Shape, has_decay: bool) -> Trace:
         return trace(self.update, checked_slots(self.slots(shape)), shape, has_decay)
+
+    def _formulas(self, cases: Sequence[Case]) -> list[Formula]:
+        formulas = BaseRule._formulas(self, cases)
+        graphs = [formula.graph if isinstance(formula, Trace) else None for formula in formulas]
+        if len({len(graph.totals) if graph else 0 for graph in graphs}) > 1:
+            raise ValueError(
+                f"{self._kind} calls `ops.total` for some groups or shapes and not for others. "
+                "Call it outside the `if`, with 0 for a variable that is to add nothing."
+            )
+        if len({graph.shared for graph in graphs if graph and graph.shared}) > 1:
+            raise ValueError(
+                f"{self._kind} keeps numbers that all variables share, and their formula differs "
+                "between groups or shapes. Give the arguments that enter it to the optimizer, and "
+                "not to a group."
+            )
+        return formulas
 
     def _check_variables(self, variables: list[Variable], scaler: Optimizer | None) -> None:
         if self.built:

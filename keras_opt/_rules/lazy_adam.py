@@ -12,6 +12,7 @@ from keras_opt._base.row_rule import (
     argument,
     ops,
 )
+from keras_opt._rules.adam import track_moments
 
 
 @keras.saving.register_keras_serializable("keras_opt")
@@ -59,7 +60,6 @@ class LazyAdam(RowRule):
         return {"m": Slot(), "v": Slot()}
 
     def _update(self, w: Value, g: Value, s: SlotValues, h: StepInfo) -> Value:
-        s.m = self.beta_1 * s.m + (1 - self.beta_1) * g
-        s.v = self.beta_2 * s.v + (1 - self.beta_2) * g * g
+        track_moments(s, g, self.beta_1, self.beta_2)
         step = h.rate * ops.sqrt(h.bias_correction(self.beta_2)) / h.bias_correction(self.beta_1)
         return w - step * s.m / (ops.sqrt(s.v) + self.epsilon)
