@@ -2,10 +2,11 @@
 
     KERAS_BACKEND=jax python -m benchmarks.time_to_quality transformer [RULE ...]
 
-Every rule is tuned alike: its rate doubles or halves until both neighbours are worse. A rule that
-beats AdamW then gets shorter runs, each with a whole schedule of its own. A loss is the mean over
-the seeds. Runs are kept in a file, so the search can be stopped, or shared between processes.
-Only the last stage, which times `fit` steps in turn, needs an idle machine.
+Every rule is tuned alike: its rate doubles or halves until both neighbours are worse, and with
+--momentum so does one minus its momentum. A rule that beats AdamW then gets shorter runs, each with
+a whole schedule of its own. A loss is the mean over the seeds. Runs are kept in a file, so the
+search can be stopped, or shared between processes. Only the last stage, which times `fit` steps in
+turn, needs an idle machine.
 """
 
 import argparse
@@ -38,6 +39,25 @@ class Contender(NamedTuple):
     arguments: tuple[tuple[str, Any], ...] = ()
 
 
+class Setting(NamedTuple):
+    name: str
+    rate: float
+    momentum: float | None = None  # None leaves the rule's own
+
+    @property
+    def momentum_argument(self) -> dict[str, float]:
+        rule, _, own = CONTENDERS[self.name]
+        name = "beta_1" if hasattr(rule(), "beta_1") else "momentum"
+        return {name: self.momentum or getattr(rule(**dict(own)), name)}
+
+    def neighbours(self, tunes_momentum: bool) -> list["Setting"]:
+        if not tunes_momentum:
+            return [self._replace(rate=factor * self.rate) for factor in (2, 0.5)]
+        (momentum,) = self.momentum_argument.values()
+        others = (round(1 - factor * (1 - momentum), 4) for factor in (2, 0.5))
+        return [self._replace(momentum=each) for each in others if each > 0]
+
+
 TASKS = {
     "transformer": Task(text_models.transformer, 1000, 3),
     "convolutions": Task(text_models.convolutions, 500, 1),
@@ -68,11 +88,12 @@ SHARES = (1.0, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3)
 TIMED_STEPS = 20  # two of SOAP's cycles
 
 
-def compiled(task: Task, name: str, rate: float, steps: int, seed: int) -> keras.Model:
+def compiled(task: Task, setting: Setting, steps: int, seed: int) -> keras.Model:
     keras.backend.clear_session()
     keras.utils.set_random_seed(seed)
-    rule, _, own = CONTENDERS[name]
+    (rule, _, own), rate = CONTENDERS[setting.name], setting.rate
     arguments, warm_up = {"weight_decay": 0.01, "global_clipnorm": 1.0, **dict(own)}, steps // 10
+    arguments |= setting.momentum_argument if setting.momentum else {}
     if rule is ko.ScheduleFreeAdamW:
         optimizer = rule(rate, warmup_steps=warm_up, **arguments)
     else:
@@ -84,8 +105,8 @@ def compiled(task: Task, name: str, rate: float, steps: int, seed: int) -> keras
     return model
 
 
-def held_out_loss(task: Task, name: str, rate: float, steps: int, seed: int) -> float:
-    model = compiled(task, name, rate, steps, seed)
+def held_out_loss(task: Task, setting: Setting, steps: int, seed: int) -> float:
+    model = compiled(task, setting, steps, seed)
     model.fit(*batches(steps, seed), batch_size=BATCH, shuffle=False, verbose=0)
     if isinstance(model.optimizer, ko.ScheduleFreeAdamW):
         model.optimizer.assign_average()
@@ -98,40 +119,45 @@ class Search:
     task: Task
     log: Path
 
-    def run(self, name: str, rate: float, share: float, seed: int) -> float:
-        key = [name, rate, round(share * self.task.steps), seed]
-        for *other, loss in map(json.loads, self.log.read_text().splitlines()):
-            if other == key:
+    def run(self, setting: Setting, share: float = 1.0, seed: int = 0) -> float:
+        steps = round(share * self.task.steps)
+        for *key, loss in map(json.loads, self.log.read_text().splitlines()):
+            if key == [*setting, steps, seed]:
                 return loss
-        loss = held_out_loss(self.task, *key)
+        loss = held_out_loss(self.task, setting, steps, seed)
         with self.log.open("a") as file:
-            print(json.dumps([*key, loss]), file=file)
+            print(json.dumps([*setting, steps, seed, loss]), file=file)
         return loss
 
-    def losses(self, name: str, rate: float, share: float = 1.0) -> list[float]:
-        return [self.run(name, rate, share, seed) for seed in range(self.task.seeds)]
+    def losses(self, setting: Setting, share: float = 1.0) -> list[float]:
+        return [self.run(setting, share, seed) for seed in range(self.task.seeds)]
 
-    def best_rate(self, name: str) -> float:
-        rate = CONTENDERS[name].first_rate
+    def best(self, name: str, tunes_momentum: bool) -> Setting:
+        """The rate is tuned first, and again if the momentum has moved."""
+        setting = self._descend(Setting(name, CONTENDERS[name].first_rate), False)
+        return self._descend(self._descend(setting, True), False) if tunes_momentum else setting
+
+    def _descend(self, setting: Setting, tunes_momentum: bool) -> Setting:
         while True:
-            best = min((rate, 2 * rate, rate / 2), key=lambda x: self.run(name, x, 1.0, 0))
-            if best == rate:
-                return rate
-            rate = best
+            others = setting.neighbours(tunes_momentum)
+            better = next((each for each in others if self.run(each) < self.run(setting)), None)
+            if better is None:
+                return setting
+            setting = better
 
-    def least_share(self, name: str, rate: float, targets: list[float]) -> float | None:
+    def least_share(self, setting: Setting, targets: list[float]) -> float | None:
         """The first seed finds where to look, and all seeds decide."""
-        if statistics.mean(self.losses(name, rate)) > statistics.mean(targets):
+        if statistics.mean(self.losses(setting)) > statistics.mean(targets):
             return None
         shares = [1.0]
         for share in SHARES[1:]:
-            if self.run(name, rate, share, 0) > max(targets):
+            if self.run(setting, share) > max(targets):
                 break
             shares.append(share)
         return next(
             share
             for share in reversed(shares)
-            if statistics.mean(self.losses(name, rate, share)) <= statistics.mean(targets)
+            if statistics.mean(self.losses(setting, share)) <= statistics.mean(targets)
         )
 
 
@@ -159,28 +185,30 @@ def main() -> None:
     parser.add_argument("rules", nargs="*", default=list(CONTENDERS), metavar="RULE")
     parser.add_argument("--out", type=Path, default=Path("build/bench"), help="holds the runs")
     parser.add_argument("--untimed", action="store_true", help="leave the last stage out")
+    parser.add_argument("--momentum", action="store_true", help="tune the momentum too")
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)
     search = Search(TASKS[arguments.task], arguments.out / f"{arguments.task}.jsonl")
     search.log.touch()
 
-    rates, shares, figures = {}, {}, {}
+    best, shares, figures = {}, {}, {}
     for name in dict.fromkeys([BASELINE, *arguments.rules]):
-        rates[name] = search.best_rate(name)
-        targets = search.losses(BASELINE, rates[BASELINE])
-        shares[name] = 1.0 if name == BASELINE else search.least_share(name, rates[name], targets)
+        best[name] = search.best(name, arguments.momentum)
+        targets = search.losses(best[BASELINE])
+        shares[name] = 1.0 if name == BASELINE else search.least_share(best[name], targets)
     if not arguments.untimed:
-        models = {x: compiled(search.task, x, rates[x], search.task.steps, 0) for x in rates}
-        times = interleave({name: timed_steps(models[name]) for name in rates}, 7, math.inf)
+        models = {x: compiled(search.task, best[x], search.task.steps, 0) for x in best}
+        times = interleave({name: timed_steps(models[name]) for name in best}, 7, math.inf)
         for name, share in shares.items():
             ratio = times[name] / times[BASELINE]
             figures |= {f"{name} step": ratio, **({f"{name} time": share * ratio} if share else {})}
     figures |= {f"{name} steps": share for name, share in shares.items() if share}
 
-    print("| rule | rate | loss | range | steps | time | one step |\n" + "|---" * 7 + "|")
-    for name, rate in rates.items():
-        losses = search.losses(name, rate)
-        cells = [f"{rate:g}", f"{statistics.mean(losses):.3f}", f"{max(losses) - min(losses):.3f}"]
+    print("| rule | rate | momentum | loss | range | steps | time | one step |\n" + "|---" * 8 + "|")
+    for name, setting in best.items():
+        losses = search.losses(setting)
+        cells = [f"{setting.rate:g}", f"{setting.momentum or ''}"]
+        cells += [f"{statistics.mean(losses):.3f}", f"{max(losses) - min(losses):.3f}"]
         keys = (f"{name} {figure}" for figure in ("steps", "time", "step"))
         cells += (f"{figures[key]:.2f}" if key in figures else "" for key in keys)
         print(f"| {name} | {' | '.join(cells)} |")
