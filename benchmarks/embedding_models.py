@@ -39,9 +39,9 @@ def compiled_model(pool: Callable, optimizer: keras.optimizers.Optimizer) -> ker
     return model
 
 
-def our_model(workload: Workload) -> keras.Model:
+def our_model(workload: Workload, initializer: str | None = None) -> keras.Model:
     # The values do not affect the time, and drawing gigabytes of random ones is slow.
-    start = keras.initializers.Constant(0.01)
+    start = initializer or keras.initializers.Constant(0.01)
     table = ko.layers.SparseEmbedding(
         workload.rows, workload.width, embeddings_initializer=start, combiner="sum"
     )

@@ -103,7 +103,9 @@ def main() -> None:
         )
     else:
         samplers = scaling_samplers()
-    print(json.dumps(interleave(samplers, arguments.rounds, allowance=3.0)))
+    times = interleave(samplers, arguments.rounds, allowance=3.0)
+    added = {"added": times["ours"] - times["no_table"]} if "no_table" in times else {}
+    print(json.dumps(times | added))
 
 
 if __name__ == "__main__":

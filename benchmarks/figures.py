@@ -122,9 +122,28 @@ QUALITY = tuple(
         ("smallest", "bfloat16 weights, no master, int8 state"),
     )
 )
-AGAINST_FBGEMM = against("fbgemm", {"torch": 1.0, **compiled(0.6)})
+AGAINST_FBGEMM = (
+    against("fbgemm"),
+    Figure("(ours - `fit` with no table) / FBGEMM", "added", "fbgemm", everywhere(0.6)),
+)
+MANY_TABLES = (
+    against("fbgemm", {"torch": 1.0, "jax": 0.6, "tensorflow": 0.7}),
+    Figure("ours on a `TableDataset` / FBGEMM", "dataset", "fbgemm"),
+    Figure("`fit` with no table / FBGEMM", "no_table", "fbgemm"),
+    Figure("the same with the ids as unused inputs / FBGEMM", "inputs", "fbgemm"),
+)
+ACCUMULATION = (
+    Figure("a call that only accumulates / a step", "accumulates", "ordinary", everywhere(1.5)),
+    Figure("the call that updates / a step", "updates", "ordinary"),
+)
+FILE_MEMORY = (
+    Figure("peak of the build / table", "build", "table", everywhere(1.25)),
+    Figure("peak of `save_weights` / table", "save", "table", everywhere(1.25)),
+    Figure("peak of `load_weights` / table", "load", "table", everywhere(1.25)),
+    Figure("peak of `save` to `.keras` / table", "archive", "table"),
+)
 EMBEDDING_PEERS = (
-    AGAINST_FBGEMM,
+    *AGAINST_FBGEMM,
     Figure("`fit` with no table / FBGEMM", "no_table", "fbgemm"),
     against("keras"),
     against("keras_overhead"),
@@ -231,7 +250,23 @@ PARTS = {
     ),
     "embedding": (
         Job("embedding_step peers", "embedding, uniform ids", EMBEDDING_PEERS),
-        Job("embedding_step peers --zipf --no-stock", "embedding, Zipf ids", (AGAINST_FBGEMM,)),
+        Job("embedding_step peers --zipf --no-stock", "embedding, Zipf ids", AGAINST_FBGEMM),
+    ),
+    "tables": (
+        Job("many_tables 26", "26 tables", MANY_TABLES),
+        Job("many_tables 100", "100 tables", MANY_TABLES),
+        Job(
+            "many_tables first_step",
+            "first step",
+            (Figure("100 tables / 1", "100", "1", everywhere(3.0)),),
+        ),
+        Job(
+            "many_tables jagged",
+            "bags of 10 ids",
+            (Figure("up to 200 as `Bags` / exactly 10", "jagged", "even", everywhere(1.3)),),
+        ),
+        Job("many_tables accumulation", "table of 256 MiB", ACCUMULATION),
+        Job("memory files", "table of 256 MiB, memory", FILE_MEMORY),
     ),
     "scaling": (Job("embedding_step scaling", "embedding", EMBEDDING_SCALING),),
     "pretrained": (

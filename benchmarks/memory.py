@@ -1,15 +1,17 @@
 """Measure the memory that training adds, and print bytes as JSON. Needs Linux.
 
-    KERAS_BACKEND=torch python -m benchmarks.memory {dense,table}
+    KERAS_BACKEND=torch python -m benchmarks.memory {dense,table,files}
 
 dense  the peak that a step of FusedAdam, and of the whole stack, adds for one 100 MB parameter
 table  the peak that the first `fit` adds once a table of 10M x 64 is made, compilation and
        optimizer state included; and the state that RowwiseAdagrad keeps for each row
+files  the peak, the table included, while one of 256 MiB is built, saved and loaded with its state
 """
 
 import gc
 import math
 import re
+import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -76,5 +78,25 @@ def measure_table() -> dict[str, float]:
     }
 
 
+def measure_files() -> dict[str, float]:
+    def built(rows: int) -> keras.Model:
+        model = our_model(Workload(rows), "uniform")
+        model.optimizer.build(model.trainable_variables)
+        return model
+
+    with tempfile.TemporaryDirectory() as folder:
+        path, models = Path(folder) / "model.weights.h5", [built(40_000)]
+        models[0].save_weights(path)  # so that no peak includes what the framework loads once
+        models.pop().load_weights(path)
+        peaks = {"build": peak_added_by(lambda: models.append(built(2**20)))}
+        size = bytes_held(models[0].weights)
+        peaks["save"] = size + peak_added_by(lambda: models[0].save_weights(path))
+        peaks["load"] = size + peak_added_by(lambda: models[0].load_weights(path))
+        peaks["archive"] = size + peak_added_by(
+            lambda: models[0].save(Path(folder) / "model.keras")
+        )
+    return {"table": size, **peaks}
+
+
 if __name__ == "__main__":
-    command.run(__doc__, dense=measure_dense, table=measure_table)
+    command.run(__doc__, dense=measure_dense, table=measure_table, files=measure_files)

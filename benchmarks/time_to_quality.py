@@ -204,7 +204,9 @@ def main() -> None:
             figures |= {f"{name} step": ratio, **({f"{name} time": share * ratio} if share else {})}
     figures |= {f"{name} steps": share for name, share in shares.items() if share}
 
-    print("| rule | rate | momentum | loss | range | steps | time | one step |\n" + "|---" * 8 + "|")
+    print(
+        "| rule | rate | momentum | loss | range | steps | time | one step |\n" + "|---" * 8 + "|"
+    )
     for name, setting in best.items():
         losses = search.losses(setting)
         cells = [f"{setting.rate:g}", f"{setting.momentum or ''}"]

@@ -26,7 +26,14 @@ from keras_opt._rules.rowwise_adagrad import RowwiseAdagrad
 from keras_opt._rules.schedule_free import ScheduleFreeAdamW
 from keras_opt._rules.sgd import FusedSGD
 from keras_opt._rules.soap import SOAP
+from keras_opt._rules.sparse_adagrad import SparseAdagrad
+from keras_opt._rules.sparse_ftrl import SparseFtrl
+from keras_opt._rules.sparse_sgd import SparseSGD
 from keras_opt._step.gradients import SparseRows
+from keras_opt._tables.dataset import TableDataset
+from keras_opt._tables.editing import reset_rows, resize_table
+from keras_opt._tables.serving import for_serving, sparsify
+from keras_opt._tables.specs import Bags, Feature, Table
 from keras_opt._weights import TargetNetwork, refresh_batch_norm
 from keras_opt._wrappers.fp16 import FP16Optimizer
 from keras_opt._wrappers.lookahead import Lookahead
@@ -41,10 +48,12 @@ __all__ = [
     "AdEMAMix",
     "AdaBelief",
     "Adan",
+    "Bags",
     "EMAInPlaceRowwiseAdagrad",
     "EnsembleRowwiseAdagrad",
     "ExponentialAverage",
     "FP16Optimizer",
+    "Feature",
     "FusedAdafactor",
     "FusedAdagrad",
     "FusedAdam",
@@ -63,19 +72,28 @@ __all__ = [
     "Rule",
     "ScheduleFreeAdamW",
     "Slot",
+    "SparseAdagrad",
     "SparseDense",
+    "SparseFtrl",
     "SparseRows",
+    "SparseSGD",
     "StochasticWeightAverage",
+    "Table",
+    "TableDataset",
     "TargetNetwork",
     "argument",
     "callbacks",
     "carry_state",
+    "for_serving",
     "interop",
     "kernel_report",
     "layers",
     "memory_report",
     "ops",
     "refresh_batch_norm",
+    "reset_rows",
+    "resize_table",
+    "sparsify",
 ]
 
 # Configs record a class's module, and must outlive the private layout.

@@ -1,16 +1,20 @@
 """Moves state from one optimizer to another that trains partly the same variables."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Sequence
 
 import keras
+import numpy as np
 
 from keras_opt import _keras
 from keras_opt._backend import tensors
+from keras_opt._base import row_state
 from keras_opt._base.base_rule import BaseRule
 from keras_opt._base.optimizer import Optimizer, is_stock_scaler
 from keras_opt._base.state import State
 from keras_opt._base.wrapper import Wrapper
+from keras_opt._step import tables
 from keras_opt._types import KerasOptimizer, Variable
 
 
@@ -23,6 +27,9 @@ def carry_state(
     count. A new one starts as if its gradient had been None so far. `iterations` and the loss scale
     go on; the learning rate and the other arguments are the new optimizer's. If `UseAverage` has
     left the average in the model, the next `fit` under it still goes on from the training weights.
+
+    A table of another model takes the state of the old one with its name, for the rows that both
+    have. Copy its values in first.
 
     The two must have the same kind of rule, and not a stock one, which has one count for all
     variables. Wrappers may differ: those in both keep their state.
@@ -51,7 +58,9 @@ def carry_state(
         )
     if new.built and set(map(id, _keras.built_variables(new))) != set(map(id, variables)):
         raise ValueError("`new_optimizer` is built for other variables already. Pass a fresh one.")
-    if not any(id(variable) in old._plan().positions for variable in variables):
+    trained = old._plan().variables
+    is_shared = not set(map(id, trained)).isdisjoint(map(id, variables))
+    if not (is_shared or any(tables.may_have_grown(a, b) for a in trained for b in variables)):
         raise ValueError(
             "`old_optimizer` trained none of `variables`, so there is no state to carry. "
             "Pass the variables of the same model."
@@ -62,10 +71,16 @@ def carry_state(
     states = [(source._state, target._state) for source, target in pairs]
     for source_state, target_state in states:
         _check_same_slots(source_state, target_state)
+    origins = new._state.origins_in(old._state)
+    grown = [(v, origins[id(v)]) for v in variables if origins.get(id(v), v).shape != v.shape]
+    for optimizer, (table, _) in itertools.product(new._ours(), grown):
+        row_state.check_editable(optimizer, table)
     with _training_weights(states):
         for source, target in pairs:
             target._take_over(source)
         _carry_masters(old._state, new._state)
+        for table, origin in grown:
+            row_state.restart_rows(new._ours(), table, np.arange(origin.shape[0], table.shape[0]))
     if old is not old_optimizer and new is not new_optimizer and old_optimizer.built:
         for name in ("dynamic_scale", "step_counter"):
             tensors.assign(getattr(new_optimizer, name), tensors.read(getattr(old_optimizer, name)))
@@ -107,11 +122,12 @@ def _describe(rule: KerasOptimizer) -> str:
 
 def _check_same_slots(old: State, new: State) -> None:
     """Groups can give one variable other slots than the rest of its rule has."""
-    sources = {id(parameter.variable): parameter for parameter in old.parameters}
+    by_id = {id(parameter.variable): parameter for parameter in old.parameters}
+    sources = {key: by_id.get(id(origin)) for key, origin in new.origins_in(old).items()}
     for parameter in new.parameters:
         before, after = (
             [f"{slot.values.dtype} {name}" for name, slot in each.all_slots.items()]
-            for each in (sources.get(id(parameter.variable), parameter), parameter)
+            for each in (sources.get(id(parameter.variable)) or parameter, parameter)
         )
         if before != after:
             raise ValueError(

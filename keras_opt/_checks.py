@@ -3,7 +3,7 @@
 import math
 import numbers
 import re
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -111,3 +111,16 @@ def pattern(name: str, value: Any) -> str:
     except re.error as error:
         raise _refuse(name, f"a valid regular expression ({error})", value) from None
     return value
+
+
+def listed(names: Iterable[object]) -> str:
+    """For a message: the first few."""
+    distinct = list(dict.fromkeys(names))
+    more = f" and {len(distinct) - 3} more" if len(distinct) > 3 else ""
+    return ", ".join(map(repr, distinct[:3])) + more or "none"
+
+
+def known(kind: str, name: Any, names: Collection[str]) -> str:
+    if isinstance(name, str) and name in names:
+        return name
+    raise ValueError(f"Unknown {kind} {name!r}. There are {listed(names)}.")

@@ -18,7 +18,7 @@ import hypothesis
 import keras
 import pytest
 
-from keras_opt._kernels import check, reference
+from keras_opt._kernels import check, reference, reference_lookup
 from keras_opt._kernels.selection import selector
 from tests.support import BACKEND, PATH, interpreted_chunks
 
@@ -75,6 +75,7 @@ def no_fallback(request, monkeypatch):
 
     for name in ("measure", "sums", "update"):
         monkeypatch.setattr(reference, name, guarded(getattr(reference, name)))
+    monkeypatch.setattr(reference_lookup, "look_up", guarded(reference_lookup.look_up))
 
 
 @pytest.fixture(autouse=True)

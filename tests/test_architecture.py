@@ -25,6 +25,7 @@ LAYERS = [
     "_base",
     "_rules",
     "_wrappers",
+    "_tables",
 ]
 
 

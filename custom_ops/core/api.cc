@@ -79,6 +79,11 @@ const char* ko_update(const char* rule, ko::Span<double> program, ko::Span<ko::B
   return ko::reporting_errors([&] {
     std::vector<double> passed;
     program = ko::program_of(program, inputs, executor, passed);
+    if (std::string_view(rule) == "lookup") {
+      const ko::Lookup lookup = ko::read_lookup(program, state, inputs);
+      if (executor.allocate) return ko::cuda::look_up(lookup, executor);
+      return ko::cpu::look_up(lookup, executor);
+    }
     const ko::Update update = ko::read_update(rule, program, state, inputs);
     if (executor.allocate) {
       (update.is_row_wise ? ko::cuda::update_rows : ko::cuda::update_dense)(update, executor);

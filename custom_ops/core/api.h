@@ -47,12 +47,12 @@ struct Executor {
 KO_EXPORT const char* ko_measure(ko::Span<double> program, ko::Span<ko::Buffer> inputs,
                                  ko::Buffer result, ko::Executor executor);
 
-// Runs `rule` and the wrappers' actions on `state`, in place.
+// Runs `rule` and the wrappers' actions on `state`, in place. The rule "lookup" is a pooled
+// lookup, and `state` is where its results go (see lookup.h).
 KO_EXPORT const char* ko_update(const char* rule, ko::Span<double> program,
                                 ko::Span<ko::Buffer> state, ko::Span<ko::Buffer> inputs,
                                 ko::Executor executor);
 
-// Calls the function given to `ko_on_bad_id` if `extremes`, a lookup's lowest and highest id, lie
-// outside its table. On a device it does not wait for them: a later call reports them.
-KO_EXPORT void ko_check_ids(const char* table, int64_t rows, ko::Buffer extremes,
-                            ko::Executor executor);
+// Calls the function given to `ko_on_bad_id` if a lookup has met a `problem`. On a device it does
+// not wait to learn that: a later call reports it.
+KO_EXPORT void ko_check_ids(int64_t lookup, ko::Buffer problem, ko::Executor executor);

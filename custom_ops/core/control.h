@@ -5,7 +5,15 @@
 
 namespace ko {
 
-enum class GradientKind : int32_t { kNone, kDense, kRows };
+// Those after kRows say which buffers a call brings. Once it is read, they are kRows too.
+enum class GradientKind : int32_t {
+  kNone,
+  kDense,
+  kRows,
+  kMarkedRows,  // the values have the table's shape, and `ids` is positive for each touched row
+  kPooledRows,  // with sources
+  kScaledRows,  // with sources and scales
+};
 
 enum class SlotKind : int32_t {
   kNone,
@@ -25,11 +33,29 @@ enum class MasterUse : int32_t {
   kTrusted,  // a stock optimizer has just moved the master
 };
 
-// With kRows, ids[i] gets row i / bag of `values`. Ids outside the table are dropped.
+// With kRows, entry i adds scale(i) times row source(i) of `values` to row id(i) of the table. So
+// the ids of a bag share one row of values.
 struct Gradient {
   GradientKind kind = GradientKind::kNone;
   Buffer values, ids;
-  int64_t table_rows = 0, width = 0, bag = 1;
+  const int32_t* sources = nullptr;
+  const void* scales = nullptr;
+  int64_t table_rows = 0, width = 0;
+
+  KO_INLINE int64_t source(int64_t i) const { return sources ? sources[i] : i; }
+
+  KO_INLINE double scale(int64_t i) const {
+    return scales ? number_at(scales, wide_dtype(values.dtype), i) : 1;
+  }
+
+  // An entry that is dropped, for an id outside the table, has `table_rows` or more.
+  KO_INLINE uint64_t id(int64_t i) const {
+    if (ids.dtype == DType::kFloat32) {
+      return static_cast<const float*>(ids.data)[i] > 0 ? i : table_rows;
+    }
+    const bool has_values = static_cast<uint64_t>(source(i)) < static_cast<uint64_t>(values.rows);
+    return has_values ? integer_at(ids.data, ids.dtype, i) : table_rows;
+  }
 };
 
 struct Slot {

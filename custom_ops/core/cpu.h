@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "cpu_loop.h"
+#include "lookup.h"
 #include "program.h"
 
 #if defined(__x86_64__)
@@ -19,6 +20,7 @@ void measure(const std::vector<Measured>& gradients, const Buffer& result, Execu
 void update_dense(const Update& update, Executor executor);
 void sum_dense(const Update& sums, const Buffer& result, Executor executor);
 void update_rows(const Update& update, Executor executor);
+void look_up(const Lookup& lookup, Executor executor);
 
 struct CompiledLoop {
   bool is_float64;

@@ -1,6 +1,7 @@
 // Finds the distinct rows of a sparse gradient and adds up what each was given.
 #pragma once
 
+#include <memory>
 #include <numeric>
 
 #include "cpu_blocks.h"
@@ -31,10 +32,8 @@ class MergedRows {
   MergedRows() = default;
 
   explicit MergedRows(const Gradient& gradient) : gradient_(&gradient) {
-    entries_.resize(gradient.ids.size);
-    const int64_t kept =
-        gradient.ids.dtype == DType::kInt64 ? collect<int64_t>() : collect<int32_t>();
-    entries_.resize(kept);
+    collect();
+    const int64_t kept = entries_.size();
     sort_by_id(gradient.table_rows);
     starts_.resize(kept + 1);
     int64_t count = 0, previous = -1;
@@ -52,7 +51,7 @@ class MergedRows {
   void prefetch_values(int64_t row) const {
     const int64_t bytes = gradient_->width * size_of(gradient_->values.dtype);
     const char* values = static_cast<const char*>(gradient_->values.data);
-    prefetch(values + entries_[starts_[row]].source() * bytes, std::min(bytes, kPrefetchBytes));
+    prefetch(values + source(starts_[row]) * bytes, std::min(bytes, kPrefetchBytes));
   }
 
   // Adds in the order of the gradient's own entries, so the sum is the same in every run.
@@ -61,14 +60,15 @@ class MergedRows {
     const Buffer& values = gradient_->values;
     const int64_t width = gradient_->width;
     for (int64_t i = starts_[row]; i < starts_[row + 1]; ++i) {
-      const int64_t at = entries_[i].source() * width;
-      const T* part = widened<Conversions>(values.data, values.dtype, at, width, scratch);
+      const T* part =
+          widened<Conversions>(values.data, values.dtype, source(i) * width, width, scratch);
+      const T scale = gradient_->scale(entries_[i].place());
       if (i == starts_[row]) {
         KO_SIMD
-        for (int64_t j = 0; j < width; ++j) total[j] = part[j] + 0;  // the sum keeps memcpy away
+        for (int64_t j = 0; j < width; ++j) total[j] = scale * part[j] + 0;  // a sum has no -0
       } else {
         KO_SIMD
-        for (int64_t j = 0; j < width; ++j) total[j] += part[j];
+        for (int64_t j = 0; j < width; ++j) total[j] += scale * part[j];
       }
     }
   }
@@ -77,29 +77,31 @@ class MergedRows {
   static constexpr int64_t kPrefetchBytes = 512;
 
  private:
-  // An id above the number of its row of values, so that sorting moves half as much.
+  // An id above its place in the gradient, so that sorting moves half as much.
   struct Entry {
     uint64_t bits;
 
     int64_t id() const { return bits >> kSourceBits; }
-    int64_t source() const { return bits & ((uint64_t{1} << kSourceBits) - 1); }
+    int64_t place() const { return bits & ((uint64_t{1} << kSourceBits) - 1); }
   };
 
-  // Returns how many ids lie in the table.
-  template <class Id>
-  int64_t collect() {
-    const Id* ids = static_cast<const Id*>(gradient_->ids.data);
-    const int64_t size = gradient_->ids.size, bag = gradient_->bag;
-    const uint64_t table_rows = gradient_->table_rows;
-    int64_t kept = 0;
-    for (int64_t i = 0, source = 0; i < size; ++source) {
-      for (const int64_t end = i + bag; i < end; ++i) {
-        const uint64_t id = ids[i];
-        entries_[kept] = {id << kSourceBits | source};
-        kept += id < table_rows;
+  int64_t source(int64_t entry) const { return gradient_->source(entries_[entry].place()); }
+
+  // Keeps the ids that lie in the table. Of a table's worth of marks, few may be set.
+  void collect() {
+    constexpr int64_t kRun = 1024;
+    const Gradient gradient = *gradient_;
+    entries_.reserve(std::min(gradient.ids.size, 64 * kRun));
+    for (int64_t first = 0; first < gradient.ids.size; first += kRun) {
+      Entry run[kRun];
+      int64_t kept = 0;
+      for (int64_t i = first, end = std::min(first + kRun, gradient.ids.size); i < end; ++i) {
+        const uint64_t id = gradient.id(i);
+        run[kept] = {id << kSourceBits | i};
+        kept += id < static_cast<uint64_t>(gradient.table_rows);
       }
+      entries_.insert(entries_.end(), run, run + kept);
     }
-    return kept;
   }
 
   // A radix sort, which is stable and several times as fast as a comparing one.

@@ -1,49 +1,11 @@
 #include "program.h"
 
 #include <algorithm>
-#include <stdexcept>
-#include <string>
+
+#include "reading.h"
 
 namespace ko {
 namespace {
-
-void require(bool holds, const char* problem) {
-  if (!holds) throw std::invalid_argument(problem);
-}
-
-template <class T>
-class Queue {
- public:
-  Queue(Span<T> items, const char* name) : items_(items), name_(name) {}
-
-  bool empty() const { return taken_ == items_.size; }
-  const T* position() const { return items_.data + taken_; }
-
-  const T& take() {
-    if (empty()) throw std::invalid_argument(std::string("too few ") + name_);
-    return items_.data[taken_++];
-  }
-
-  void finish() const {
-    if (!empty()) throw std::invalid_argument(std::string("too many ") + name_);
-  }
-
- private:
-  Span<T> items_;
-  const char* name_;
-  int64_t taken_ = 0;
-};
-
-int64_t take_integer(Queue<double>& program, int64_t lowest, int64_t highest) {
-  const double value = program.take();
-  require(value >= lowest && value <= highest, "a number of the program is out of range");
-  return static_cast<int64_t>(value);
-}
-
-template <class Enum>
-Enum take_choice(Queue<double>& program, Enum last) {
-  return static_cast<Enum>(take_integer(program, 0, static_cast<int64_t>(last)));
-}
 
 constexpr int64_t kLargestCount = int64_t{1} << 53;
 
@@ -64,13 +26,25 @@ Gradient take_gradient(Queue<Buffer>& inputs, GradientKind kind, int64_t table_r
   gradient.table_rows = table_rows;
   gradient.width = values.rows ? values.size / values.rows : 0;
   if (kind == GradientKind::kDense) return gradient;
+  gradient.kind = GradientKind::kRows;
   const Buffer& ids = gradient.ids = inputs.take();
-  require(is_index(ids.dtype), "row indices are neither int32 nor int64");
+  require(kind == GradientKind::kMarkedRows ? ids.dtype == DType::kFloat32 : is_index(ids.dtype),
+          "row indices are neither int32 nor int64");
   require(ids.size <= std::numeric_limits<int32_t>::max(), "a gradient has 2^31 indices or more");
   require(table_rows <= kMaxTableRows, "a table has more than 2^33 rows");
-  if (ids.size == 0) return gradient;
-  require(values.rows && ids.size % values.rows == 0, "row indices and values differ in number");
-  gradient.bag = ids.size / values.rows;
+  if (kind < GradientKind::kPooledRows) {
+    require(ids.size == values.rows || !ids.size, "row indices and values differ in number");
+    return gradient;
+  }
+  const Buffer& sources = inputs.take();
+  require(sources.dtype == DType::kInt32 && sources.size == ids.size,
+          "row indices and their sources differ in number");
+  gradient.sources = static_cast<const int32_t*>(sources.data);
+  if (kind == GradientKind::kPooledRows) return gradient;
+  const Buffer& scales = inputs.take();
+  require(scales.dtype == wide_dtype(values.dtype) && scales.size == ids.size,
+          "row indices and their scales differ in number");
+  gradient.scales = scales.data;
   return gradient;
 }
 
@@ -78,7 +52,7 @@ void check_fit(const Gradient& gradient, const Buffer& weights) {
   if (gradient.kind == GradientKind::kDense) {
     require(gradient.values.size == weights.size && gradient.values.rows == weights.rows,
             "a gradient differs in shape from its variable");
-  } else if (gradient.kind == GradientKind::kRows && gradient.ids.size && weights.rows) {
+  } else if (gradient.kind == GradientKind::kRows && gradient.values.rows && weights.rows) {
     require(gradient.width == weights.size / weights.rows,
             "a gradient's rows differ in width from its variable's");
   }
@@ -241,8 +215,9 @@ std::vector<Measured> read_measure(Span<double> numbers, Span<Buffer> input_buff
   std::vector<Measured> measured;
   while (!program.empty()) {
     const int64_t variable = take_integer(program, 0, result.size / 2 - 1);
-    const int64_t table_rows = take_integer(program, -1, kLargestCount);
-    const GradientKind kind = table_rows < 0 ? GradientKind::kDense : GradientKind::kRows;
+    const GradientKind kind = take_choice(program, GradientKind::kScaledRows);
+    require(kind != GradientKind::kNone, "there is no gradient to measure");
+    const int64_t table_rows = take_integer(program, 0, kLargestCount);
     measured.push_back({variable, take_gradient(inputs, kind, table_rows)});
   }
   inputs.finish();
@@ -284,7 +259,7 @@ static Update read_call(std::string_view rule, Span<double> numbers, Span<Buffer
       for (int k = 0; k < copies_of(wrapper.action); ++k) take_wide(state, weights);
     }
     const auto kind =
-        take_choice(program, is_row_wise ? GradientKind::kRows : GradientKind::kDense);
+        take_choice(program, is_row_wise ? GradientKind::kScaledRows : GradientKind::kDense);
     target.gradient = take_gradient(inputs, kind, weights.rows);
     check_fit(target.gradient, weights);
     if (kind == GradientKind::kNone || !update.trace.given_tensors) continue;

@@ -1,8 +1,8 @@
 // Reads a call's program, pairs it with the buffers and checks every size and type, so that the
 // kernels can trust what they get. keras_opt/_kernels/native.py writes what is read here.
 //
-// measure   program: (variable, rows of its table or -1 if dense) per gradient
-//           inputs:  values, then ids if sparse, per gradient
+// measure   program: (variable, GradientKind, rows of the variable) per gradient
+//           inputs:  per gradient its values, and as many as it has of ids, sources and scales
 // update    program: the formula; clip value; MasterUse; whether to round stochastically;
 //                    wrapper count, Actions; group count, (rate scale, decay) each;
 //                    per target (variable, group, GradientKind), and if it has a gradient
@@ -62,7 +62,7 @@ struct Update {
   std::list<std::array<Given, kMaxGiven>> given;  // to which the targets point
 };
 
-// An id and the number of its row of values fit one 64-bit word.
+// An id and the number of its entry fit one 64-bit word.
 constexpr int kSourceBits = 31;
 constexpr int64_t kMaxTableRows = int64_t{1} << (64 - kSourceBits);
 

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "../core/actions.h"
+#include "../core/bags.h"
 #include "../core/control.h"
 
 namespace ko::cuda {
@@ -39,7 +40,7 @@ struct Parcel {
 // The ids of all gradients, one gradient after the other.
 struct Entries {
   uint64_t* keys;
-  uint32_t* sources;  // each entry's row of its gradient's values
+  uint32_t* places;  // where each entry stands in its gradient
 };
 
 struct SortedGradient {
@@ -68,6 +69,20 @@ struct SortArguments {
   int warps, shift;
   uint32_t* counts;  // by digit and warp. Once summed: how many the warps before it have
   uint32_t* totals;  // by digit
+};
+
+// The pooled lookup.
+
+struct PlacedFeature {
+  Feature feature;
+  int32_t* starts;  // of each bag, and the end of the last; null unless it has lengths
+};
+
+struct LookupArguments {
+  Deal deal;
+  const PlacedFeature* features;
+  Problem* problems;  // one for each feature, and then one for each warp
+  Problem* problem;
 };
 
 // Measuring.

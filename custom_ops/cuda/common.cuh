@@ -1,6 +1,7 @@
 // The kernels that are the same for every rule.
 #pragma once
 
+#include "lookup.cuh"
 #include "measure.cuh"
 #include "sort.cuh"
 

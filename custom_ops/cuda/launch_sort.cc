@@ -67,7 +67,7 @@ std::vector<SortedGradient> sort_gradients(const std::vector<Gradient>& gradient
   for (SortedGradient& result : results) {
     const Gradient& gradient = result.gradient;
     if (gradient.ids.size == 0) continue;
-    result = {gradient, key_count, {sorted.keys + place, sorted.sources + place}, group_sums};
+    result = {gradient, key_count, {sorted.keys + place, sorted.places + place}, group_sums};
     key_count += gradient.table_rows + 1;
     place += gradient.ids.size;
     group_sums += gradient.ids.size / kGroup * gradient.width;

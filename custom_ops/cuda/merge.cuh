@@ -28,8 +28,10 @@ KO_DEVICE bool starts_row(const SortedGradient& sorted, int64_t i, Repeats& repe
 template <class T, DType kFormat>
 KO_DEVICE T entry_at(const SortedGradient& sorted, int64_t i, int64_t column) {
   const Gradient& gradient = sorted.gradient;
-  return value_at<T, kFormat>(gradient.values.data,
-                              sorted.entries.sources[i] * gradient.width + column);
+  const int64_t place = sorted.entries.places[i];
+  return static_cast<T>(gradient.scale(place)) *
+         value_at<T, kFormat>(gradient.values.data,
+                              gradient.source(place) * gradient.width + column);
 }
 
 // The sort is stable, so the order of the terms, and the sum, is the same in every run.

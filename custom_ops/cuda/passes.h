@@ -1,6 +1,7 @@
 // The passes on a CUDA device. Each only puts work on the executor's stream.
 #pragma once
 
+#include "../core/lookup.h"
 #include "../core/program.h"
 #include "stream.h"
 
@@ -10,6 +11,7 @@ void measure(std::vector<Measured> gradients, const Buffer& result, const Execut
 void update_dense(const Update& update, const Executor& executor);
 void sum_dense(const Update& sums, const Buffer& result, const Executor& executor);
 void update_rows(const Update& update, const Executor& executor);
+void look_up(const Lookup& lookup, const Executor& executor);
 
 // One sort serves all sparse gradients. The others come back with `gradient` alone set.
 std::vector<SortedGradient> sort_gradients(const std::vector<Gradient>& gradients, Stream& stream);

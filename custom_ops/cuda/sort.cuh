@@ -19,11 +19,9 @@ KO_KERNEL(ko_write_entries, MergeArguments) {
   const int64_t place = own.entries.keys - arguments.sorted.keys;
   for (int64_t i = share.first * kLanes + lane(); i < gradient.ids.size;
        i += share.stride * kLanes) {
-    const int64_t id = integer_at(gradient.ids.data, gradient.ids.dtype, i);
-    const bool is_inside = id >= 0 && id < gradient.table_rows;
-    arguments.unsorted.keys[place + i] = own.first_key + (is_inside ? id : gradient.table_rows);
-    arguments.unsorted.sources[place + i] =
-        static_cast<uint32_t>(i) / static_cast<uint32_t>(gradient.bag);
+    const uint64_t id = gradient.id(i), past_the_end = gradient.table_rows;
+    arguments.unsorted.keys[place + i] = own.first_key + (id < past_the_end ? id : past_the_end);
+    arguments.unsorted.places[place + i] = static_cast<uint32_t>(i);
   }
 }
 
@@ -54,18 +52,6 @@ KO_DEVICE void count_in_order(const SortArguments& pass, uint32_t* counters, con
   }
 }
 
-// Returns `total` plus the `x` of all earlier lanes, and adds those of all lanes to `total`.
-KO_DEVICE uint32_t running_sum(uint32_t x, uint32_t& total) {
-  uint32_t before = total;
-  for (int distance = 1; distance < kLanes; distance *= 2) {
-    const uint32_t other = __shfl_xor_sync(kAllLanes, x, distance);
-    if (lane() & distance) before += other;
-    x += other;
-  }
-  total += x;
-  return before;
-}
-
 KO_KERNEL(ko_count_digits, SortArguments) {
   if (warp_index() >= arguments.warps) return;
   uint32_t* const counters = digit_counters();
@@ -82,7 +68,7 @@ KO_KERNEL(ko_sum_counts, SortArguments) {
   uint32_t total = 0;
   for (int first = 0; first < arguments.warps; first += kLanes) {
     const int i = first + lane();
-    const uint32_t before = running_sum(i < arguments.warps ? counts[i] : 0, total);
+    const uint32_t before = running_sum<uint32_t>(i < arguments.warps ? counts[i] : 0, total);
     if (i < arguments.warps) counts[i] = before;
   }
   if (lane() == 0) arguments.totals[warp_index()] = total;
@@ -98,7 +84,7 @@ KO_KERNEL(ko_move_entries, SortArguments) {
   }
   count_in_order(arguments, places, [&](int64_t i, uint64_t key, uint32_t place) {
     arguments.to.keys[place] = key;
-    arguments.to.sources[place] = arguments.from.sources[i];
+    arguments.to.places[place] = arguments.from.places[i];
   });
 }
 

@@ -28,6 +28,19 @@ KO_DEVICE T warp_sum(T x) {
   return x;
 }
 
+// Returns `total` plus the `x` of all earlier lanes, and adds those of all lanes to `total`.
+template <class T>
+KO_DEVICE T running_sum(T x, T& total) {
+  T before = total;
+  for (int distance = 1; distance < kLanes; distance *= 2) {
+    const T other = __shfl_xor_sync(kAllLanes, x, distance);
+    if (lane() & distance) before += other;
+    x += other;
+  }
+  total += x;
+  return before;
+}
+
 // A warp takes the units first, first + stride, ... of one tensor.
 struct Share {
   int tensor, first, stride;

@@ -89,6 +89,28 @@ ffi::Error update(ko::Executor executor, std::string_view rule, ffi::Span<const 
                              {buffers.data() + count, inputs}, executor));
 }
 
+ffi::Error look_up(ko::Executor executor, ffi::Span<const double> program,
+                   ffi::RemainingArgs inputs, ffi::RemainingRets results) {
+  std::vector<ko::Buffer> buffers(results.size());
+  for (size_t i = 0; i < buffers.size(); ++i) {
+    if (auto result = results.get<ffi::AnyBuffer>(i)) buffers[i] = buffer_of(**result);
+  }
+  return status_of(ko_update("lookup", span_of(program), ko::span_of(buffers),
+                             ko::span_of(buffers_of(inputs)), executor));
+}
+
+ffi::Error look_up_on_cpu(ffi::ThreadPool threads, ffi::Span<const double> program,
+                          ffi::RemainingArgs inputs, ffi::RemainingRets results) {
+  Pool pool{threads};
+  return look_up(ko::queueing_executor(pool), program, inputs, results);
+}
+
+ffi::Error look_up_on_cuda(void* stream, ffi::ScratchAllocator scratch,
+                           ffi::Span<const double> program, ffi::RemainingArgs inputs,
+                           ffi::RemainingRets results) {
+  return look_up(cuda_executor(stream, scratch), program, inputs, results);
+}
+
 ffi::Error measure_on_cpu(ffi::ThreadPool threads, ffi::Span<const double> program,
                           ffi::RemainingArgs inputs, ffi::Result<ffi::AnyBuffer> result) {
   Pool pool{threads};
@@ -114,17 +136,16 @@ ffi::Error update_on_cuda(void* stream, ffi::ScratchAllocator scratch, std::stri
   return update(cuda_executor(stream, scratch), rule, program, arguments, results);
 }
 
-// The result shares the argument's memory. The lookup uses it, or XLA would drop the call.
-ffi::Error check_ids_on_cpu(std::string_view table, int64_t rows, ffi::AnyBuffer extremes,
-                            ffi::Result<ffi::AnyBuffer>) {
-  ko_check_ids(std::string(table).c_str(), rows, buffer_of(extremes), {});
+// The results share the other arguments' memory. The model uses them, or XLA would drop the call.
+ffi::Error check_ids_on_cpu(int64_t lookup, ffi::AnyBuffer problem, ffi::RemainingArgs,
+                            ffi::RemainingRets) {
+  ko_check_ids(lookup, buffer_of(problem), {});
   return ffi::Error::Success();
 }
 
-ffi::Error check_ids_on_cuda(void* stream, ffi::ScratchAllocator scratch, std::string_view table,
-                             int64_t rows, ffi::AnyBuffer extremes, ffi::Result<ffi::AnyBuffer>) {
-  ko_check_ids(std::string(table).c_str(), rows, buffer_of(extremes),
-               cuda_executor(stream, scratch));
+ffi::Error check_ids_on_cuda(void* stream, ffi::ScratchAllocator scratch, int64_t lookup,
+                             ffi::AnyBuffer problem, ffi::RemainingArgs, ffi::RemainingRets) {
+  ko_check_ids(lookup, buffer_of(problem), cuda_executor(stream, scratch));
   return ffi::Error::Success();
 }
 
@@ -147,12 +168,16 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(keras_opt_update, update_on_cpu,
                                   .RemainingArgs()
                                   .RemainingRets());
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(keras_opt_check_ids, check_ids_on_cpu,
+XLA_FFI_DEFINE_HANDLER_SYMBOL(keras_opt_look_up, look_up_on_cpu,
                               ffi::Ffi::Bind()
-                                  .Attr<std::string_view>("table")
-                                  .Attr<int64_t>("rows")
-                                  .Arg<ffi::AnyBuffer>()
-                                  .Ret<ffi::AnyBuffer>());
+                                  .Ctx<ffi::ThreadPool>()
+                                  .Attr<ffi::Span<const double>>("program")
+                                  .RemainingArgs()
+                                  .RemainingRets());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    keras_opt_check_ids, check_ids_on_cpu,
+    ffi::Ffi::Bind().Attr<int64_t>("lookup").Arg<ffi::AnyBuffer>().RemainingArgs().RemainingRets());
 
 // Not marked as fit for XLA's command buffers, which would replay a call whose scratch is gone.
 XLA_FFI_DEFINE_HANDLER_SYMBOL(keras_opt_measure_cuda, measure_on_cuda,
@@ -172,13 +197,21 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(keras_opt_update_cuda, update_on_cuda,
                                   .RemainingArgs()
                                   .RemainingRets());
 
+XLA_FFI_DEFINE_HANDLER_SYMBOL(keras_opt_look_up_cuda, look_up_on_cuda,
+                              ffi::Ffi::Bind()
+                                  .Ctx<ffi::PlatformStream<void*>>()
+                                  .Ctx<ffi::ScratchAllocator>()
+                                  .Attr<ffi::Span<const double>>("program")
+                                  .RemainingArgs()
+                                  .RemainingRets());
+
 XLA_FFI_DEFINE_HANDLER_SYMBOL(keras_opt_check_ids_cuda, check_ids_on_cuda,
                               ffi::Ffi::Bind()
                                   .Ctx<ffi::PlatformStream<void*>>()
                                   .Ctx<ffi::ScratchAllocator>()
-                                  .Attr<std::string_view>("table")
-                                  .Attr<int64_t>("rows")
+                                  .Attr<int64_t>("lookup")
                                   .Arg<ffi::AnyBuffer>()
-                                  .Ret<ffi::AnyBuffer>());
+                                  .RemainingArgs()
+                                  .RemainingRets());
 
 #pragma GCC visibility pop

@@ -106,15 +106,20 @@ absl::Status copy(tf::OpKernelContext* context, const tf::Tensor& from, tf::Tens
   return status;
 }
 
+absl::Status find_variable(tf::OpKernelContext* context, int input,
+                           tf::core::RefCountPtr<tf::Var>& variable) {
+  const auto& handle = context->input(input).flat<tf::ResourceHandle>();
+  if (handle.size() != 1) return status_of("keras_opt: a variable's handle is not a scalar.");
+  return tf::LookupResource(context, handle(0), &variable);
+}
+
 // The variables of a call, locked for writing until this goes out of scope.
 class LockedState {
  public:
   absl::Status acquire(tf::OpKernelContext* context, int count) {
     variables_.resize(count);
     for (int i = 0; i < count; ++i) {
-      const auto& handle = context->input(i).flat<tf::ResourceHandle>();
-      if (handle.size() != 1) return status_of("keras_opt: a state handle is not a scalar.");
-      TF_RETURN_IF_ERROR(tf::LookupResource(context, handle(0), &variables_[i]));
+      TF_RETURN_IF_ERROR(find_variable(context, i, variables_[i]));
     }
     // Locking in the order of addresses, as TensorFlow's own ops do, rules out a deadlock.
     std::vector<tf::mutex*> mutexes;
@@ -153,7 +158,7 @@ class LockedState {
 // The program comes as the bytes of its doubles, since a list of floats would hold only float32.
 class ProgramOp : public tf::OpKernel {
  public:
-  explicit ProgramOp(tf::OpKernelConstruction* context) : OpKernel(context) {
+  explicit ProgramOp(tf::OpKernelConstruction* context, int host_inputs = 0) : OpKernel(context) {
     std::string bytes;
     OP_REQUIRES_OK(context, context->GetAttr("program", &bytes));
     program_.resize(bytes.size() / sizeof(double));
@@ -163,7 +168,8 @@ class ProgramOp : public tf::OpKernel {
     if (context->device_type() == tf::DeviceType(tf::DEVICE_CPU)) return;
     for (int i = 0; i < num_inputs(); ++i) {
       OP_REQUIRES(context,
-                  input_type(i) == tf::DT_RESOURCE || input_memory_types()[i] == tf::DEVICE_MEMORY,
+                  i < host_inputs || input_type(i) == tf::DT_RESOURCE ||
+                      input_memory_types()[i] == tf::DEVICE_MEMORY,
                   status_of("keras_opt: an input of a GPU kernel is in host memory."));
     }
   }
@@ -242,7 +248,58 @@ class UpdatedOp : public ProgramOp {
   std::string rule_;
 };
 
+// It takes the tables as variables: once one has been gathered from, reading it makes a copy.
+class LookupOp : public ProgramOp {
+ public:
+  explicit LookupOp(tf::OpKernelConstruction* context) : ProgramOp(context, 1) {
+    OP_REQUIRES_OK(context, context->GetAttr("N", &count_));
+  }
+
+  void Compute(tf::OpKernelContext* context) override {
+    const auto& sizes = context->input(0).flat<int32_t>();
+    OP_REQUIRES(context, sizes.size() == num_outputs(),
+                status_of("keras_opt: a lookup needs one size for each result."));
+    std::vector<ko::Buffer> results;
+    for (int i = 0; i < num_outputs(); ++i) {
+      tf::Tensor* result;
+      OP_REQUIRES(context, sizes(i) >= 0, status_of("keras_opt: a result is too large."));
+      OP_REQUIRES_OK(context, context->allocate_output(i, {sizes(i)}, &result));
+      results.push_back(buffer_of(*result));
+    }
+    std::vector<tf::Tensor> tables;  // while these share a table's memory, no update writes to it
+    std::vector<ko::Buffer> inputs = inputs_from(context, 1);
+    for (int i = 0; i < count_; ++i) {
+      tf::core::RefCountPtr<tf::Var> variable;
+      OP_REQUIRES_OK(context, find_variable(context, 1 + i, variable));
+      const tf::tf_shared_lock lock(*variable->mu());
+      inputs[i] = buffer_of(tables.emplace_back(*variable->tensor()));
+    }
+    Lender lender(context);
+    OP_REQUIRES_OK(context, status_of(ko_update("lookup", program(), ko::span_of(results),
+                                                ko::span_of(inputs), lender.executor())));
+  }
+
+ private:
+  int count_;
+};
+
 }  // namespace
+
+REGISTER_OP("KerasOptLookup")
+    .Input("sizes: int32")
+    .Input("tables: N * resource")
+    .Input("inputs: T")
+    .Output("results: S")
+    .Attr("program: string")
+    .Attr("N: int")
+    .Attr("T: list(type)")
+    .Attr("S: list(type)")
+    .SetIsStateful()
+    .SetShapeFn([](tf::shape_inference::InferenceContext* context) {
+      const auto vector = context->Vector(context->UnknownDim());
+      for (int i = 0; i < context->num_outputs(); ++i) context->set_output(i, vector);
+      return absl::OkStatus();
+    });
 
 REGISTER_OP("KerasOptMeasure")
     .Input("inputs: T")
@@ -281,10 +338,14 @@ REGISTER_OP("KerasOptUpdated")
       return absl::OkStatus();
     });
 
+REGISTER_KERNEL_BUILDER(Name("KerasOptLookup").Device(tf::DEVICE_CPU), LookupOp);
 REGISTER_KERNEL_BUILDER(Name("KerasOptMeasure").Device(tf::DEVICE_CPU), MeasureOp);
 REGISTER_KERNEL_BUILDER(Name("KerasOptUpdate").Device(tf::DEVICE_CPU), UpdateOp);
 REGISTER_KERNEL_BUILDER(Name("KerasOptUpdated").Device(tf::DEVICE_CPU), UpdatedOp);
 
+REGISTER_KERNEL_BUILDER(
+    Name("KerasOptLookup").Device(tf::DEVICE_GPU).HostMemory("sizes").HostMemory("tables"),
+    LookupOp);
 REGISTER_KERNEL_BUILDER(Name("KerasOptMeasure").Device(tf::DEVICE_GPU), MeasureOp);
 REGISTER_KERNEL_BUILDER(Name("KerasOptUpdate").Device(tf::DEVICE_GPU).HostMemory("state"),
                         UpdateOp);

@@ -103,17 +103,18 @@ bool test_a_damaged_call_is_refused_untouched_or_harmless(Call call, Generator& 
 }
 
 // The calls run random traces on the interpreters.
-void test_calls(bool is_row_wise, int rounds) {
+void test_calls(const std::string& rule, int rounds) {
   Generator draw(checks);
   int refused = 0;
   for (int round = 0; round < rounds; ++round) {
-    const Call call = draw.call(is_row_wise, round < 2);
+    const Call call =
+        rule == "lookup" ? draw.lookup(round < 2) : draw.call(rule == "rows", round < 2);
     test_every_way_to_run_gives_the_same_bits(call);
     for (int i = 0; round >= 2 && i < 8; ++i) {
       refused += test_a_damaged_call_is_refused_untouched_or_harmless(call, draw);
     }
   }
-  expect(refused > 5 * rounds / 3, "the damage is real", is_row_wise ? "rows" : "trace");
+  expect(refused > 5 * rounds / 3, "the damage is real", rule);
 }
 
 void test_float16_rounds_to_the_nearest_even() {
@@ -135,7 +136,6 @@ void test_float16_rounds_to_the_nearest_even() {
 
 int main() {
   ko::test::test_float16_rounds_to_the_nearest_even();
-  ko::test::test_calls(false, 400);
-  ko::test::test_calls(true, 400);
+  for (const char* rule : {"trace", "rows", "lookup"}) ko::test::test_calls(rule, 400);
   std::printf("The native core passed %d checks.\n", ko::test::checks);
 }

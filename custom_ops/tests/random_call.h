@@ -98,9 +98,34 @@ class Generator {
         add_slot(call.state, kind, rows, width, may_be_small ? slots : wide);
       }
       for (int k = 0; k < copies; ++k) call.state.push_back(tensor(rows, width, wide, -1, 1));
-      add_gradient(call, i, integer(is_big, is_row_wise ? 2 : 1), rows, width);
+      add_gradient(call, i, integer(is_big, is_row_wise ? 5 : 1), rows, width);
     }
     call.inputs.insert(call.inputs.end(), call.gradients.begin(), call.gradients.end());
+    return call;
+  }
+
+  // Each output has one table.
+  Call lookup(bool is_large) {
+    Call call{"lookup", {1.0 * integer(1, 3)}, {}, {}, {}, {}, 1};
+    call.state.push_back(tensor(2, 1, DType::kInt32, 0, 9));
+    std::vector<Tensor> of_features;
+    for (int64_t left = call.program[0]; left; --left) {
+      const int64_t bags = is_large ? 3001 : one_of<int64_t>({0, 1, 7}), slots = integer(1, 3);
+      const int64_t width = one_of<int64_t>({1, 16, 32, 67});
+      call.inputs.push_back(tensor(integer(1, 9), width, float_dtype(), -1, 1));
+      const DType wide = wide_dtype(call.inputs.back().dtype);
+      const bool has_scales = integer(0, 1);
+      append(call.program, {1.0 * slots, 1, 1.0 + has_scales, 1.0 * slots});
+      int64_t trained = 0;
+      for (int64_t slot = 0; slot < slots; ++slot) {
+        call.program.push_back(slot);
+        add_feature(call, of_features, call.inputs.back(), bags, trained);
+      }
+      call.state.push_back(tensor(bags, slots * width, wide, 0, 1));
+      for (int k = 0; k < 2; ++k) call.state.push_back(tensor(trained, 1, DType::kInt32, 0, 1));
+      if (has_scales) call.state.push_back(tensor(trained, 1, wide, 0, 1));
+    }
+    call.inputs.insert(call.inputs.end(), of_features.begin(), of_features.end());
     return call;
   }
 
@@ -180,15 +205,40 @@ class Generator {
     state.push_back(tensor(blocks, 1, DType::kInt16, 900, 1016));
   }
 
+  // Some ids lie outside the table, and some lengths are negative or too large.
+  void add_feature(Call& call, std::vector<Tensor>& inputs, const Tensor& table, int64_t bags,
+                   int64_t& trained) {
+    const bool is_jagged = integer(0, 1), is_weighted = integer(0, 1), trains = integer(0, 3);
+    const int64_t rows = is_jagged ? integer(0, 4 * bags + 2) : bags;
+    const int64_t width = is_jagged ? 1 : integer(0, 3);
+    append(call.program, {1.0 * integer(0, 2), 1.0 * integer(0, 3), 1, 2.0 * integer(0, 1),
+                          1.0 * is_jagged, 1.0 * is_weighted, 1.0 * trains});
+    inputs.push_back(tensor(rows, width, index_dtype(), -2, table.rows));
+    if (is_jagged) inputs.push_back(tensor(bags, 1, index_dtype(), -1, 5));
+    if (is_weighted) inputs.push_back(tensor(rows, width, wide_dtype(table.dtype), 0, 1));
+    trained += trains * rows * width;
+  }
+
   void add_gradient(Call& call, int64_t variable, int64_t kind, int64_t rows, int64_t width) {
     append(call.program, {1.0 * variable, 1.0 * integer(0, 1), 1.0 * kind});
     if (kind == 0) return;
-    append(call.measure_program, {1.0 * variable, kind == 1 ? -1.0 : rows});
-    const int64_t sources = kind == 1 ? rows : integer(0, 2 * rows + 3);
-    call.gradients.push_back(tensor(sources, width, float_dtype(), -1, 1));
-    if (kind == 1) return;
-    // Some ids lie outside the table, on both sides.
-    call.gradients.push_back(tensor(sources * integer(1, 3), 1, index_dtype(), -2, rows + 1));
+    append(call.measure_program, {1.0 * variable, 1.0 * kind, 1.0 * rows});
+    const auto form = static_cast<GradientKind>(kind);
+    const bool is_whole = form == GradientKind::kDense || form == GradientKind::kMarkedRows;
+    const int64_t values = is_whole ? rows : integer(0, 2 * rows + 3);
+    const DType dtype = float_dtype();
+    call.gradients.push_back(tensor(values, width, dtype, -1, 1));
+    if (form == GradientKind::kMarkedRows) {
+      call.gradients.push_back(tensor(rows, 1, DType::kFloat32, -1, 1));
+    }
+    if (is_whole) return;
+    // Some ids lie outside the table, and some sources outside the values, on both sides.
+    const int64_t count = form == GradientKind::kRows ? values : integer(0, 3 * values + 1);
+    call.gradients.push_back(tensor(count, 1, index_dtype(), -2, rows + 1));
+    if (form == GradientKind::kRows) return;
+    call.gradients.push_back(tensor(count, 1, DType::kInt32, -1, values));
+    if (form == GradientKind::kPooledRows) return;
+    call.gradients.push_back(tensor(count, 1, wide_dtype(dtype), -1, 1));
   }
 
   std::mt19937 random_;

@@ -2,9 +2,11 @@
 
 import dataclasses
 import functools
+import itertools
 import pathlib
 import types
-from collections.abc import Callable, Hashable
+import warnings
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import keras
@@ -12,6 +14,8 @@ import keras
 from keras_opt._types import Tensor
 
 Place: TypeAlias = Hashable  # a device, in a backend's own terms
+# The shape and type of a tensor that a kernel is to make. On TensorFlow a length may be a tensor.
+Result: TypeAlias = tuple[tuple[Any, ...], str]
 
 TABLE_MARK = "_keras_opt_table"  # an attribute of the variables that our layers look rows up in
 
@@ -22,16 +26,67 @@ SPLIT_AND_WHOLE = "variables that are split over devices, under a rule that step
 
 
 class Rows(NamedTuple):
-    """A sparse gradient: `ids[i]` gets `values[i // bag]`. An id outside the table is dropped."""
+    """A sparse gradient: row `ids[i]` of the table gets `scales[i] * values[sources[i]]`.
+
+    So the ids of a bag share one row of values. An id outside the table is dropped.
+    """
 
     ids: Tensor
     values: Tensor
-    bag: int = 1
-    is_aligned: bool = False  # `values` has the table's shape, and `ids[i]` is i or dropped
+    sources: Tensor | None = None  # None counts 0, 1, 2, ...
+    scales: Tensor | None = None  # None is 1. Only with `sources`
+    # If set, `values` has the table's shape, and `ids` is a positive float for each touched row.
+    is_aligned: bool = False
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """In the order in which the core takes them."""
+        return [x for x in (self.values, self.ids, self.sources, self.scales) if x is not None]
+
+    def map(self, function: Callable[[Any], Any]) -> "Rows":
+        ids, values, sources, scales = (None if x is None else function(x) for x in self[:4])
+        return Rows(ids, values, sources, scales, self.is_aligned)  # type: ignore[arg-type]
 
     def per_id(self, ops: Any) -> Tensor:
         """The values with one row for each id."""
-        return self.values if self.bag == 1 else ops.repeat(self.values, self.bag, axis=0)
+        if self.sources is None:
+            return self.values
+        rows = ops.take(self.values, self.sources, axis=0)
+        if self.scales is None:
+            return rows
+        scales = ops.cast(self.scales, keras.backend.standardize_dtype(rows.dtype))
+        return rows * ops.reshape(scales, (-1, *[1] * (len(rows.shape) - 1)))
+
+
+def joined(parts: Sequence[Rows], ops: Any) -> Rows:
+    """The sum of several sparse gradients of one table."""
+    if len(parts) == 1:
+        return parts[0]
+    ids = ops.concatenate([part.ids for part in parts])
+    if any(part.sources is None for part in parts):
+        return Rows(ids, ops.concatenate([part.per_id(ops) for part in parts]))
+    values = ops.concatenate([part.values for part in parts])
+    starts = itertools.accumulate((ops.shape(part.values)[0] for part in parts), initial=0)
+    sources = ops.concatenate([p.sources + n for p, n in zip(parts, starts, strict=False)])  # type: ignore[operator]
+    if all(part.scales is None for part in parts):
+        return Rows(ids, values, sources)
+    dtype = keras.backend.standardize_dtype(values.dtype)
+    scales = [ops.cast(p.ids == p.ids, dtype) if p.scales is None else p.scales for p in parts]
+    return Rows(ids, values, sources, ops.concatenate(scales))
+
+
+class Usage(NamedTuple):
+    """The rows of one table that went into one output of a lookup."""
+
+    table: int  # its place among the tables that are trained
+    output: int
+    ids: Tensor
+    sources: Tensor
+    scales: Tensor | None
+
+    def gradient(self, of_output: Tensor) -> Rows:
+        """`of_output` has one row for each bag."""
+        return Rows(self.ids, of_output, self.sources, self.scales)
 
 
 class Found(NamedTuple):
@@ -98,17 +153,42 @@ def first_axis_of(layout: Any) -> Any:
     return keras.distribution.TensorLayout(layout.axes[:1] or [None], layout.device_mesh)
 
 
-def bad_id_message(table: str, rows: int, received: object = None) -> str:
-    which = "An id" if received is None else f"Id {received}"
-    return (
-        f"{which} is out of range for '{table}', which has {rows} rows. "
-        f"Ids must lie in [0, {rows}): map the others into it, or make the table larger."
-    )
+class Check(NamedTuple):
+    """What a lookup checks: the ids for a table of so many `rows`, or else a feature's lengths."""
+
+    name: str
+    rows: int | None = None
+
+    def message(self, received: int | None = None) -> str:
+        is_known = received is not None and abs(received) != 2**31 - 1  # kernels clamp it to that
+        if self.rows is None:
+            return (
+                f"{f'The length {received}' if is_known else 'A length'} does not fit the Bags of "
+                f"'{self.name}'. No length may be negative, and together they may not exceed the "
+                "number of values."
+            )
+        return (
+            f"{f'Id {received}' if is_known else 'An id'} is out of range for '{self.name}', which "
+            f"has {self.rows} rows. Ids must lie in [0, {self.rows}): map the others into it, or "
+            "make the table larger."
+        )
+
+    def warn(self, received: int | None = None) -> None:
+        """For a step that could not raise."""
+        outcome = "looked up zeros and changed no row for it"
+        if self.rows is None:
+            outcome = "took a negative length as 0, and cut the bags off where the values end"
+        message = f"{self.message(received)} The step could not stop, so it {outcome}."
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def raise_problem(problem: Sequence[int], checks: Sequence[Check]) -> None:
+    """A problem is the number of the check that failed, from 1, and the value that failed it."""
+    number, value = problem
+    if number:
+        raise ValueError(checks[number - 1].message(value))
 
 
 def check_id_range(lowest: int, highest: int, table: str, rows: int) -> None:
     if lowest < 0 or highest >= rows:
-        raise ValueError(bad_id_message(table, rows, lowest if lowest < 0 else highest))
-
-
-DROPPED_NOTE = " The step could not stop, so it looked up zeros and changed no row for it."
+        raise ValueError(Check(table, rows).message(int(lowest if lowest < 0 else highest)))

@@ -399,6 +399,18 @@ class BaseRule(Optimizer):
         for parameter in parameters if self.use_ema else ():
             tensors.assign(averages[id(parameter.variable)], parameter.current())
 
+    def _multiples_of_weights(self) -> dict[str, int]:
+        slots = (each for parameter in self._state.parameters for each in parameter.slots)
+        copies = [each.name for each in slots if each.slot.start == "weights"]
+        return dict.fromkeys(["master", "ema", *copies], 1)
+
+    def _note_new_shapes(self) -> None:
+        Optimizer._note_new_shapes(self)
+        for parameter in self._accumulator.update.parameters if self._accumulator else ():
+            parameter.note_shape()
+        variables = [parameter.variable for parameter in self._state.parameters]
+        self._matcher.remember(variables, self._matcher.memberships)
+
     def _note_places_in_file(self, places: Sequence[int | None]) -> None:
         if not self._matcher.has_saved_outcomes:
             return

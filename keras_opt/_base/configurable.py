@@ -151,9 +151,7 @@ class Configurable(KerasBase):
     def from_config(cls, config: Config, custom_objects: Any = None) -> Self:
         config = dict(config)
         check_version(config.pop("format_version", FORMAT_VERSION), "config")
-        for name, value in config.items():
-            if isinstance(value, dict) and "class_name" in value:
-                config[name] = keras.saving.deserialize_keras_object(value, custom_objects)
+        config = {name: _with_objects(value, custom_objects) for name, value in config.items()}
         before = _takes_any_combination.set(config.pop("any_combination", False))
         try:
             return cls._from_own_config(config)
@@ -163,6 +161,15 @@ class Configurable(KerasBase):
     @classmethod
     def _from_own_config(cls, config: Config) -> Self:
         return cls(**config)
+
+
+def _with_objects(value: Any, custom_objects: Any) -> Any:
+    """`value`, with each serialized Keras object in it made anew."""
+    if isinstance(value, dict) and "class_name" in value:
+        return keras.saving.deserialize_keras_object(value, custom_objects)
+    if isinstance(value, dict):
+        return {key: _with_objects(each, custom_objects) for key, each in value.items()}
+    return [_with_objects(x, custom_objects) for x in value] if isinstance(value, list) else value
 
 
 def warn_that_it_is_fixed(name: str, value: object) -> None:

@@ -5,7 +5,6 @@ come back from the file as they were.
 """
 
 import collections
-import math
 import zlib
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,10 +12,8 @@ from typing import NamedTuple
 import keras
 import numpy as np
 
-from keras_opt._backend import tensors
+from keras_opt._base import pieces
 from keras_opt._types import Variable
-
-_VALUES_AT_ONCE = 2**22  # so that a large table is never copied whole
 
 
 class SavedVariable(NamedTuple):
@@ -27,11 +24,8 @@ class SavedVariable(NamedTuple):
 
 def fingerprint(variable: Variable) -> str:
     """A checksum of its shape and of all its values. It is part of the saved format."""
-    shape, values = tuple(map(int, variable.shape)), tensors.read(variable)
-    rows = max(_VALUES_AT_ONCE // max(math.prod(shape[1:]), 1), 1)
-    is_whole = not shape or shape[0] <= rows
-    checksum = zlib.crc32(repr(shape).encode())
-    for part in [values] if is_whole else (values[i : i + rows] for i in range(0, shape[0], rows)):
+    checksum = zlib.crc32(repr(tuple(map(int, variable.shape))).encode())
+    for part in pieces.of(variable):
         with np.errstate(over="ignore"):
             on_host = np.ascontiguousarray(keras.ops.convert_to_numpy(part), "<f4")
         checksum = zlib.crc32(on_host.reshape(-1).data, checksum)

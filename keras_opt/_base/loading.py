@@ -12,7 +12,7 @@ from typing import Protocol
 
 import numpy as np
 
-from keras_opt import _keras
+from keras_opt import _checks, _keras
 from keras_opt._backend import tensors
 from keras_opt._base import saving, stock
 from keras_opt._base.fitting import Fit, Misfit, fit, fit_before_build
@@ -216,11 +216,6 @@ class _Change:
 
 
 def _warn_of_gaps(parts: Sequence[_Part], changes: Sequence[_Change]) -> None:
-    def listed(paths: Iterable[str]) -> str:
-        distinct = list(dict.fromkeys(paths))
-        more = f" and {len(distinct) - 3} more" if len(distinct) > 3 else ""
-        return ", ".join(map(repr, distinct[:3])) + more
-
     notes = []
     stateless = [p.optimizer for p in parts if not p.entries]
     if any(each._identity().is_built or each._state.pending for each in stateless):
@@ -229,14 +224,16 @@ def _warn_of_gaps(parts: Sequence[_Part], changes: Sequence[_Change]) -> None:
             "and averages start afresh, and it keeps the moments that it has. Compile with a new "
             "optimizer for a fresh start."
         )
-    if new := listed(p.variable.path for change in changes for p in change.new):
+    if new := [p.variable.path for change in changes for p in change.new]:
         notes.append(
-            f"The file's optimizer state was not made for the values in {new}, whose state starts "
-            "afresh. That happens if they were frozen when it was saved, if they were not loaded "
-            "or have changed since, and to LoRA's adapters, which Keras merges when it saves."
+            f"The file's optimizer state was not made for the values in {_checks.listed(new)}, "
+            "whose state starts afresh. That happens if they were frozen or absent when it was "
+            "saved, if they were not loaded or have changed since, and to LoRA's adapters, which "
+            "Keras merges when it saves."
         )
-    elif unused := listed(path for change in changes for path in change.fit.unused):
-        notes.append(f"The file's optimizer state for {unused} is dropped, as that is not trained.")
+    elif unused := [path for change in changes for path in change.fit.unused]:
+        paths = _checks.listed(unused)
+        notes.append(f"The file's optimizer state for {paths} is dropped, as that is not trained.")
     for change in changes:
         notes += (
             f"The stock optimizer '{each.optimizer.name}' was saved for other variables, so only "

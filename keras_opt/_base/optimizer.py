@@ -4,7 +4,7 @@ import contextlib
 import functools
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import keras
@@ -13,13 +13,13 @@ import numpy as np
 from keras_opt import _keras
 from keras_opt._backend import checkpoints, sparse, tensors
 from keras_opt._backend.common import Rows
-from keras_opt._base import loading, saving, state_tree, variable_lists
+from keras_opt._base import loading, saving, state_tree, variable_lists, variable_state
 from keras_opt._base.averaging import Average
 from keras_opt._base.configurable import Configurable
 from keras_opt._base.state import State
 from keras_opt._keras import callers
 from keras_opt._kernels.parameter import Parameter
-from keras_opt._step import step
+from keras_opt._step import step, tables
 from keras_opt._step.deferred_error import DeferredError
 from keras_opt._step.gradients import gather
 from keras_opt._step.interrupts import uninterrupted
@@ -31,6 +31,7 @@ class Optimizer(Configurable):
     """A rule, or a wrapper around other optimizers."""
 
     _is_scaler: ClassVar[bool] = False
+    _keeps_slow_weights: ClassVar[bool] = False
 
     def _take_arguments(self, values: dict[str, Any]) -> None:
         self._state = State(self)
@@ -63,6 +64,19 @@ class Optimizer(Configurable):
 
     def _start_afresh(self, parameters: Sequence[Parameter]) -> None:
         """Sets its copies of these variables as if they had always held their present values."""
+
+    def _multiples_of_weights(self) -> dict[str, int]:
+        """The roles of its copies. For a row that has always stood still, each is so many rows."""
+        return {"master": 1}
+
+    def _note_new_shapes(self) -> None:
+        """Called when a table and its state have grown."""
+        for parameter in self._state.parameters:
+            parameter.note_shape()
+
+    def _slow_weights(self) -> dict[int, Tensor]:
+        """Those that it has so far, by the id of their variable."""
+        return {}
 
     def _note_places_in_file(self, places: Sequence[int | None]) -> None:
         """Learns where each of its variables stood in a file that it loads."""
@@ -120,6 +134,7 @@ class Optimizer(Configurable):
     def _build(self, variables: list[Variable], scaler: "Optimizer | None") -> None:
         self._create_state(variables, scaler)
         _keras.mark_built(self, variables)
+        tables.note_users(variables, [self])
         if model := callers.model():
             self._state.model = weakref.ref(model)
         with tensors.creating_state(None):
@@ -239,7 +254,7 @@ class Optimizer(Configurable):
         for i, (gradient, shape) in enumerate(zip(grads, plan.shapes, strict=True)):
             if gradient is not None and not is_plain(gradient, shape):
                 grads[i] = gather(gradient, plan.variables[i])
-                examined.append(grads[i].ids if isinstance(grads[i], Rows) else grads[i])
+                examined += grads[i][:2] if isinstance(grads[i], Rows) else [grads[i]]
         # A graph checks some of them only when it runs, and nothing may change before that.
         with tensors.after(examined), contextlib.nullcontext() if is_traced else uninterrupted():
             step.run(plan, grads, self.loss_scale_factor or 1.0)
@@ -321,6 +336,33 @@ class Optimizer(Configurable):
         """
         norm = self._norm()
         return None if norm is None else tensors.copy(tensors.read(norm))
+
+    # One variable's state.
+
+    def state_of(self, variable: Variable) -> dict[str, Any]:
+        """A copy of the rule's state for `variable`, by slot, with its count of updates as "steps".
+
+        The slots are float32 NumPy arrays however they are stored; a row's clocks are integers.
+        """
+        return variable_state.read(*self._rule_of(variable))
+
+    def set_state_of(self, variable: Variable, state: Mapping[str, Any]) -> None:
+        """Writes the entries of `state`, which are named as by `state_of`. The others stay."""
+        variable_state.write(*self._rule_of(variable), state)
+
+    def _rule_of(self, variable: Variable) -> tuple[State, Parameter]:
+        plan = self._plan()
+        if id(variable) in plan.positions:
+            variable = plan.variables[plan.positions[id(variable)]]
+        states = (each._state for each in self._ours() if not each._inner())
+        for state in states:
+            for parameter in (each for each in state.parameters if each.variable is variable):
+                return state, parameter
+        name = getattr(variable, "path", None) or type(variable).__name__
+        raise ValueError(
+            f"No keras_opt rule in '{self.name}' trains '{name}'. Pass a variable that it was "
+            "built with. A stock optimizer has its state in its own `variables`."
+        )
 
     # Averages.
 

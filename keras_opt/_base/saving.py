@@ -9,6 +9,7 @@ import keras
 import numpy as np
 
 from keras_opt._backend import tensors
+from keras_opt._base import pieces
 from keras_opt._base.averaging import PARKED
 from keras_opt._base.fingerprints import SavedVariable, fingerprint, places_of
 from keras_opt._base.state import Entries, State
@@ -76,7 +77,10 @@ def write(state: State, identity: Identity, file: File) -> None:
         entries |= state.average.parked_entries() if state.average else {}
         entries |= _description(state, identity)
     for name, value in entries.items():
-        file[name] = value
+        if isinstance(value, keras.Variable):
+            pieces.save(file, name, value)
+        else:
+            file[name] = value
 
 
 def _description(state: State, identity: Identity) -> dict[str, np.ndarray]:

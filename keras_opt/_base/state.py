@@ -3,16 +3,17 @@
 import dataclasses
 import weakref
 from collections.abc import Callable, Container, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
 
 from keras_opt import _keras
-from keras_opt._backend import checkpoints, tensors
+from keras_opt._backend import checkpoints, ops, tensors
 from keras_opt._base.averaging import Average, Averages
 from keras_opt._base.stock import Stock
 from keras_opt._kernels.parameter import Parameter
+from keras_opt._step import tables
 from keras_opt._step.deferred_error import DeferredError
 from keras_opt._step.plan import Plan
 from keras_opt._types import KerasOptimizer, Variable
@@ -179,21 +180,36 @@ class State:
             checkpoints.track(self._optimizer, name, variable)
         return variable
 
+    def origins_in(self, old: "State") -> dict[int, Variable]:
+        """By the id of each of its variables, the one that `old` has the state for.
+
+        That is the same variable, or else a table of the same name that has no more rows.
+        """
+        ours = set(map(id, self.owners))
+        origins = {id(variable): variable for variable in old.owners if id(variable) in ours}
+        left = [variable for variable in old.owners if id(variable) not in ours]
+        for table in (each for each in self.owners if id(each) not in origins):
+            if len(found := [each for each in left if tables.may_have_grown(each, table)]) == 1:
+                origins[id(table)] = found[0]
+        return origins
+
     def take_over(self, old: "State", except_for: Container[str] = ()) -> None:
         """Copies each entry that `old` has for the same role and variable, but for some roles."""
         sources = {(entry.role, id(entry.owner)): entry.variable for entry in old.entries.values()}
+        origins = self.origins_in(old)
         for entry in self.entries.values():
-            source = sources.get((entry.role, id(entry.owner)))
+            owner = origins.get(id(entry.owner), entry.owner)
+            source = sources.get((entry.role, id(owner)))
             if source is None or entry.role in except_for:
                 continue
+            value: Any = tensors.read(source)
             if entry.is_per_parameter:
                 old_variables = (id(parameter.variable) for parameter in old.parameters)
                 counts = dict(zip(old_variables, tensors.fetch(source), strict=True))
-                tensors.assign(
-                    entry.variable, [counts.get(id(p.variable), 0) for p in self.parameters]
-                )
-            else:
-                tensors.assign(entry.variable, tensors.read(source))
+                value = [counts.get(id(origins.get(id(p.variable))), 0) for p in self.parameters]
+            elif source.shape != entry.variable.shape:
+                value = ops.concatenate([value, tensors.read(entry.variable)[source.shape[0] :]])
+            tensors.assign(entry.variable, value)
 
     def owned(self, role: str) -> dict[int, Variable]:
         """The entries of one role, by the id of the variable that each is for."""

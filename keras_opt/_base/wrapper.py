@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_opt import _checks, _keras
 from keras_opt._backend import tensors
-from keras_opt._base.arguments import Place, argument, is_optimizer, placed
+from keras_opt._base.arguments import REQUIRED, Place, argument, is_optimizer, placed
 from keras_opt._base.configurable import warn_that_it_is_fixed
 from keras_opt._base.optimizer import Optimizer, is_stock_scaler
 from keras_opt._base.stock import Stock, unwrapped
@@ -257,10 +257,13 @@ class Wrapper(Optimizer):
                 for copy, count in zip(copies[id(parameter.variable)], counts, strict=True):
                     tensors.assign(copy, parameter.current() * count)
 
+    def _multiples_of_weights(self) -> dict[str, int]:
+        return {"master": 1, **dict(zip(self._copy_names, self._samples_in_copies(), strict=False))}
+
     def _take_over(self, old: Self) -> None:
         self._state.take_over(old._state)
         # A new variable was frozen, so every sample so far would have been its present value.
-        known = {id(parameter.variable) for parameter in old._state.parameters}
+        known = self._state.origins_in(old._state)
         self._start_afresh([p for p in self._state.parameters if id(p.variable) not in known])
 
     def _finalize(self) -> None:
@@ -280,7 +283,7 @@ def _has_setting(optimizer: KerasOptimizer, name: str) -> bool:
         is_own = name in vars(optimizer) and name not in ("name", "built", "inner_optimizer")
         return is_own and isinstance(getattr(optimizer, name), numbers.Real | np.generic | None)
     if declared := optimizer._arguments.get(name):
-        return name != "name" and declared.check is not is_optimizer
+        return name != "name" and declared.default is not REQUIRED
     return isinstance(optimizer, Wrapper) and bool(optimizer._having_setting(name))
 
 

@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
 from keras.src.backend import compute_output_spec
 from keras.src.backend.common.stateless_scope import get_stateless_scope
+from keras.src.models.functional import Functional
 
 from keras_opt._types import KerasOptimizer, Tensor, Variable
 
@@ -96,6 +98,38 @@ def constrained(variables: Sequence[Any]) -> list[int]:
 
 def layout_of(variable: Any) -> Any:
     return variable._layout
+
+
+def set_shape(variable: Any, shape: Sequence[int]) -> None:
+    variable._shape = tuple(shape)
+
+
+def initialize_anew(variable: Any, value: Tensor) -> None:
+    """Gives it a new one of the framework's own objects."""
+    variable._initialize(value)
+
+
+def stop_autocast(variable: Any) -> None:
+    variable._autocast = False
+
+
+def leave_inputs_alone(layer: keras.Layer) -> None:
+    """Spares `__call__` a walk over all inputs, for a layer that has converted them itself."""
+    layer._convert_input_args, layer._allow_non_tensor_positional_args = False, True
+
+
+def note_new_call(layer: keras.Layer) -> None:
+    """For a layer whose class has changed. Keras keeps the signature of `call`."""
+    layer._call_signature = inspect.signature(layer.call)
+
+
+def is_graph(layer: keras.Layer) -> bool:
+    """Whether it is a functional or sequential model, and no subclass of those."""
+    return type(layer) in (Functional, keras.Sequential)
+
+
+def forget_compiled_steps(model: keras.Model) -> None:
+    model.train_function = model.test_function = model.predict_function = None
 
 
 def impersonate(master: Any, variable: Variable, optimizer: KerasOptimizer) -> None:

@@ -111,3 +111,29 @@ def file_load() -> FileLoad | None:
     root = visits[-1].f_locals
     failed = root["failed_saveables"]
     return FileLoad(root["skip_mismatch"], root["weights_store"], () if failed is None else failed)
+
+
+def _is_called_from(*modules: str) -> bool:
+    return any(frame.f_globals.get("__name__", "").startswith(modules) for frame in _frames())
+
+
+def is_in_trainer() -> bool:
+    """Whether this is a step of TensorFlow's `fit`, `evaluate` or `predict`."""
+    return _is_called_from("keras.src.backend.tensorflow.trainer")
+
+
+def is_exporting() -> bool:
+    """Whether Keras, or the framework's own tool, is tracing a model in order to export it."""
+    return _is_called_from(
+        "keras.src.export",
+        "tensorflow.python.saved_model.save",
+        "tensorflow.lite",
+        "jax._src.export",
+        "jax.experimental.jax2tf",
+    )
+
+
+def models() -> list[keras.Model]:
+    """All that this call comes through."""
+    owners = (frame.f_locals.get("self") for frame in filter(_is_in_keras, _frames()))
+    return [owner for owner in owners if isinstance(owner, keras.Model)]

@@ -51,6 +51,7 @@ COMMON = Module(
     (
         *("ko_unpack", "ko_sum_squares", "ko_add_parts", "ko_add_sums", "ko_write_entries"),
         *("ko_count_digits", "ko_sum_counts", "ko_move_entries", "ko_sum_groups"),
+        *("ko_find_bags", "ko_pool_bags", "ko_pick_problem"),
     ),
 )
 

@@ -80,7 +80,7 @@ _HOLE = object()  # where a tensor stood
 def _mapped(item: Any, function: Callable[[Any], Any]) -> Any:
     """`item`, with `function` applied to each tensor or hole in it."""
     if isinstance(item, Rows):
-        return item._replace(ids=function(item.ids), values=function(item.values))
+        return item.map(function)
     if isinstance(item, list | tuple):
         return [_mapped(each, function) for each in item]
     if isinstance(item, StepInputs | Action):

@@ -22,7 +22,6 @@ from keras_opt._kernels.trace import Trace
 from keras_opt._kernels.update import NO_RULE, Formula, Gradient, NativeCall, StepInputs, Update
 from keras_opt._types import Tensor
 
-_DENSE_ROWS = -1  # in a measurement, in place of the rows of a sparse gradient's table
 _PROGRAM_IS_LAST_INPUT = [-1.0]
 _SUMS = -2.0
 _MORE_ON_CUDA = 5  # times the variables in one call, since there each call costs launches
@@ -33,6 +32,9 @@ class _GradientKind(enum.IntEnum):
     NONE = 0
     DENSE = 1
     ROWS = 2
+    MARKED_ROWS = 3
+    POOLED_ROWS = 4
+    SCALED_ROWS = 5
 
 
 class _Given(NamedTuple):
@@ -91,14 +93,10 @@ class NativePasses:
         self, parameters: Sequence[Parameter], gradients: Sequence[Gradient], dtype: str
     ) -> Tensor:
         program: list[float] = []
-        inputs: list[Tensor] = []
         for parameter, gradient in zip(parameters, gradients, strict=True):
-            if isinstance(gradient, Rows):
-                program += (parameter.index, parameter.rows)
-                inputs += (gradient.values, gradient.ids)
-            elif gradient is not None:
-                program += (parameter.index, _DENSE_ROWS)
-                inputs.append(gradient)
+            if gradient is not None:
+                program += (parameter.index, int(_kind_of(gradient)), parameter.rows)
+        inputs = _tensors_of(gradients)
         return native.measure(program, inputs, len(parameters), dtype, parameters[0].variable)
 
     def sums(self, update: Update, inputs: StepInputs) -> Tensor:
@@ -222,12 +220,16 @@ def _filled(parameters: Sequence[Parameter], gradients: Sequence[Gradient]) -> l
 def _kind_of(gradient: Gradient) -> _GradientKind:
     if gradient is None:
         return _GradientKind.NONE
-    return _GradientKind.ROWS if isinstance(gradient, Rows) else _GradientKind.DENSE
+    if not isinstance(gradient, Rows):
+        return _GradientKind.DENSE
+    if gradient.sources is None:
+        return _GradientKind.MARKED_ROWS if gradient.is_aligned else _GradientKind.ROWS
+    return _GradientKind.POOLED_ROWS if gradient.scales is None else _GradientKind.SCALED_ROWS
 
 
 def _tensors_of(gradients: Sequence[Gradient]) -> list[Tensor]:
     found: list[Tensor] = []
     for gradient in gradients:
         if gradient is not None:
-            found += (gradient.values, gradient.ids) if isinstance(gradient, Rows) else (gradient,)
+            found += gradient.tensors if isinstance(gradient, Rows) else (gradient,)
     return found

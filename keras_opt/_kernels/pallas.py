@@ -225,9 +225,10 @@ class _RowKernel(_Kernel):
         self.columns = 1 << (parameter.width - 1).bit_length()
         self.height = max(_BLOCK // self.columns, 1)
         self._sweep(Phase.BEFORE)
-        if not isinstance(gradient, Rows):
-            values = ops.reshape(gradient, (parameter.rows, parameter.width))
-            self._launch("all rows", parameter.rows, self._update_rows, [values])
+        if not isinstance(gradient, Rows) or gradient.is_aligned:
+            values, *marks = gradient.tensors if isinstance(gradient, Rows) else [gradient]
+            values = ops.reshape(values, (parameter.rows, parameter.width))
+            self._launch("all rows", parameter.rows, self._update_rows, [values, *marks])
         elif count := gradient.ids.shape[0]:
             ids, values, *_ = merged(gradient, parameter)
             self._launch("some rows", count, self._update_rows, [values, ops.cast(ids, "int32")])
@@ -259,7 +260,11 @@ class _RowKernel(_Kernel):
                 is_touched = ops.max(ops.cast(raw != 0, "int32"), axis=1, keepdims=True) > 0
             else:
                 is_touched = rows < inputs[1].shape[0]
-                rows = self.pallas.load(inputs[1], (rows,), is_touched)
+                ids = self.pallas.load(inputs[1], (rows,), is_touched)
+                if dtype_of(ids) == "int32":
+                    rows = ids
+                else:  # the gradient is aligned, and these are its marks
+                    is_touched &= ids > 0
             parts = [self._part(ref, rows, is_touched) for ref in state]
             self._change(row_step, Phase.TOUCHED, parts, step.condition(raw))
 

@@ -28,9 +28,13 @@ class Parameter:
 
         self.weights = (variable,) if master is None else (variable, master)
         self.slot_variables = tuple(v for slot in self.slots for v in slot.variables)
-        self.shape = tuple(variable.shape)
         self.dtype = variable.dtype
         self.wide_dtype = formats.wide_dtype(self.dtype)
+        self.note_shape()
+
+    def note_shape(self) -> None:
+        """Again after a table has grown."""
+        self.shape = tuple(self.variable.shape)
         self.rows = self.shape[0] if self.shape else 1
         self.width = math.prod(self.shape[1:])
         self.size = self.rows * self.width

@@ -36,7 +36,7 @@ def update_table(
         values = gradient.values if isinstance(gradient, Rows) else gradient
         values = ops.reshape(values, (parameter.rows, parameter.width))
         if isinstance(gradient, Rows):
-            is_touched = (gradient.ids < parameter.rows)[:, None]
+            is_touched = (gradient.ids > 0)[:, None]
         else:
             is_touched = ops.any(values != 0, axis=1, keepdims=True)
         table.change_all(both(has_step, is_touched), Phase.TOUCHED, condition(values))

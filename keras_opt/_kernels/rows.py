@@ -2,7 +2,7 @@
 
 import math
 
-from keras_opt._backend import ops, shards
+from keras_opt._backend import ops, shards, tensors
 from keras_opt._backend.common import Rows
 from keras_opt._kernels.parameter import Parameter
 from keras_opt._kernels.scalars import select
@@ -32,12 +32,19 @@ def densified(rows: Rows, parameter: Parameter) -> Tensor:
 
 def merged(rows: Rows, parameter: Parameter) -> Rows:
     """Distinct ids with their sums as a matrix. Zeros past the table keep the shape fixed."""
+    if rows.is_aligned:
+        is_touched, values = (
+            rows.ids > 0,
+            ops.reshape(rows.values, (parameter.rows, parameter.width)),
+        )
+        ids = select(is_touched, tensors.arange(parameter.rows, values), parameter.rows)
+        return Rows(ids, select(is_touched[:, None], values, 0.0))
     ids = _inside(rows.ids, parameter)
-    values = ops.cast(as_rows(rows.values, (parameter.width,)), parameter.wide_dtype)
+    values = ops.cast(as_rows(rows.per_id(ops), (parameter.width,)), parameter.wide_dtype)
     if ids.shape[0] == 0:
         return Rows(ids, values)
     order = ops.argsort(ids)
-    ids, values = ops.take(ids, order, axis=0), ops.take(values, order // rows.bag, axis=0)
+    ids, values = ops.take(ids, order, axis=0), ops.take(values, order, axis=0)
     is_first = ids != ops.concatenate([ids[:1] - 1, ids])[:-1]
     segments, count = ops.cumsum(ops.cast(is_first, "int32")) - 1, ops.shape(ids)[0]
     ids = (
@@ -45,12 +52,3 @@ def merged(rows: Rows, parameter: Parameter) -> Rows:
     )
     sums = ops.segment_sum(values, segments, count)
     return Rows(ids, select((ids < parameter.rows)[:, None], sums, 0.0))
-
-
-def touched_rows(gradient: Tensor | Rows, parameter: Parameter) -> Tensor:
-    """A positive number for each row that the gradient touches, else 0."""
-    if isinstance(gradient, Rows):
-        ones = ops.cast(gradient.ids == gradient.ids, "float32")
-        return _sum_by_row(gradient.ids, ones, parameter)
-    rows = ops.reshape(gradient, (parameter.rows, parameter.width))
-    return ops.cast(ops.any(rows != 0, axis=1), "float32")

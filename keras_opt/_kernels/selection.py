@@ -56,6 +56,7 @@ class Selector:
         variables: Sequence[Variable],
         updates: Sequence[Update] = (),
         checks_formulas: bool = True,
+        needs_core: bool = False,
     ) -> Choice:
         """The first path that can run `updates` on `variables`, here and in the present trace."""
         if self.problem and not self.has_paths:
@@ -68,6 +69,8 @@ class Selector:
         formulas = [update.formula for update in updates if checks_formulas]
         passed_over: list[Choice] = []
         for path in native.paths(place):
+            if path.pallas and needs_core:
+                continue
             if limit := _limit_of_pallas(updates) if path.pallas else self.problem:
                 passed_over.append(Choice(None, [limit]))
             elif failure := self._failure(path, place, formulas, updates):

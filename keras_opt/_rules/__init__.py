@@ -5,9 +5,10 @@ own count of updates, 1 at the first. `rate` is the learning rate times the grou
 starts at zero, unless an argument says otherwise. A `None` gradient leaves a variable, its state
 and its count alone; a gradient of zeros is an ordinary step.
 
-`RowwiseAdagrad`, its two subclasses, `LazyAdam` and `PartialRowwiseAdam` are row-wise, and the
-others are dense. A dense rule takes a sparse gradient as one that is zero in all other rows. Its
-`norm`, `rms` and `sum` are over a whole variable, however that is split over devices.
+`RowwiseAdagrad`, its two subclasses, `LazyAdam`, `PartialRowwiseAdam`, `SparseSGD`, `SparseAdagrad`
+and `SparseFtrl` are row-wise, and the others are dense. A dense rule takes a sparse gradient as one
+that is zero in all other rows. Its `norm`, `rms` and `sum` are over a whole variable, however that
+is split over devices.
 
 A variable's rows are its first axis, so each element of a vector is a row. A row is touched if a
 sparse gradient names it, even with zeros, or if its dense gradient is not all zero. Repeated ids

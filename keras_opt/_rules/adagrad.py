@@ -55,7 +55,13 @@ class FusedAdagrad(Rule):
         return {"s": Slot(small="positive", start=self.initial_accumulator_value)}
 
     def update(self, w: Value, g: Value, s: SlotValues, h: StepInfo) -> Value:
-        g = g + h.decay * w
-        s.s = s.s + g * g
-        rate = h.rate / (1 + (h.t - 1) * self.learning_rate_decay)
-        return w - rate * g / (ops.sqrt(s.s) + self.epsilon)
+        return adagrad_update(w, g, s, h, self.learning_rate_decay, self.epsilon)
+
+
+def adagrad_update(
+    w: Value, g: Value, s: SlotValues, h: StepInfo, learning_rate_decay: float, epsilon: float
+) -> Value:
+    g = g + h.decay * w
+    s.s = s.s + g * g
+    rate = h.rate / (1 + (h.t - 1) * learning_rate_decay)
+    return w - rate * g / (ops.sqrt(s.s) + epsilon)

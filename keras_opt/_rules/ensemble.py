@@ -71,6 +71,8 @@ class EnsembleRowwiseAdagrad(RowwiseAdagrad):
         is 4 bytes, or 8 on TensorFlow.
     """
 
+    _keeps_slow_weights = True
+
     momentum: float = argument(0.9, "[0, 1]")
     step_ema: int = argument(10000, "[1, inf)")
     step_swap: int = argument(10000, "[1, inf)")
@@ -131,6 +133,13 @@ class EnsembleRowwiseAdagrad(RowwiseAdagrad):
             tensors.read(slow[id(parameter.variable)]) if t else None
             for parameter, t in zip(self._state.parameters, steps, strict=True)
         ]
+
+    def _slow_weights(self) -> dict[int, Tensor]:
+        pairs = zip(self._state.parameters, self._slow_copies() if self.built else (), strict=True)
+        return {id(parameter.variable): slow for parameter, slow in pairs if slow is not None}
+
+    def _multiples_of_weights(self) -> dict[str, int]:
+        return {**super()._multiples_of_weights(), "slow": 1}
 
     def _warn_of_rows_never_blended(self) -> None:
         steps = tensors.fetch(self._state["steps"])

@@ -1,22 +1,35 @@
 """Gradient accumulation: unscaled sums, and how many gradients each has had."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from keras_opt._backend import ops, tensors
 from keras_opt._backend.common import Rows
 from keras_opt._kernels.ops import where
 from keras_opt._kernels.parameter import Parameter
-from keras_opt._kernels.rows import densified, touched_rows
-from keras_opt._kernels.scalars import dtype_of, never, select
-from keras_opt._kernels.tracer import trace
+from keras_opt._kernels.row_trace import trace_rows
+from keras_opt._kernels.rows import densified
+from keras_opt._kernels.scalars import dtype_of, entries, is_known, never, select
+from keras_opt._kernels.slots import RowSlot, StoredSlot
+from keras_opt._kernels.tracer import SlotValues, StepInfo, trace
 from keras_opt._kernels.update import Gradient, Passes, StepInputs, Update
+from keras_opt._kernels.values import Value
 from keras_opt._step.counters import Counters
 from keras_opt._types import Flag, Scalar, Tensor, Variable
 
 # A rule whose "weights" are the sums, and whose `t` counts the gradients since the last update.
 # The first gradient replaces the old sum, which saves a sweep to clear it.
 _ADD = trace(lambda total, g, s, h: where(h.t == 1, g, total + g), {})
-_ALMOST_ZERO = 1e-37
+
+
+def _add_to_row(total: Value, g: Value, s: SlotValues, h: StepInfo) -> Value:
+    total = where(s.touches > 0, total + g, g)
+    s.touches = s.touches + 1
+    return total
+
+
+# The same for a table. It visits only the rows of the gradient, so the others hold older sums.
+_ADD_ROWS = trace_rows(_add_to_row, {"touches": RowSlot()}, False, None, None)
 
 
 class Accumulator:
@@ -41,11 +54,9 @@ class Accumulator:
         """
         self.period, self.counts, self._parameters = period, counts, parameters
         self._sums, self._touches, self._peaks = sums, touches, peaks
-        self._add_to_sums, self._add_to_touches = (
-            Update(_ADD, [Parameter(i, variable) for i, variable in enumerate(variables)])
-            for variables in (sums, touches)
-        )
-        self.updates = [self._add_to_sums, self._add_to_touches]
+        slots = [[StoredSlot("touches", RowSlot(), each)] for each in touches] or [[]] * len(sums)
+        totals = [Parameter(i, total, None, slots[i]) for i, total in enumerate(sums)]
+        self.update = Update(_ADD_ROWS if touches else _ADD, totals)
 
     def add(
         self,
@@ -63,31 +74,38 @@ class Accumulator:
         added = select(is_admitted, added, added * 0)
         counts = counts + added
         if not never(is_admitted) and any(g is not None for g in gradients):
-            pairs, steps = list(zip(gradients, self._parameters, strict=True)), counts * added
-            dense = [densified(g, p) if isinstance(g, Rows) else g for g, p in pairs]
-            passes.update(self._add_to_sums, StepInputs(dense, steps, dtype, factors=unscale))
+            steps = counts * added
             if self._touches:
-                touches = [None if g is None else touched_rows(g, p) for g, p in pairs]
-                passes.update(self._add_to_touches, StepInputs(touches, steps, dtype))
+                self._forget_old_touches(steps == 1)
+            else:
+                pairs = zip(gradients, self._parameters, strict=True)
+                gradients = [densified(g, p) if isinstance(g, Rows) else g for g, p in pairs]
+            passes.update(self.update, StepInputs(gradients, steps, dtype, factors=unscale))
         counters.set(self.counts, select(is_update, counts * 0, counts))
         return select(is_update, ops.minimum(counts, 1), counts * 0)
 
-    def sums(self) -> list[Tensor]:
-        return [tensors.read(total) for total in self._sums]
+    def _forget_old_touches(self, is_first: Tensor) -> None:
+        """Those of each table that now has its first gradient since an update."""
+
+        def forget() -> None:
+            for touches, clears in zip(self._touches, entries(is_first), strict=True):
+                if not never(clears):
+                    old = tensors.read(touches)
+                    tensors.write(touches, select(clears, ops.zeros_like(old), old))
+
+        is_due = tensors.known(ops.any(is_first))
+        if is_known(is_due) or tensors.may_branch_around_update(self._touches[0]):
+            tensors.update_when(is_due, self._touches, forget)
+        else:
+            forget()
 
     def gradients(self) -> list[Gradient]:
         """The sums, as rows for a row-wise rule."""
+        sums: list[Any] = [tensors.read(total) for total in self._sums]
         if not self._touches:
-            return list(self.sums())
-        gradients: list[Gradient] = []
-        for table, total, touches in zip(self._parameters, self.sums(), self._touches, strict=True):
-            is_touched = tensors.read(touches) > 0
-            if table.shape:
-                ids = select(is_touched, tensors.arange(table.rows, total), table.rows)
-                gradients.append(Rows(ids, total, is_aligned=True))
-            else:  # a scalar has no rows to name, and a dense zero would not touch it
-                gradients.append(select(is_touched[0] & (total == 0), _ALMOST_ZERO, total))
-        return gradients
+            return sums
+        pairs = zip(self._touches, sums, strict=True)
+        return [Rows(tensors.read(touches), total, is_aligned=True) for touches, total in pairs]
 
     def largest(self, k: int, value: Tensor, is_admitted: Flag, is_update: Flag) -> Tensor:
         """For the `k`th variable that its "gradient" overwrites, Keras keeps the calls' maximum."""

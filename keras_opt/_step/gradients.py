@@ -6,7 +6,7 @@ import keras
 import numpy as np
 
 from keras_opt._backend import ops, sparse, tensors
-from keras_opt._backend.common import Found, Rows, check_id_range
+from keras_opt._backend.common import Found, Rows, check_id_range, joined
 from keras_opt._kernels.formats import FLOATS, wide_dtype
 from keras_opt._kernels.rows import as_rows
 from keras_opt._kernels.scalars import dtype_of
@@ -48,13 +48,7 @@ def gather(gradient: Any, variable: Variable) -> Gradient:
         parts = list(found.parts)
     if not isinstance(gradient, SparseRows):
         _check_sparse_shape(gradient, variable)
-    if len(parts) == 1:
-        return parts[0]
-    id_dtype = max(dtype_of(part.ids) for part in parts)
-    return Rows(
-        ops.concatenate([ops.cast(part.ids, id_dtype) for part in parts]),
-        ops.concatenate([part.per_id(ops) for part in parts]),
-    )
+    return joined(parts, ops)
 
 
 def fits(shape: Any, expected: tuple[Any, ...]) -> bool:

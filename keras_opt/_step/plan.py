@@ -126,7 +126,7 @@ class Partition:
 
     def _choose_path(self) -> Passes:
         accumulator = self.rule.accumulator if self.rule else None
-        updates = [*self.updates, *(accumulator.updates if accumulator else ())]
+        updates = [*self.updates, *([accumulator.update] if accumulator else ())]
         updates += (each for own in self.sum_passes for each in own)
         choice = selector.choose(self.variables, updates)
         selector.tell(choice)

@@ -43,7 +43,7 @@ class RuleStep(PartitionStep):
     def _measure(self) -> Tensor:
         if self.rule.accumulator is None or self.updated is None:
             return super()._measure()
-        sums = self.rule.accumulator.sums()
+        sums = self.rule.accumulator.gradients()
         squares = self.passes.measure(self.partition.parameters, sums, self.dtype)
         # A variable that has had no gradient since the last update still holds that update's sum.
         return select(self.updated > 0, squares, 0.0)

@@ -2,22 +2,33 @@
 
 import dataclasses
 import warnings
-from collections.abc import Sequence
+import weakref
+from collections.abc import Iterable, Sequence
 
 from keras_opt._backend.common import TABLE_MARK, Rows
 from keras_opt._kernels.update import Gradient
 from keras_opt._types import Variable
 
 
+class _Users(weakref.WeakValueDictionary[int, object]):
+    """By their ids. A copy of a table has none yet."""
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _Users, ()
+
+
 @dataclasses.dataclass
 class _Mark:
+    name: str
     is_split: bool
     masks_zero: bool
     has_warned: bool = False
+    # Resizing a table must reach the optimizers that train it and the models that have compiled it.
+    users: _Users = dataclasses.field(default_factory=_Users)
 
 
-def mark(variable: Variable, is_split: bool, masks_zero: bool) -> None:
-    setattr(variable, TABLE_MARK, _Mark(is_split, masks_zero))
+def mark(variable: Variable, name: str, is_split: bool, masks_zero: bool) -> None:
+    setattr(variable, TABLE_MARK, _Mark(name, is_split, masks_zero))
 
 
 def _mark_of(variable: Variable) -> _Mark | None:
@@ -28,10 +39,32 @@ def is_table(variable: Variable) -> bool:
     return _mark_of(variable) is not None
 
 
+def name_of(variable: Variable) -> str | None:
+    """A table's name in its `EmbeddingTables`, or that of its `SparseEmbedding`."""
+    found = _mark_of(variable)
+    return found.name if found else None
+
+
+def may_have_grown(old: Variable, new: Variable) -> bool:
+    """Whether `new` can be the table `old` in another model, with rows added."""
+    is_alike = is_table(old) and name_of(old) == name_of(new) and old.dtype == new.dtype
+    return is_alike and old.shape[1] == new.shape[1] and old.shape[0] <= new.shape[0]
+
+
 def is_split(variable: Variable) -> bool:
     """Whether it has a fast and a slow half."""
     found = _mark_of(variable)
     return found is not None and found.is_split
+
+
+def note_users(variables: Iterable[Variable], users: Sequence[object]) -> None:
+    for found in filter(None, map(_mark_of, variables)):
+        found.users.update({id(user): user for user in users})
+
+
+def users_of(table: Variable) -> list[object]:
+    found = _mark_of(table)
+    return list(found.users.values()) if found else []
 
 
 def warn_of_dense_gradients(variables: Sequence[Variable], gradients: Sequence[Gradient]) -> None:

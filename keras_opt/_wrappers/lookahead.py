@@ -41,6 +41,7 @@ class Lookahead(Wrapper):
         Zhang et al., "Lookahead Optimizer: k steps forward, 1 step back" (2019).
     """
 
+    _keeps_slow_weights = True
     _copy_names = ("slow",)
     _copy_category = "slow weights"
 
@@ -60,6 +61,11 @@ class Lookahead(Wrapper):
         if self.slow_start == "after_first_step":
             weight = select(both(is_update, u == 1), 1.0, weight, dtype)
         return Blend(seed, weight, write_back=pulls_back)
+
+    def _slow_weights(self) -> dict[int, Tensor]:
+        has_started = self.built and tensors.fetch(self._state.calls)
+        slow = self._state.owned("slow") if has_started else {}
+        return {key: tensors.read(variable) for key, variable in slow.items()}
 
     def _forget_old_weights(self, kept: dict[int, Tensor]) -> None:
         for key, slow in self._state.owned("slow").items():

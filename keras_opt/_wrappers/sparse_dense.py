@@ -1,17 +1,49 @@
 """One optimizer for the tables, another for the rest."""
 
 import dataclasses
+import types
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 import keras
 
-from keras_opt._base.arguments import argument, inner_optimizer
+from keras_opt import _checks, _keras
+from keras_opt._base.arguments import REQUIRED, Argument, argument, inner_optimizer, is_optimizer
+from keras_opt._base.configurable import KerasBase
 from keras_opt._base.optimizer import Optimizer, is_stock_scaler
+from keras_opt._base.saving import Identity
 from keras_opt._base.wrapper import Wrapper
 from keras_opt._keras import callers
 from keras_opt._step import tables
 from keras_opt._step.plan import Enclosure, JointClip, Partition
 from keras_opt._types import Config, KerasOptimizer, Variable
+
+_OF_TABLE = "table_"  # and its name: the attribute, and so the part of a file, of its optimizer
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class _ByTable(Mapping[str, KerasOptimizer]):
+    """No dict, since Keras would save the entries of that by their position."""
+
+    optimizers: dict[str, KerasOptimizer]
+
+    def __getitem__(self, name: str) -> KerasOptimizer:
+        return self.optimizers[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.optimizers)
+
+    def __len__(self) -> int:
+        return len(self.optimizers)
+
+    def __repr__(self) -> str:
+        return repr(self.optimizers)
+
+
+def _one_or_one_for_each(name: str, value: object) -> object:
+    if not (isinstance(value, Mapping) and value and all(isinstance(key, str) for key in value)):
+        return is_optimizer(name, value)
+    return _ByTable({key: is_optimizer(f"{name}[{key!r}]", value[key]) for key in sorted(value)})
 
 
 @keras.saving.register_keras_serializable("keras_opt")
@@ -30,7 +62,8 @@ class SparseDense(Wrapper):
     0.25
 
     Args:
-        sparse: The optimizer of the tables, usually a row-wise rule.
+        sparse: The optimizer of the tables, usually a row-wise rule. Or a dict with one for each
+            table, by its name in `EmbeddingTables` or by the name of its `SparseEmbedding`.
         dense: The optimizer of the other variables.
         global_clipnorm: If set, clips one norm across both, before their own clipping.
         name: The optimizer's name.
@@ -39,14 +72,40 @@ class SparseDense(Wrapper):
         None beyond that of the two.
     """
 
-    sparse: KerasOptimizer = inner_optimizer()
+    sparse: KerasOptimizer = Argument(REQUIRED, _one_or_one_for_each, is_fixed=True)
     dense: KerasOptimizer = inner_optimizer()
     global_clipnorm: float | None = argument(None, "(0, inf)")
 
     def _set_up(self) -> None:
         self._state.add_number("gradient_norm", "float32")
-        rates = [_settable_rate(half) for half in (self.sparse, self.dense)]
-        self._ratio = rates[0] / rates[1] if rates[0] is not None and rates[1] else None
+        *rates, dense = map(_settable_rate, self._inner())
+        ratios = [rate / dense if rate is not None and dense else None for rate in rates]
+        # In a namespace, out of reach of Keras's attribute tracking.
+        self._rates = types.SimpleNamespace(ratios=ratios)
+
+    def _sharing(self) -> dict[str, list[str]]:
+        """With a dict as `sparse`: the tables of each optimizer, by the name of its attribute."""
+        tables_by_id: dict[int, list[str]] = {}
+        for name, optimizer in self.sparse.items():
+            tables_by_id.setdefault(id(optimizer), []).append(name)
+        return {_OF_TABLE + names[0]: names for names in tables_by_id.values()}
+
+    def _inner_names(self) -> list[str]:
+        return [*(self._sharing() if isinstance(self.sparse, _ByTable) else ["sparse"]), "dense"]
+
+    def _adopt_inner(self) -> None:
+        for attribute, names in (
+            self._sharing().items() if isinstance(self.sparse, _ByTable) else ()
+        ):
+            KerasBase.__setattr__(self, attribute, self.sparse[names[0]])
+        Wrapper._adopt_inner(self)
+
+    def _identity(self) -> Identity:
+        """Each table's optimizer checks its own part of a file, which may have other tables."""
+        identity = Wrapper._identity(self)
+        if isinstance(self.sparse, _ByTable) and identity.inner:
+            return dataclasses.replace(identity, inner=f"a dict, {identity.inner.split(', ')[-1]}")
+        return identity
 
     def _check_combination(self) -> None:
         nesting = list(self._nesting())
@@ -75,14 +134,27 @@ class SparseDense(Wrapper):
 
     def _shares(self, variables: list[Variable]) -> list[list[Variable]]:
         found = [variable for variable in variables if tables.is_table(variable)]
-        model = None if found else callers.model()
-        if not found and not (model and any(map(tables.is_table, model.non_trainable_variables))):
+        model = callers.model()
+        frozen = list(filter(tables.is_table, model.non_trainable_variables if model else ()))
+        if not found and not frozen:
             raise ValueError(
                 "SparseDense found no trainable table for `sparse`. Use keras_opt.layers."
-                "SparseEmbedding or FastSlowEmbedding in place of keras.layers.Embedding. If the "
-                "tables are frozen, train with the `dense` optimizer alone."
+                "SparseEmbedding or EmbeddingTables in place of keras.layers.Embedding, or call "
+                "`keras_opt.sparsify`. If the tables are frozen, train with `dense` alone."
             )
-        return [found, [variable for variable in variables if not tables.is_table(variable)]]
+        others = [variable for variable in variables if not tables.is_table(variable)]
+        if not isinstance(self.sparse, _ByTable):
+            return [found, others]
+        names = [str(tables.name_of(table)) for table in (*found, *frozen)]
+        for name in self.sparse:
+            _checks.known("table in `sparse`:", name, names)
+        if missing := [name for name in names[: len(found)] if name not in self.sparse]:
+            raise ValueError(
+                f"`sparse` has no optimizer for the table {_checks.listed(missing)}. Add it to the "
+                "dict; several names may have the same optimizer."
+            )
+        sharing = self._sharing().values()
+        return [*([v for v in found if tables.name_of(v) in own] for own in sharing), others]
 
     def _partitions(self, enclosure: Enclosure) -> list[Partition]:
         if self.global_clipnorm and not enclosure.joint_clip:  # of two, the outer one applies
@@ -98,22 +170,36 @@ class SparseDense(Wrapper):
 
     @learning_rate.setter
     def learning_rate(self, learning_rate: Any) -> None:
-        if self._ratio is None or callable(learning_rate):
+        if None in self._rates.ratios or callable(learning_rate):
             raise TypeError(
                 "SparseDense can keep the ratio of two rates only if both are numbers, and that of "
                 "`dense` is not 0. Set `optimizer.sparse.learning_rate` and `.dense.learning_rate`."
             )
         self.dense.learning_rate = learning_rate
-        self.sparse.learning_rate = learning_rate * self._ratio
+        for inner, ratio in zip(self._inner()[:-1], self._rates.ratios, strict=True):
+            inner.learning_rate = learning_rate * ratio
 
     def _own_config(self) -> Config:
-        return Wrapper._own_config(self) | {"rate_ratio": self._ratio}
+        own, ratios = {"dense": _keras.serialized(self.dense)}, self._rates.ratios
+        if not isinstance(self.sparse, _ByTable):
+            own |= {"sparse": _keras.serialized(self.sparse), "rate_ratio": ratios[0]}
+            return Optimizer._own_config(self) | own
+        parts = zip(self._sharing().values(), self._inner(), ratios, strict=False)
+        by_table = [
+            {"tables": names, "optimizer": _keras.serialized(inner), "rate_ratio": ratio}
+            for names, inner, ratio in parts
+        ]
+        return Optimizer._own_config(self) | own | {"sparse": by_table}
 
     @classmethod
     def _from_own_config(cls, config: Config) -> Self:
-        ratio = config.pop("rate_ratio", None)
+        ratios = [config.pop("rate_ratio", None)]
+        if isinstance(parts := config["sparse"], list):
+            ratios = [part["rate_ratio"] for part in parts]
+            config["sparse"] = {name: x["optimizer"] for x in parts for name in x["tables"]}
         optimizer = cls(**config)
-        optimizer._ratio = optimizer._ratio if ratio is None else ratio
+        if None not in ratios:
+            optimizer._rates.ratios = ratios
         return optimizer
 
 

@@ -15,6 +15,7 @@ import numpy as np
 
 import keras_opt as ko
 from keras_opt._backend.common import Rows
+from keras_opt._kernels.formats import wide_dtype
 from keras_opt._step import gradients
 from tests.support import tensor, variable
 
@@ -54,7 +55,10 @@ def bags(random: np.random.Generator, shape: Shape, dtype: str) -> Any:
     """What a pooled lookup gives: three ids to a row of values, many of them outside the table."""
     ids = random.integers(-shape[0], 2 * shape[0], size=3 * 70)
     dtype_of_ids = "int64" if keras.backend.backend() == "torch" else "int32"
-    return Rows(keras.ops.array(ids, dtype_of_ids), dense(random, (70, *shape[1:]), dtype), 3)
+    values = dense(random, (70, *shape[1:]), dtype)
+    sources = keras.ops.array(np.arange(3 * 70) // 3, "int32")
+    scales = tensor(random.integers(1, 5, 3 * 70) / 4, wide_dtype(dtype))
+    return Rows(keras.ops.array(ids, dtype_of_ids), values, sources, scales)
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ SANITIZE := -fsanitize=address,alignment,shift,signed-integer-overflow,float-cas
 FLAGS := -std=c++17 -Og -g1 -fPIC -Wall -Wextra -Werror -Wno-unknown-pragmas -ffp-contract=off \
 	-fno-strict-aliasing -fcf-protection=none
 HEADERS := $(wildcard ../../core/*.h ../../cuda/*.h *.h) Makefile
-CORE := $(addprefix ../../core/,api.cc program.cc cpu_loops.cc id_check.cc) \
+CORE := $(addprefix ../../core/,api.cc program.cc lookup.cc cpu_loops.cc id_check.cc) \
 	$(wildcard ../../cuda/*.cc) no_cpu.cc
 
 .PHONY: all

@@ -133,8 +133,8 @@ const char* ko_update(const char* rule, ko::Span<double> program, ko::Span<ko::B
                         });
 }
 
-void ko_check_ids(const char* table, int64_t rows, ko::Buffer extremes, ko::Executor) {
-  shim::simulate({extremes}, 0, [&](const ko::Buffer* all, ko::Executor executor) {
-    return shim_settings.check_ids(table, rows, all[0], executor), nullptr;
+void ko_check_ids(int64_t lookup, ko::Buffer problem, ko::Executor) {
+  shim::simulate({problem}, 0, [&](const ko::Buffer* all, ko::Executor executor) {
+    return shim_settings.check_ids(lookup, all[0], executor), nullptr;
   });
 }

@@ -9,5 +9,6 @@ void measure(const std::vector<Measured>&, const Buffer&, Executor) { abort(); }
 void update_dense(const Update&, Executor) { abort(); }
 void sum_dense(const Update&, const Buffer&, Executor) { abort(); }
 void update_rows(const Update&, Executor) { abort(); }
+void look_up(const Lookup&, Executor) { abort(); }
 
 }  // namespace ko::cpu

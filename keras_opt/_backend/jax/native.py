@@ -17,7 +17,7 @@ from keras import Variable
 
 from keras_opt import _keras
 from keras_opt._backend import compiler
-from keras_opt._backend.common import SPREAD, Path, no_kernel_for
+from keras_opt._backend.common import SPREAD, Path, Result, no_kernel_for
 from keras_opt._backend.cuda import devices
 from keras_opt._backend.jax.pallas import Pallas, check_device
 from keras_opt._backend.jax.shards import split_axes
@@ -28,7 +28,7 @@ VARIABLES_PER_CALL = 100
 # Whether the framework keeps code for each distinct call that is made outside a trace.
 KEEPS_EAGER_CALLS = True
 
-_TARGETS = ("keras_opt_measure", "keras_opt_update")
+_TARGETS = ("keras_opt_measure", "keras_opt_update", "keras_opt_look_up")
 
 library = compiler.jax_binding
 _handlers: Any = None
@@ -155,3 +155,12 @@ def update(rule: str, program: list[float], state: list[Variable], inputs: list[
     results = call(*values, *inputs, rule=rule, program=np.array(program, "float64"))
     for variable, result in zip(state, results, strict=True):
         _keras.assign_any_shape(variable, result)  # it may be one shard
+
+
+def look_up(
+    program: list[float], tables: list[Variable], inputs: list[Tensor], results: list[Result]
+) -> list[Tensor]:
+    kinds = [jax.ShapeDtypeStruct(*each) for each in results]
+    call = jax.ffi.ffi_call("keras_opt_look_up", kinds, vmap_method="sequential")
+    values = jax.lax.stop_gradient([read(table) for table in tables])
+    return list(call(*values, *inputs, program=np.array(program, "float64")))

@@ -49,8 +49,7 @@ def on_every_device(rows: Rows, table: Variable) -> Rows:
     if sharding is None:
         return rows
     whole = NamedSharding(sharding.mesh, _WHOLE)
-    ids, values = jax.lax.with_sharding_constraint((rows.ids, rows.values), whole)
-    return rows._replace(ids=ids, values=values)
+    return rows.map(lambda each: jax.lax.with_sharding_constraint(each, whole))
 
 
 def sum_rows(table: Variable, ids: Tensor, values: Tensor) -> Tensor:
@@ -82,13 +81,14 @@ def update_each(state: Sequence[Variable], gradient: Any, update: Callable[[Any]
     is_rows = isinstance(gradient, Rows)
     given, given_specs = gradient, None if gradient is None else sharding.spec
     if is_rows:
-        by_rows = PartitionSpec(sharding.spec[0]) if gradient.is_aligned else _WHOLE
-        given, given_specs = (gradient.ids, gradient.values), (by_rows, by_rows)
+        given = gradient[:4]
+        given_specs = PartitionSpec(sharding.spec[0]) if gradient.is_aligned else _WHOLE
 
     def on_shard(values: list[Tensor], own: Any) -> list[Tensor]:
         if is_rows:
-            ids = _within_shard(own[0], len(values[0]), sharding.spec[0])
-            own = gradient._replace(ids=ids, values=own[1])
+            own = Rows(*own)._replace(is_aligned=gradient.is_aligned)
+        if is_rows and not own.is_aligned:
+            own = own._replace(ids=_within_shard(own.ids, len(values[0]), sharding.spec[0]))
         with _keras.nested_stateless_scope():
             for variable, value in zip(state, values, strict=True):
                 _keras.assign_any_shape(variable, value)

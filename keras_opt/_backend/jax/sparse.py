@@ -9,20 +9,26 @@ gradients of several lookups meet in our backward pass and not in JAX's addition
 
 import functools
 import weakref
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import jax
 import jax.extend
 import jax.numpy as jnp
 import numpy as np
 from jax import Array as Tensor
-from jax.custom_derivatives import SymbolicZero
+from jax import lax
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax.experimental.sparse import JAXSparse
 from keras import Variable
 
-from keras_opt._backend.common import Found, Rows, check_id_range
+from keras_opt import _keras
+from keras_opt._backend.common import Check, Found, Rows, Usage, check_id_range, raise_problem
 from keras_opt._backend.jax import id_check
-from keras_opt._backend.jax.tensors import is_traced, read
+from keras_opt._backend.jax.tensors import is_traced, ops, read, would_be_frozen
+from keras_opt._keras import callers
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class _ByIdentity:
@@ -40,77 +46,115 @@ class _ByIdentity:
         self._entries[id(array)] = value
 
 
-_LONGEST_UNROLLED_BAG = 16
 _FEWEST_ROWS = 16
 
 _notes = _ByIdentity()
 _newest_link = _ByIdentity()
 
 
-def lookup(table: Variable, ids: Tensor, pooled: bool, skips_zero: bool, trains: bool) -> Tensor:
-    """The rows of `ids`, which `checked_ids` has seen, or their sum over the last axis.
+def lookup_function(function: _Function) -> _Function:
+    """Decorates a lookup, to keep compilers that read Python's source out of it."""
+    return function
 
-    With `skips_zero`, id 0 gets no gradient and counts in no sum.
-    """
-    value = read(table)
-    counted = jnp.where(ids == 0, value.shape[0], ids) if skips_zero else ids
+
+def is_exporting(ids: Tensor) -> bool:
+    """Whether this lookup will run where keras_opt is absent."""
+    is_open = any(map(jax.export.is_symbolic_dim, ids.shape))
+    return is_open or (would_be_frozen(np.zeros(())) and callers.is_exporting())
+
+
+def _current_trace() -> Any:
     with jax.extend.core.take_current_trace() as current:
-        # Inside remat, scan, cond, vmap or jit the table belongs to an outer trace.
-        is_linkable = getattr(value, "_trace", None) is current
-    if trains and is_linkable:
-        rows, link = _linked_gather(value.shape, pooled, _newest_link.get(value, value), counted)
+        return current
+
+
+def may_use_kernel(tables: Sequence[Variable]) -> bool:
+    """Not on a mesh, where XLA would gather all operands of a native call on every device."""
+    return all(_keras.layout_of(table) is None for table in tables)
+
+
+def needs_gradient(weights: Tensor) -> bool:
+    """Whether a derivative by these may be asked for."""
+    current = _current_trace()
+    is_differentiating = type(current).__name__ in ("JVPTrace", "LinearizeTrace")
+    return is_traced(weights) and (weights._trace is current or not is_differentiating)
+
+
+def records_gradient(table: Variable) -> bool:
+    return table.trainable and is_traced(read(table))
+
+
+def can_attach(tables: Sequence[Variable]) -> bool:
+    """Inside remat, scan, cond, vmap or jit a table belongs to an outer trace."""
+    current = _current_trace()
+    return all(read(table)._trace is current for table in tables)
+
+
+def attach_gradient(
+    outputs: list[Tensor], tables: Sequence[Variable], usages: Sequence[Usage]
+) -> list[Tensor]:
+    """Makes `outputs`, which were computed with no gradient, pass theirs on to `tables` as rows."""
+    values = [read(table) for table in tables]
+    layout = tuple((x.table, x.output) for x in usages), tuple((x.shape, x.dtype) for x in values)
+    starts = [_newest_link.get(value, value) for value in values]
+    outputs, links = _attached(layout, outputs, starts, [x[2:] for x in usages])
+    for value, link in zip(values, links, strict=True):
         if link is not value:
             _newest_link.put(value, link)
-    else:
-        rows = _gather(value if trains else jax.lax.stop_gradient(value), counted, pooled)
-    if skips_zero and not pooled:
-        rows = jnp.where(ids[..., None] == 0, jax.lax.stop_gradient(value)[0], rows)
-    return rows
+    return outputs
 
 
-def _gather(table: Tensor, ids: Tensor, pooled: bool) -> Tensor:
-    take = functools.partial(jnp.take, table, axis=0, mode="fill", fill_value=0)
-    if not pooled:
-        return take(ids)
-    if jax.export.is_symbolic_dim(ids.shape[-1]) or not 0 < ids.shape[-1] <= _LONGEST_UNROLLED_BAG:
-        return take(ids).sum(axis=-2)
-    # XLA fuses additions with their gathers, where a reduction would first write all rows out.
-    wide = jnp.promote_types(table.dtype, "float32")
-    rows = [take(column).astype(wide) for column in jnp.unstack(ids, axis=-1)]
-    return functools.reduce(jnp.add, rows).astype(table.dtype)
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attached(layout: Any, outputs: Any, tables: Any, entries: Any) -> Any:
+    return outputs, tables
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _linked_gather(shape: Any, pooled: bool, table: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
-    return _gather(table, ids, pooled), table
+def _forward(layout: Any, *primals: Any) -> Any:
+    outputs, tables, entries = custom_vjp_primal_tree_values(primals)
+    return _attached(layout, outputs, tables, entries), entries
 
 
-def _forward(shape: Any, pooled: bool, table: Any, ids: Any) -> Any:
-    return (_gather(table.value, ids.value, pooled), table.value), ids.value
+def _backward(layout: Any, entries: Any, cotangents: Any) -> tuple[None, list[Any], None]:
+    (places, kinds), (of_outputs, of_links) = layout, cotangents
+    # A link's gradient comes from the lookups further down the chain.
+    gradients = [None if isinstance(each, SymbolicZero) else each for each in of_links]
+    by_bag: dict[int, Tensor] = {}
+    for place, own in zip(places, entries, strict=True):
+        usage = Usage(*place, *own)
+        if isinstance(of_output := of_outputs[usage.output], SymbolicZero):
+            continue
+        (shape, dtype), later = kinds[usage.table], gradients[usage.table]
+        if usage.output not in by_bag:
+            by_bag[usage.output] = of_output.reshape(-1, shape[1])
+        rows, parts = (
+            usage.gradient(by_bag[usage.output]),
+            () if later is None else _notes.get(later),
+        )
+        gradients[usage.table] = dense = _added(later, rows, shape, dtype)
+        if parts is not None:
+            _notes.put(dense, (*parts, rows))
+    return None, gradients, None
 
 
-def _backward(shape: Any, pooled: bool, ids: Tensor, cotangents: Any) -> tuple[Tensor, None]:
-    values, later = cotangents  # `later` comes from the lookups further down the chain
-    if isinstance(values, SymbolicZero):
-        return (None if isinstance(later, SymbolicZero) else later), None
-    if isinstance(later, SymbolicZero):
-        later, parts = jnp.zeros(shape, values.dtype), ()
-    else:
-        parts = _notes.get(later)
-    per_id = jnp.broadcast_to(values[..., None, :], (*ids.shape, shape[1])) if pooled else values
-    dense = later.at[ids].add(per_id, mode="drop")
-    if parts is not None:
-        bag = max(ids.shape[-1], 1) if pooled else 1
-        kept = values.reshape(-1, shape[1])[: ids.size // bag]
-        _notes.put(dense, (*parts, Rows(ids.reshape(-1), kept, bag)))
-    return dense, None
+def _added(total: Tensor | None, rows: Rows, shape: tuple[int, int], dtype: Any) -> Tensor:
+    """In `lax`, since `jnp` would trace several functions anew for each table's shape."""
+    total = lax.full(shape, 0, dtype) if total is None else total
+    values = lax.convert_element_type(rows.per_id(ops), dtype)
+    axes = lax.ScatterDimensionNumbers((1,), (0,), (0,))
+    return lax.scatter_add(total, lax.expand_dims(rows.ids, (1,)), values, axes, mode="drop")
 
 
-_linked_gather.defvjp(_forward, _backward, symbolic_zeros=True)
+_attached.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
-def lay_out_by_rows(table: Variable) -> None:
-    """Makes each row of a new table one piece of memory, where the framework has a choice."""
+def as_bags(value: Any) -> tuple[Tensor, Tensor] | None:
+    """The values and lengths of one of the framework's sparse or ragged tensors."""
+    if not isinstance(value, JAXSparse):
+        return None
+    value = value.to_bcoo() if hasattr(value, "to_bcoo") else value
+    examples = value.indices[:, 0]
+    lengths = jnp.zeros(value.shape[0], "int32").at[examples].add(1, mode="drop")
+    return value.data[jnp.argsort(examples, stable=True)], lengths
 
 
 def is_sparse(value: Any) -> bool:
@@ -120,19 +164,19 @@ def is_sparse(value: Any) -> bool:
 
 def padded(gradient: Any) -> Any:
     """Outside `jit`, rounds the number of rows up, or each number would compile a kernel."""
-    if not isinstance(gradient, Rows) or gradient.is_aligned:
+    if not isinstance(gradient, Rows) or gradient.is_aligned or gradient.sources is not None:
         return gradient
-    ids, values, bag, _ = gradient
+    ids, values = gradient.ids, gradient.values
     if is_traced(ids) or is_traced(values) or not len(ids):
         return gradient
     more = max(1 << (len(values) - 1).bit_length(), _FEWEST_ROWS) - len(values)
     if not more:
         return gradient
     # By NumPy, since JAX would compile the padding itself for each number.
-    more_ids = np.pad(np.asarray(ids), (0, more * bag), constant_values=-1)
+    more_ids = np.pad(np.asarray(ids), (0, more), constant_values=-1)
     more_values = np.pad(np.asarray(values), [(0, more)] + [(0, 0)] * (values.ndim - 1))
     ids, values = jax.device_put((more_ids, more_values), _home_of(values))
-    return Rows(ids, values, bag)
+    return Rows(ids, values)
 
 
 def _home_of(array: Tensor) -> Any:
@@ -165,9 +209,18 @@ def checked_ids(ids: Tensor, rows: int, table: str) -> Tensor:
         return ids
     is_bad = (ids < 0) | (ids >= rows)
     if not any(jax.export.is_symbolic_dim(size) for size in ids.shape):  # else it is exported
-        extremes = id_check.reported(jnp.stack([ids.min(), ids.max()]), rows, table)
-        is_bad &= (extremes[0] < 0) | (extremes[1] >= rows)  # or XLA would drop the report
+        bad_id = jnp.where(ids.min() < 0, ids.min(), ids.max())
+        problem = jnp.stack([is_bad.any(), bad_id]).astype("int32")
+        is_bad &= reported(problem, (Check(table, rows),), [problem])[0][0] > 0
     return jnp.where(is_bad, jnp.asarray(rows, ids.dtype), ids)
+
+
+def reported(problem: Tensor, checks: tuple[Check, ...], results: list[Tensor]) -> list[Tensor]:
+    """Raises a lookup's problem, or warns of it in a compiled step. Use the results returned."""
+    if is_traced(problem):
+        return id_check.reported(problem, checks, results)
+    raise_problem(problem.tolist(), checks)
+    return results
 
 
 def warn_of_dropped_ids() -> None:

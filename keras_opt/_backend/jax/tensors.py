@@ -33,6 +33,7 @@ def _sum_along(x: Tensor, axes: tuple[int, ...], factors: list[Tensor]) -> Tenso
 
 ops: Any = keras_ops_with(
     sum_along=_sum_along,
+    size=lambda x: x.size,
     # These narrow float64 unless Keras's own x64 mode is on as well as JAX's.
     sqrt=jnp.sqrt,
     mean=jnp.mean,

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import math
 import pathlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -11,10 +12,11 @@ import numpy as np
 import tensorflow as tf
 from keras import Variable
 from tensorflow import Tensor
+from tensorflow.python.eager import record
 
 from keras_opt import _keras
 from keras_opt._backend import compiler, loader
-from keras_opt._backend.common import SPREAD, Path, no_kernel_for
+from keras_opt._backend.common import SPREAD, Path, Result, no_kernel_for
 from keras_opt._backend.cuda import devices
 from keras_opt._backend.tensorflow.tensors import is_under_xla, local, read, write
 
@@ -143,3 +145,31 @@ def update(rule: str, program: list[float], state: list[Variable], inputs: list[
         results = _ops.KerasOptUpdated(state=[read(variable) for variable in state], **arguments)
     for variable, result in zip(state, results, strict=True):
         write(variable, result)
+
+
+@record.stop_recording()
+def look_up(
+    program: list[float], tables: list[Variable], inputs: list[Tensor], results: list[Result]
+) -> list[Tensor]:
+    shapes, dtypes = zip(*results, strict=True)
+    if is_under_xla() or _keras.stateless_scope():
+        with _beside(tables[0]):
+            return _ops.KerasOptUpdated(
+                state=[tf.zeros(*each) for each in results],
+                inputs=[*map(read, tables), *inputs],
+                rule="lookup",
+                program=_as_attribute(program),
+            )
+    made = _ops.KerasOptLookup(
+        sizes=[shape[0] if len(shape) == 1 else math.prod(shape) for shape in shapes],
+        tables=[local(table).handle for table in tables],
+        inputs=inputs,
+        program=_as_attribute(program),
+        S=dtypes,
+    )
+    for i, shape in enumerate(shapes):
+        if len(shape) > 1:
+            made[i] = tf.reshape(made[i], shape)
+        elif isinstance(shape[0], int):
+            made[i].set_shape(shape)
+    return made

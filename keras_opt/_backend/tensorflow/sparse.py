@@ -1,65 +1,131 @@
 """Lookups and sparse gradients on TensorFlow."""
 
-import warnings
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import tensorflow as tf
 from keras import Variable
 from tensorflow import Tensor
+from tensorflow.python.eager import record
+from tensorflow.python.ops import resource_variable_ops
 
 from keras_opt import _keras
-from keras_opt._backend.common import DROPPED_NOTE, Found, Rows, bad_id_message, check_id_range
-from keras_opt._backend.tensorflow.tensors import is_under_xla, local, ops, read
+from keras_opt._backend.common import (
+    Check,
+    Found,
+    Rows,
+    Usage,
+    check_id_range,
+    joined,
+    raise_problem,
+)
+from keras_opt._backend.tensorflow.tensors import after, is_under_xla, local, ops, read, with_filler
+from keras_opt._keras import callers
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # XLA needs fixed shapes, so there an id is left out by moving it past every table. XLA's scatters
 # drop such an id, and its gathers read the last row.
 _LEFT_OUT = 2**31 - 1
 
-_SPREAD_OVER_BAG = "keras_opt_spread_over_bag"
-
-# XLA also drops assertions. It counts bad ids here instead, by the message that they deserve.
-_dropped_ids: dict[str, tf.Variable] = {}
+# XLA also drops assertions. Instead it counts here how often each of a lookup's checks has failed.
+_failures: dict[tuple[Check, ...], tf.Variable] = {}
 
 
-def lookup(table: Variable, ids: Tensor, pooled: bool, skips_zero: bool, trains: bool) -> Tensor:
-    value, counted = table.value, tf.not_equal(ids, 0)
-    if is_under_xla():
-        kept = tf.where(counted, ids, tf.constant(_LEFT_OUT, ids.dtype)) if skips_zero else ids
-        rows = tf.gather(value, kept)
-        rows = tf.where(tf.not_equal(kept, _LEFT_OUT)[..., None], rows, tf.zeros((), rows.dtype))
-    elif skips_zero:
-        flat = tf.reshape(ids, [-1])
-        places = tf.where(tf.not_equal(flat, 0))[:, 0]
-        kept = tf.gather(flat, places)
-        if tf.distribute.get_strategy().num_replicas_in_sync > 1:
-            # TensorFlow crashes when it sums empty rows over replicas, so row 0 gets zeros.
-            kept, places = tf.pad(kept, [[0, 1]]), tf.pad(places, [[0, 1]], constant_values=-1)
-        rows = tf.gather(value, kept)
-        rows = tf.math.unsorted_segment_sum(rows, places, tf.size(flat))
-        rows = tf.reshape(rows, tf.concat([tf.shape(ids), [table.shape[1]]], 0))
-        rows.set_shape(ids.shape.concatenate(table.shape[1:]))
-    else:
-        rows = tf.gather(value, ids)
-    if pooled:
-        rows = _pooled(rows) if rows.shape[-2] else tf.reduce_sum(rows, axis=-2)
-    elif skips_zero:
-        rows = tf.where(counted[..., None], rows, tf.stop_gradient(tf.gather(value, [0])[0]))
-    return rows if trains else tf.stop_gradient(rows)
+def lookup_function(function: _Function) -> _Function:
+    return tf.autograph.experimental.do_not_convert(function)
 
 
-@tf.custom_gradient
-def _pooled(rows: Tensor) -> Any:
-    multiples = [1] * (rows.shape.rank - 2) + [rows.shape[-2], 1]
-
-    def backward(per_bag: Tensor) -> Tensor:
-        per_bag = tf.expand_dims(tf.convert_to_tensor(per_bag), -2)
-        return tf.tile(per_bag, multiples, name=_SPREAD_OVER_BAG)
-
-    return tf.reduce_sum(rows, axis=-2), backward
+def is_exporting(ids: Tensor) -> bool:
+    return not tf.executing_eagerly() and callers.is_exporting()
 
 
-def lay_out_by_rows(table: Variable) -> None:
-    pass
+def _is_in_unknown_graph() -> bool:
+    """A user's own function with no tape in it may be differentiated, or converted, later."""
+    return not (tf.executing_eagerly() or record.could_possibly_record() or callers.is_in_trainer())
+
+
+def may_use_kernel(tables: Sequence[Variable]) -> bool:
+    return not _is_in_unknown_graph()
+
+
+def needs_gradient(weights: Tensor) -> bool:
+    return record.should_record_backprop([tf.convert_to_tensor(weights)]) or _is_in_unknown_graph()
+
+
+def records_gradient(table: Variable) -> bool:
+    return table.trainable and (record.could_possibly_record() or _is_in_unknown_graph())
+
+
+def can_attach(tables: Sequence[Variable]) -> bool:
+    return True
+
+
+class _RowSlices(tf.IndexedSlices):
+    """Spreads each bag's gradient over its ids only for a reader that is not one of our rules."""
+
+    def __init__(self, rows: Rows, table: Variable) -> None:
+        self.rows, self.table = rows, table
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("_values", "_indices", "_dense_shape"):
+            raise AttributeError(name)
+        # The first reader may be inside a conditional, whose tensors no other could use.
+        values = self.rows.values
+        with values.graph.as_default() if tf.is_symbolic_tensor(values) else tf.init_scope():
+            slices = sparse_for_stock(self.rows, tuple(self.table.shape))
+            if tf.distribute.get_strategy().num_replicas_in_sync > 1:
+                slices = with_filler(slices, 0)
+            values = tf.cast(slices.values, self.table.dtype)
+        tf.IndexedSlices.__init__(self, values, slices.indices, slices.dense_shape)
+        return getattr(self, name)
+
+
+def attach_gradient(
+    outputs: list[Tensor], tables: Sequence[Variable], usages: Sequence[Usage]
+) -> list[Tensor]:
+    # TensorFlow passes zeros for an output that the loss does not use, and those would touch rows.
+    used: set[int] = set()
+
+    def noting_use(k: int, output: Tensor) -> Tensor:
+        def note(gradient: Tensor) -> Tensor:
+            used.add(k)
+            return gradient
+
+        return tf.custom_gradient(lambda x: (x, note))(output)
+
+    def backward(*of_outputs: Any) -> list[Any]:
+        by_bag: dict[int, Tensor] = {}
+        parts: list[list[Rows]] = [[] for _ in tables]
+        for usage in (each for each in usages if each.output in used or len(outputs) == 1):
+            if usage.output not in by_bag:
+                with after([outputs[usage.output]]):  # and so after the lookup's checks
+                    shape = -1, tables[usage.table].shape[1]
+                    by_bag[usage.output] = tf.reshape(of_outputs[usage.output], shape)
+            parts[usage.table].append(usage.gradient(by_bag[usage.output]))
+        used.clear()
+        pairs = zip(parts, tables, strict=True)
+        return [_RowSlices(joined(own, ops), table) if own else None for own, table in pairs]
+
+    results = tf.custom_gradient(lambda *_: (outputs, backward))(*map(_watched, tables))
+    return results if len(results) == 1 else [noting_use(*each) for each in enumerate(results)]
+
+
+def _watched(table: Variable) -> Tensor:
+    """What a tape knows the table by. That is its handle, since reading it may make a copy."""
+    if _keras.stateless_scope():
+        return read(table)
+    resource_variable_ops.variable_accessed(_keras.storage(table))
+    return local(table).handle
+
+
+def as_bags(value: Any) -> tuple[Tensor, Tensor] | None:
+    if isinstance(value, tf.SparseTensor):
+        value = tf.sparse.reorder(value)
+        examples = value.indices[:, 0]
+        ones = tf.ones_like(examples, "int32")
+        return value.values, tf.math.unsorted_segment_sum(ones, examples, tf.shape(value)[0])
+    return (value.values, value.row_lengths()) if isinstance(value, tf.RaggedTensor) else None
 
 
 def is_sparse(value: Any) -> bool:
@@ -71,20 +137,16 @@ def padded(gradient: Any) -> Any:
 
 
 def find_rows(gradient: Any) -> Found | None:
-    if not isinstance(gradient, tf.IndexedSlices):
-        return None
-    ids, values = gradient.indices, gradient.values
-    # In a graph, take a pooled lookup's gradient from before it is spread: that op is then pruned.
-    if tf.is_symbolic_tensor(values) and values.op.type == "Reshape" and values.shape.rank == 2:
-        spread = values.op.inputs[0].op
-        if spread.type == "Tile" and spread.name.rpartition("/")[2].startswith(_SPREAD_OVER_BAG):
-            per_bag = tf.reshape(spread.inputs[0], (-1, values.shape[1]))
-            bag = int(tf.get_static_value(spread.inputs[1])[-2])
-            return Found((Rows(ids, per_bag, bag),), is_checked=True)
-    return Found((Rows(ids, values),), is_checked=False)
+    if isinstance(gradient, _RowSlices):
+        return Found((gradient.rows,), is_checked=True)
+    if isinstance(gradient, tf.IndexedSlices):
+        return Found((Rows(gradient.indices, gradient.values),), is_checked=False)
+    return None
 
 
 def dense_shape(gradient: Any) -> tuple[int, ...] | None:
+    if isinstance(gradient, _RowSlices):
+        return tuple(gradient.table.shape)
     if gradient.dense_shape is None:
         return None
     shape = tf.get_static_value(tf.convert_to_tensor(gradient.dense_shape))
@@ -92,7 +154,14 @@ def dense_shape(gradient: Any) -> tuple[int, ...] | None:
 
 
 def sparse_for_stock(rows: Rows, shape: tuple[int, ...]) -> Any:
-    return tf.IndexedSlices(rows.per_id(ops), rows.ids, tf.constant(shape, rows.ids.dtype))
+    ids, values, counts = rows.ids, rows.per_id(ops), rows.ids < shape[0]
+    if is_under_xla():
+        ids = tf.where(counts, ids, tf.constant(_LEFT_OUT, ids.dtype))
+        if rows.sources is not None:  # a stock optimizer that clips would count padding too
+            values = tf.where(counts[:, None], values, tf.zeros((), values.dtype))
+    else:
+        ids, values = tf.boolean_mask(ids, counts), tf.boolean_mask(values, counts)
+    return tf.IndexedSlices(values, ids, tf.constant(shape, ids.dtype))
 
 
 def checked_ids(ids: Tensor, rows: int, table: str) -> Tensor:
@@ -101,30 +170,40 @@ def checked_ids(ids: Tensor, rows: int, table: str) -> Tensor:
             check_id_range(on_host.min(), on_host.max(), table, rows)
         return ids
     is_bad = (ids < 0) | (ids >= rows)
-    message = bad_id_message(table, rows)
+    is_news = tf.reduce_any(is_bad & tf.not_equal(ids, _LEFT_OUT) if is_under_xla() else is_bad)
+    problem = tf.stack([tf.cast(is_news, "int32"), _LEFT_OUT])
+    kept = tf.where(is_bad, tf.constant(_LEFT_OUT, ids.dtype), ids)
+    return reported(problem, (Check(table, rows),), [kept])[0]
+
+
+def reported(problem: Tensor, checks: tuple[Check, ...], results: list[Tensor]) -> list[Tensor]:
+    if tf.executing_eagerly():
+        raise_problem(problem.numpy().tolist(), checks)
+        return results
+    number = problem[0]
     if not is_under_xla():
-        with tf.control_dependencies([tf.debugging.Assert(~tf.reduce_any(is_bad), [message])]):
-            return tf.identity(ids)
-    if message not in _dropped_ids:
+        message = tf.gather(["", *(check.message() for check in checks)], number)
+        # `tf.debugging.Assert` would put a conditional around it.
+        with tf.control_dependencies([tf.raw_ops.Assert(condition=number == 0, data=[message])]):
+            return [tf.identity(result) for result in results]
+    if checks not in _failures:
         with tf.init_scope():
-            _dropped_ids[message] = tf.Variable(
-                0.0,
+            _failures[checks] = tf.Variable(
+                tf.zeros(len(checks)),
                 trainable=False,
                 synchronization=tf.VariableSynchronization.ON_READ,
                 aggregation=tf.VariableAggregation.SUM,
             )
-    is_news = tf.reduce_any(is_bad & tf.not_equal(ids, _LEFT_OUT))
-    _dropped_ids[message].assign_add(tf.cast(is_news, "float32"))
-    return tf.where(is_bad, tf.constant(_LEFT_OUT, ids.dtype), ids)
+    _failures[checks].assign_add(tf.one_hot(number - 1, len(checks)))
+    return results
 
 
 def warn_of_dropped_ids() -> None:
-    if not tf.executing_eagerly():
-        return
-    for message, count in _dropped_ids.items():
-        if count.numpy():
-            count.assign(0.0)
-            warnings.warn(message + DROPPED_NOTE, RuntimeWarning, stacklevel=2)
+    for checks, counts in _failures.items() if tf.executing_eagerly() else ():
+        if failed := [check for check, count in zip(checks, counts.numpy(), strict=True) if count]:
+            counts.assign(tf.zeros(len(checks)))
+            for check in failed:
+                check.warn()
 
 
 def read_rows(variable: Variable, ids: Tensor) -> Tensor:

@@ -22,8 +22,11 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 RETRACES_BY_ITSELF = False
 DIFFERENTIATES_STEPS = False
 
-# One op and no temporary, since a graph does not fuse a product with a sum.
-ops: Any = keras_ops_with(sum_of_squares=lambda x: 2 * tf.nn.l2_loss(x))
+ops: Any = keras_ops_with(
+    # One op and no temporary, since a graph does not fuse a product with a sum.
+    sum_of_squares=lambda x: 2 * tf.nn.l2_loss(x),
+    size=lambda x: x.shape.num_elements() if x.shape.is_fully_defined() else tf.size(x),
+)
 
 
 def is_under_xla() -> bool:
@@ -243,7 +246,7 @@ def _sendable(values: Tensor) -> Tensor:
     return tf.cast(values, "float32") if values.dtype == tf.bfloat16 else values
 
 
-def _with_filler(slices: tf.IndexedSlices, filler_id: int) -> tf.IndexedSlices:
+def with_filler(slices: tf.IndexedSlices, filler_id: int) -> tf.IndexedSlices:
     """With one more row, of zeros. TensorFlow crashes when it sums empty rows over replicas."""
     widths = [[0, 1]] + [[0, 0]] * (slices.values.shape.rank - 1)
     ids = tf.pad(slices.indices, [[0, 1]], constant_values=filler_id)
@@ -255,7 +258,7 @@ def _without_fillers(slices: tf.IndexedSlices, variable: Variable) -> Rows:
     if is_under_xla():  # which needs fixed shapes, and drops them by itself
         return Rows(tf.where(ids < 0, tf.constant(variable.shape[0], ids.dtype), ids), values)
     is_kept = ids >= 0
-    if getattr(getattr(variable, TABLE_MARK, None), "masks_zero", False):  # see `sparse.lookup`
+    if getattr(getattr(variable, TABLE_MARK, None), "masks_zero", False):  # see `sparse._RowSlices`
         is_kept &= tf.not_equal(ids, 0) | tf.reduce_any(tf.not_equal(values, 0), axis=1)
     return Rows(tf.boolean_mask(ids, is_kept), tf.boolean_mask(values, is_kept))
 
@@ -266,7 +269,7 @@ def sum_over_replicas(gradients: list[Any], variables: list[Variable]) -> list[A
         return gradients
     # Sums of rows stay rows: they are put one after the other.
     given = [
-        _with_filler(tf.IndexedSlices(_sendable(g.per_id(ops)), g.ids), -1)
+        with_filler(tf.IndexedSlices(_sendable(g.per_id(ops)), g.ids), -1)
         if isinstance(g, Rows)
         else _sendable(g)
         for g in gradients
@@ -300,7 +303,7 @@ def apply_stock(
         if isinstance(gradient, tf.IndexedSlices):
             count = tf.where(is_first, tf.size(gradient.indices), 0)
             values, indices = gradient.values[:count], gradient.indices[:count]
-            return _with_filler(tf.IndexedSlices(values, indices, gradient.dense_shape), 0)
+            return with_filler(tf.IndexedSlices(values, indices, gradient.dense_shape), 0)
         return None if gradient is None else tf.where(is_first, gradient, tf.zeros_like(gradient))
 
     # Replicas cannot meet inside a conditional, so the conditional goes around all of them.

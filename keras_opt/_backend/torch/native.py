@@ -12,14 +12,15 @@ from torch import Tensor
 
 from keras_opt import _keras
 from keras_opt._backend import compiler
-from keras_opt._backend.common import SPREAD, Path, no_kernel_for
+from keras_opt._backend.common import SPREAD, Path, Result, no_kernel_for
 from keras_opt._backend.cuda import devices
-from keras_opt._backend.torch.tensors import writable
+from keras_opt._backend.torch.tensors import read, writable
 
 VARIABLES_PER_CALL = None
 KEEPS_EAGER_CALLS = False
 
 library = compiler.torch_binding
+_LOOKUP = [ord(c) for c in "lookup"]
 
 
 def open_library(path: pathlib.Path) -> None:
@@ -88,3 +89,13 @@ def update(rule: str, program: list[float], state: list[Variable], inputs: list[
     if not torch.compiler.is_compiling():
         # So that autograd refuses a graph that saved the old weights.
         torch.autograd.graph.increment_version(values)
+
+
+def look_up(
+    program: list[float], tables: list[Variable], inputs: list[Tensor], results: list[Result]
+) -> list[Tensor]:
+    on = inputs[0].device
+    made = [torch.empty(shape, dtype=getattr(torch, dtype), device=on) for shape, dtype in results]
+    with torch.no_grad():
+        torch.ops.keras_opt.update.default(_LOOKUP, program, made, [*map(read, tables), *inputs])
+    return made

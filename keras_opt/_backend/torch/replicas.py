@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from keras_opt import _keras
-from keras_opt._backend.common import TABLE_MARK, Rows
+from keras_opt._backend.common import TABLE_MARK, Rows, joined
 from keras_opt._backend.torch.row_gradient import RowGradient
 from keras_opt._backend.torch.tensors import ops
 
@@ -119,14 +119,14 @@ class _Exchange:
         # the outermost, a backward pass that did not go through the wrapper must stay local.
         self._is_due = torch._C._current_autograd_node() is not None
         offers = [self._offer(i) for i in range(len(self._tables))]
-        header = [(kind, len(rows.ids), rows.bag) for kind, rows in offers]
+        header = [(kind, len(rows.ids), len(rows.values)) for kind, rows in offers]
         headers = self._from_all(torch.tensor(header, device=self._tables[0].device))
         for i, (table, (_, rows)) in enumerate(zip(self._tables, offers, strict=True)):
-            kinds, counts, bags = zip(*(each[i].tolist() for each in headers), strict=True)
+            kinds, counts, heights = zip(*(each[i].tolist() for each in headers), strict=True)
             if max(kinds) == _Kind.DENSE:
                 table.grad = self._dense_mean(table)
             elif max(kinds) == _Kind.ROWS:
-                self._shared[i] += (self._mean_of_rows(rows, counts, bags),)
+                self._shared[i] += (self._mean_of_rows(rows, counts, heights),)
                 table.grad = RowGradient.of(self._shared[i], table)
 
     def _offer(self, i: int) -> tuple[_Kind, Rows]:
@@ -139,11 +139,18 @@ class _Exchange:
         self._shared[i] = tuple(part for part in parts if id(part) in known)
         new = [part for part in parts if id(part) not in known]
         kind = _Kind.ROWS if has_rows else _Kind.NONE if gradient is None else _Kind.DENSE
-        if len(new) == 1:
-            return kind, new[0]
-        ids = [table.new_empty(0, dtype=torch.int64), *(part.ids for part in new)]
-        values = [table[:0], *(part.per_id(ops) for part in new)]
-        return kind, Rows(torch.cat(ids), torch.cat(values))
+        no_ids = table.new_empty(0, dtype=torch.int32)
+        no_values = table[:0].to(torch.promote_types(table.dtype, torch.float32))
+        nothing = Rows(no_ids, no_values, no_ids, no_values[:, 0])
+        rows = joined([nothing, *(part for part in new if len(part.ids))], ops)
+        assert rows.sources is not None
+        assert rows.scales is not None
+        # Padding stays behind, and so do the rows of values that are other tables'.
+        is_kept = rows.ids < len(table)
+        used, sources = torch.unique(rows.sources[is_kept], return_inverse=True)
+        return kind, Rows(
+            rows.ids[is_kept].long(), rows.values[used], sources, rows.scales[is_kept]
+        )
 
     def _dense_mean(self, table: Tensor) -> Tensor:
         own = torch.zeros_like(table) if table.grad is None else table.grad.to_dense()
@@ -151,12 +158,12 @@ class _Exchange:
         dist.all_reduce(mean, group=self._group)
         return mean
 
-    def _mean_of_rows(self, rows: Rows, counts: tuple[int, ...], bags: tuple[int, ...]) -> Rows:
-        # A pooled lookup sends one row for each bag, if all processes have bags of one size.
-        bag = bags[0] if len(set(bags)) == 1 else 1
-        values = rows.values if bag == rows.bag else rows.per_id(ops)
-        ids = self._joined(ops.cast(rows.ids, "int64"), list(counts))
-        return Rows(ids, self._joined(values / self._size, [n // bag for n in counts]), bag)
+    def _mean_of_rows(self, rows: Rows, counts: tuple[int, ...], heights: tuple[int, ...]) -> Rows:
+        """Each bag's gradient travels once. `heights` are the processes' numbers of bags."""
+        sources = rows.sources + sum(heights[: dist.get_rank(self._group)])  # type: ignore[operator]
+        ids, sources = self._joined(torch.stack([rows.ids, sources], 1), list(counts)).unbind(1)
+        values = self._joined(rows.values / self._size, list(heights))
+        return Rows(ids, values, sources.int(), self._joined(rows.scales, list(counts)))
 
     def _joined(self, own: Tensor, lengths: list[int]) -> Tensor:
         """Every process's tensor, one after the other. A collective needs them equally long."""

@@ -46,6 +46,17 @@ class RowGradient(torch.Tensor):
     def is_sparse(self) -> bool:
         return self.content.dense is None
 
+    # `torch.export` asks these of each parameter's gradient, which must not make it dense.
+
+    def sparse_dim(self) -> int:
+        return int(self.is_sparse)
+
+    def dense_dim(self) -> int:
+        return self.ndim - self.sparse_dim()
+
+    def is_coalesced(self) -> bool:
+        return False
+
     def coalesce(self) -> Tensor:
         """As one of torch's sparse tensors."""
         if not self.is_sparse:
@@ -73,7 +84,7 @@ class RowGradient(torch.Tensor):
         ids = torch.cat([ops.cast(part.ids, "int64") for part in parts])
         values = torch.cat([part.per_id(ops) for part in parts])
         counts = ids < self.shape[0]
-        return ids[counts], values[counts]
+        return ids[counts], values[counts].to(self.dtype)
 
     def _densified(self) -> Tensor:
         self.content.dense, self.content.parts = self.to_dense(), ()

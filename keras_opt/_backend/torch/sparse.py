@@ -1,23 +1,23 @@
 """Lookups and sparse gradients on torch."""
 
-import warnings
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
-import torch.nn.functional as F
 from keras import Variable
 from torch import Tensor
 
-from keras_opt import _keras
-from keras_opt._backend.common import DROPPED_NOTE, Found, Rows, bad_id_message, check_id_range
+from keras_opt._backend.common import Check, Found, Rows, Usage, check_id_range, raise_problem
 from keras_opt._backend.torch import replicas, transfers
 from keras_opt._backend.torch.row_gradient import RowGradient
 from keras_opt._backend.torch.tensors import read, writable
 
 replicas.watch_for_wrappers()
 
-# Whether a bad id has been dropped, by device and by the message that it deserves.
-_dropped_ids: dict[tuple[Any, str], Tensor] = {}
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# The first problem that a lookup could not raise, by its device and its checks.
+_problems: dict[tuple[Any, tuple[Check, ...]], Tensor] = {}
 
 
 def _drops_bad_ids(ids: Tensor) -> bool:
@@ -25,54 +25,74 @@ def _drops_bad_ids(ids: Tensor) -> bool:
     return ids.is_cuda
 
 
-def _gather(table: Tensor, ids: Tensor, pooled: bool, skips_zero: bool) -> Tensor:
-    counts = None
-    if _drops_bad_ids(ids):
-        counts, ids = ids < len(table), ids.clamp_max(len(table) - 1)
-    if not pooled:
-        rows = F.embedding(ids, table)
-        return rows if counts is None else rows.masked_fill_(~counts[..., None], 0)
-    if ids.numel() == 0 or table.is_meta:
-        return table.new_zeros((*ids.shape[:-1], table.shape[1]))
-    bags = ids.reshape(-1, ids.shape[-1])
-    weights = None if counts is None else counts.reshape(bags.shape).to(table.dtype)
-    sums = F.embedding_bag(
-        bags, table, mode="sum", per_sample_weights=weights, padding_idx=0 if skips_zero else None
-    )
-    return sums if ids.ndim == 2 else sums.reshape(*ids.shape[:-1], -1).clone()
+def lookup_function(function: _Function) -> _Function:
+    return torch.compiler.disable(function)
 
 
-class _Lookup(torch.autograd.Function):
+def is_exporting(ids: Tensor) -> bool:
+    return ids.is_meta or torch.compiler.is_exporting() or torch.jit.is_tracing()
+
+
+def may_use_kernel(tables: Sequence[Variable]) -> bool:
+    return True
+
+
+def needs_gradient(weights: Tensor) -> bool:
+    return weights.requires_grad and torch.is_grad_enabled()
+
+
+def records_gradient(table: Variable) -> bool:
+    return needs_gradient(read(table))
+
+
+def can_attach(tables: Sequence[Variable]) -> bool:
+    return True
+
+
+class _Attach(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, table: Tensor, ids: Tensor, pooled: bool, skips_zero: bool) -> Tensor:
-        # The gradient outlives this step's batch, whose buffer a loader may fill anew.
-        context.ids = ids.masked_fill(ids == 0, len(table)) if skips_zero else ids.clone()
-        context.table = table.detach()
-        context.bag = max(ids.shape[-1], 1) if pooled else 1
-        return _gather(context.table, ids, pooled, skips_zero)
+    def forward(context: Any, outputs: Any, usages: Any, *tables: Tensor) -> tuple[Tensor, ...]:
+        context.usages, context.tables = usages, tables
+        context.set_materialize_grads(False)
+        return tuple(outputs)
 
     @staticmethod
-    def backward(context: Any, values: Tensor) -> tuple[Any, ...]:
-        ids, table, bag = context.ids.reshape(-1), context.table, context.bag
-        # A copy, since autograd may hand the same memory to another parameter, and add to it there.
-        values = values.clone(memory_format=torch.contiguous_format).view(-1, table.shape[1])
-        gradient = RowGradient.of((Rows(ids, values if len(ids) else values[:0], bag),), table)
-        # A gradient of this gradient needs a tensor that autograd can follow.
-        return gradient.to_dense() if values.requires_grad else gradient, None, None, None
+    def backward(context: Any, *of_outputs: Tensor) -> tuple[Any, ...]:
+        by_bag: dict[int, Tensor] = {}
+        parts: list[tuple[Rows, ...]] = [()] * len(context.tables)
+        for usage in context.usages:
+            if of_outputs[usage.output] is None:
+                continue
+            if usage.output not in by_bag:
+                # A copy, since autograd may hand the same memory to a parameter, and add to it.
+                own = of_outputs[usage.output].clone(memory_format=torch.contiguous_format)
+                by_bag[usage.output] = own.view(-1, context.tables[usage.table].shape[1])
+            parts[usage.table] += (usage.gradient(by_bag[usage.output]),)
+        pairs = zip(parts, context.tables, strict=True)
+        gradients = [RowGradient.of(own, table) if own else None for own, table in pairs]
+        if any(values.requires_grad for values in by_bag.values()):
+            # A gradient of this gradient needs a tensor that autograd can follow.
+            gradients = [each if each is None else each.to_dense() for each in gradients]
+        return None, None, *gradients
 
 
-@torch.compiler.disable
-def lookup(table: Variable, ids: Tensor, pooled: bool, skips_zero: bool, trains: bool) -> Tensor:
-    value = table.value
-    if trains and value.requires_grad and torch.is_grad_enabled():
-        return _Lookup.apply(value, ids, pooled, skips_zero)
-    return _gather(value.detach(), ids, pooled, skips_zero)
+def attach_gradient(
+    outputs: list[Tensor], tables: Sequence[Variable], usages: Sequence[Usage]
+) -> list[Tensor]:
+    return list(_Attach.apply(outputs, usages, *map(read, tables)))
 
 
-def lay_out_by_rows(table: Variable) -> None:
-    # An orthogonal initializer leaves it transposed, and the kernel would copy it in every step.
-    if (value := _keras.storage(table)) is not None:
-        value.data = value.data.contiguous()
+def as_bags(value: Any) -> tuple[Tensor, Tensor] | None:
+    if not is_sparse(value):
+        return None
+    if value.layout == torch.jagged:
+        value = value.contiguous()
+        return value.values(), value.offsets().diff()
+    if value.is_nested:
+        bags = value.unbind()
+        return torch.cat(bags), torch.tensor([len(bag) for bag in bags], device=value.device)
+    value = value.to_sparse_coo().coalesce()
+    return value.values(), torch.bincount(value.indices()[0], minlength=len(value))
 
 
 def is_sparse(value: Any) -> bool:
@@ -104,25 +124,37 @@ def sparse_for_stock(rows: Rows, shape: tuple[int, ...]) -> Any:
 
 @torch.compiler.disable
 def checked_ids(ids: Tensor, rows: int, table: str) -> Tensor:
-    if _drops_bad_ids(ids):
-        is_bad, key = (ids < 0) | (ids >= rows), (ids.device, bad_id_message(table, rows))
-        if key not in _dropped_ids:
-            with torch.inference_mode(False):  # or training could not write to it afterwards
-                _dropped_ids[key] = torch.zeros((), dtype=torch.bool, device=ids.device)
-        if transfers.glance(_dropped_ids[key].logical_or_(is_bad.any())):
-            warn_of_dropped_ids()
-        return ids.masked_fill(is_bad, rows)
-    if ids.numel() and not ids.is_meta:
-        lowest, highest = torch.aminmax(ids)
+    if not ids.numel() or ids.is_meta:
+        return ids
+    lowest, highest = torch.aminmax(ids)
+    if not _drops_bad_ids(ids):
         check_id_range(lowest.item(), highest.item(), table, rows)
-    return ids
+        return ids
+    is_bad = (ids < 0) | (ids >= rows)
+    bad_id = torch.where(lowest < 0, lowest, highest).clamp(1 - 2**31, 2**31 - 1)
+    reported(torch.stack([is_bad.any(), bad_id]).int(), (Check(table, rows),), [])
+    return ids.masked_fill(is_bad, rows)
+
+
+def reported(problem: Tensor, checks: tuple[Check, ...], results: list[Tensor]) -> list[Tensor]:
+    if not _drops_bad_ids(problem):
+        raise_problem(problem.tolist(), checks)
+        return results
+    if (key := (problem.device, checks)) not in _problems:
+        with torch.inference_mode(False):  # or training could not write to it afterwards
+            _problems[key] = torch.zeros(2, dtype=torch.int32, device=problem.device)
+    first = _problems[key]
+    if any(transfers.glance(first.copy_(torch.where(first[0] > 0, first, problem))) or ()):
+        warn_of_dropped_ids()
+    return results
 
 
 def warn_of_dropped_ids() -> None:
-    for (_, message), has_dropped in _dropped_ids.items():
-        if has_dropped:
-            has_dropped.zero_()
-            warnings.warn(message + DROPPED_NOTE, RuntimeWarning, stacklevel=2)
+    for (_, checks), problem in _problems.items():
+        number, value = problem.tolist()
+        if number:
+            problem.zero_()
+            checks[number - 1].warn(value)
 
 
 def read_rows(variable: Variable, ids: Tensor) -> Tensor:

@@ -1,0 +1,42 @@
+"""Makes and edits a table outside a step on TensorFlow, without holding it twice."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import tensorflow as tf
+from keras import Variable
+from tensorflow import Tensor
+
+from keras_opt import _keras
+
+
+def _copies(variable: Variable) -> list[tf.Variable]:
+    stored = _keras.storage(variable)
+    return list(stored.values) if isinstance(stored, tf.distribute.DistributedValues) else [stored]
+
+
+def assembled(shape: tuple[int, ...], dtype: str, pieces: Iterable[Tensor]) -> Tensor:
+    with tf.init_scope():
+        whole, start = tf.raw_ops.Empty(shape=shape, dtype=dtype), 0
+        for piece in pieces:
+            ids = tf.range(start, start := start + len(piece))
+            whole = tf.raw_ops.InplaceUpdate(x=whole, i=ids, v=tf.cast(piece, dtype))
+    return whole
+
+
+def overwrite_rows(variable: Variable, ids: np.ndarray, rows: Tensor) -> None:
+    for copy in _copies(variable):
+        updates = tf.cast(rows, copy.dtype)
+        tf.raw_ops.ResourceScatterNdUpdate(ref=copy.handle, indices=ids[:, None], updates=updates)
+
+
+def replace_value(variable: Variable, value: Tensor) -> None:
+    old, strategy = (
+        _copies(variable),
+        getattr(_keras.storage(variable), "distribute_strategy", None),
+    )
+    _keras.set_shape(variable, value.shape)
+    with (strategy or tf.distribute.get_strategy()).scope(), tf.device(old[0].device):
+        _keras.initialize_anew(variable, value)
+    for copy in old:  # a graph that still holds it must fail, and not train the old table
+        tf.raw_ops.DestroyResourceOp(resource=copy.handle)

@@ -1,0 +1,35 @@
+"""Makes and edits a table outside a step on torch, without holding it twice."""
+
+from collections.abc import Iterable
+
+import keras
+import numpy as np
+import torch
+from keras import Variable
+from torch import Tensor
+
+from keras_opt import _keras
+
+
+@torch.no_grad()
+def assembled(shape: tuple[int, ...], dtype: str, pieces: Iterable[Tensor]) -> Tensor:
+    whole, start = keras.ops.empty(shape, dtype), 0
+    for piece in pieces:
+        whole[start : start + len(piece)] = piece
+        start += len(piece)
+    return whole
+
+
+@torch.no_grad()
+def overwrite_rows(variable: Variable, ids: np.ndarray, rows: Tensor) -> None:
+    value = _keras.storage(variable)
+    value.index_copy_(0, torch.from_numpy(ids).to(value.device, torch.int64), rows.to(value))
+
+
+def replace_value(variable: Variable, value: Tensor) -> None:
+    stored = _keras.storage(variable)
+    stored.grad = None
+    # Autograd remembers the old shape until the type changes.
+    stored.data = value.new_empty(0, dtype=torch.complex64)
+    stored.data = value.detach()
+    _keras.set_shape(variable, value.shape)

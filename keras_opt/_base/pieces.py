@@ -1,0 +1,64 @@
+"""Reads, saves and loads a large variable a few rows at a time, so that it is never held twice."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_opt._backend import sparse, storage, tensors
+from keras_opt._keras import files
+from keras_opt._step import tables
+from keras_opt._types import Tensor, Variable
+
+VALUES_IN_A_PIECE = 2**20
+
+
+def ranges(shape: Sequence[int]) -> list[range]:
+    """The rows of each piece."""
+    rows = max(VALUES_IN_A_PIECE // max(math.prod(shape[1:]), 1), 1)
+    return [range(start, min(start + rows, shape[0])) for start in range(0, shape[0], rows)]
+
+
+def is_large(variable: Variable) -> bool:
+    return len(variable.shape) > 0 and len(ranges(tuple(variable.shape))) > 1
+
+
+def of(variable: Variable) -> Iterator[Tensor]:
+    if not is_large(variable):
+        yield tensors.read(variable)
+        return
+    # On TensorFlow, reading a variable copies it once anything has gathered from it.
+    whole = None if tables.is_table(variable) else tensors.read(variable)
+    for rows in ranges(tuple(variable.shape)):
+        if whole is None:
+            yield sparse.read_rows(variable, keras.ops.convert_to_tensor(as_ids(rows)))
+        else:
+            yield whole[rows.start : rows.stop]
+
+
+def as_ids(rows: range) -> np.ndarray:
+    return np.arange(rows.start, rows.stop, dtype="int32" if rows.stop < 2**31 else "int64")
+
+
+def save(store: Any, key: str, variable: Variable) -> None:
+    shape = tuple(variable.shape)
+    dataset = files.new_dataset(store, key, shape, variable.dtype) if is_large(variable) else None
+    if dataset is None:
+        store[key] = variable
+        return
+    for rows, piece in zip(ranges(shape), of(variable), strict=True):
+        dataset[rows.start : rows.stop] = keras.ops.convert_to_numpy(piece)
+
+
+def load(saved: Any, variable: Variable) -> None:
+    """`saved` is from `files.saved_array`, and has the variable's shape."""
+    if not is_large(variable):
+        tensors.assign(variable, files.rows_of(saved, slice(None)))
+        return
+    for rows in ranges(tuple(variable.shape)):
+        piece = files.rows_of(saved, slice(rows.start, rows.stop))
+        storage.overwrite_rows(
+            variable, as_ids(rows), keras.ops.convert_to_tensor(piece, variable.dtype)
+        )

@@ -1,0 +1,56 @@
+"""Adagrad on the touched rows only, with an accumulator for each element."""
+
+import keras
+
+from keras_opt._base.row_rule import (
+    LearningRate,
+    RowRule,
+    Slot,
+    SlotValues,
+    StepInfo,
+    Value,
+    argument,
+)
+from keras_opt._rules.adagrad import adagrad_update
+
+
+@keras.saving.register_keras_serializable("keras_opt")
+class SparseAdagrad(RowRule):
+    """`torch.optim.Adagrad` for tables. `RowwiseAdagrad` needs far less state.
+
+    On each touched row, with `t` the variable's count of updates and not the row's:
+
+        g += weight_decay * w
+        s += g * g
+        w -= rate / (1 + (t - 1) * learning_rate_decay) * g / (sqrt(s) + epsilon)
+
+    >>> table = keras.Variable(np.zeros((2, 1), "float32"))
+    >>> ko.SparseAdagrad(0.5).apply([ko.SparseRows([1], [[2.0]])], [table])
+    >>> table.numpy().tolist()
+    [[0.0], [-0.5]]
+
+    Args:
+        learning_rate: A number, a schedule, or a callable of no arguments.
+        learning_rate_decay: How fast the rate falls with the variable's count of updates.
+        initial_accumulator_value: Where `s` starts.
+        epsilon: Added to the root of the accumulator.
+        weight_decay: The factor of a touched row that is added to its gradient (L2).
+        stochastic_rounding: Whether a 16-bit table is rounded stochastically, or to nearest.
+        **kwargs: `groups`, and Keras's own optimizer arguments.
+
+    State:
+        4 bytes a parameter.
+    """
+
+    learning_rate: LearningRate = argument(1e-2)
+    learning_rate_decay: float = argument(0.0)
+    initial_accumulator_value: float = argument(0.0, fixed=True)
+    epsilon: float = argument(1e-10)
+    weight_decay: float = argument(0.0)
+    stochastic_rounding: bool = argument(True)
+
+    def _slots(self) -> dict[str, Slot]:
+        return {"s": Slot(start=self.initial_accumulator_value)}
+
+    def _update(self, w: Value, g: Value, s: SlotValues, h: StepInfo) -> Value:
+        return adagrad_update(w, g, s, h, self.learning_rate_decay, self.epsilon)

@@ -1,0 +1,81 @@
+"""Follow the regularized leader, on the touched rows only."""
+
+import keras
+
+from keras_opt._base.row_rule import (
+    LearningRate,
+    RowRule,
+    Slot,
+    SlotValues,
+    StepInfo,
+    Value,
+    argument,
+    ops,
+)
+
+
+@keras.saving.register_keras_serializable("keras_opt")
+class SparseFtrl(RowRule):
+    """`keras.optimizers.Ftrl` for tables. Its L1 term sets the weights of rare ids to exactly 0.
+
+    On each touched row, with `p = -learning_rate_power`, and `l1`, `l2` and `shrinkage` the three
+    strengths:
+
+        w -= rate * weight_decay * w
+        z += g + 2 * shrinkage * w - ((n + g * g)^p - n^p) / rate * w
+        n += g * g
+        w = (clip(z, -l1, l1) - z) / ((n^p + beta) / rate + 2 * l2)
+
+    A weight is computed from `z` and `n`, so a row forgets most of its initial value when it is
+    first touched. An untouched row keeps it, where Keras's own sets that row to 0. At a rate of 0,
+    as a warm-up starts with, a row does not change.
+
+    >>> table = keras.Variable(np.zeros((2, 1), "float32"))
+    >>> optimizer = ko.SparseFtrl(0.5, initial_accumulator_value=0.0)
+    >>> optimizer.apply([ko.SparseRows([1], [[2.0]])], [table])
+    >>> table.numpy().tolist()
+    [[0.0], [-0.5]]
+
+    Args:
+        learning_rate: A number, a schedule, or a callable of no arguments.
+        learning_rate_power: How the rate falls with `n`. With 0 it is fixed.
+        initial_accumulator_value: Where `n` starts.
+        l1_regularization_strength: `l1`.
+        l2_regularization_strength: `l2`.
+        l2_shrinkage_regularization_strength: `shrinkage`, an L2 term on the touched rows.
+        beta: Added to the power of `n`.
+        weight_decay: The decay of the touched rows, before the step.
+        stochastic_rounding: Whether a 16-bit table is rounded stochastically, or to nearest.
+        **kwargs: `groups`, and Keras's own optimizer arguments.
+
+    State:
+        8 bytes a parameter.
+
+    Reference:
+        McMahan et al., "Ad Click Prediction: a View from the Trenches" (2013).
+    """
+
+    learning_rate: LearningRate = argument(1e-3)
+    learning_rate_power: float = argument(-0.5, "(-inf, 0]")
+    initial_accumulator_value: float = argument(0.1, fixed=True)
+    l1_regularization_strength: float = argument(0.0)
+    l2_regularization_strength: float = argument(0.0)
+    l2_shrinkage_regularization_strength: float = argument(0.0)
+    beta: float = argument(0.0)
+    weight_decay: float = argument(0.0)
+    stochastic_rounding: bool = argument(True)
+
+    def _slots(self) -> dict[str, Slot]:
+        return {"n": Slot(start=self.initial_accumulator_value), "z": Slot()}
+
+    def _update(self, w: Value, g: Value, s: SlotValues, h: StepInfo) -> Value:
+        l1, l2 = self.l1_regularization_strength, self.l2_regularization_strength
+        p, n = -self.learning_rate_power, s.n + g * g
+        decayed = w - h.rate * h.decay * w
+        shrunk = g + 2 * self.l2_shrinkage_regularization_strength * decayed
+        z = s.z + shrunk - (n**p - s.n**p) / h.rate * decayed
+        excess = ops.clip(z, -l1, l1) - z
+        # With `n` at 0 the quotient would be 0 / 0.
+        moved = ops.where(excess == 0, 0.0, excess / ((n**p + self.beta) / h.rate + 2 * l2))
+        s.n, s.z = ops.where(h.rate > 0, n, s.n), ops.where(h.rate > 0, z, s.z)
+        return ops.where(h.rate > 0, moved, w)

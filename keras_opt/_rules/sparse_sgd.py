@@ -1,0 +1,47 @@
+"""Gradient descent on the touched rows only."""
+
+import keras
+
+from keras_opt._base.row_rule import (
+    LearningRate,
+    RowRule,
+    Slot,
+    SlotValues,
+    StepInfo,
+    Value,
+    argument,
+)
+
+
+@keras.saving.register_keras_serializable("keras_opt")
+class SparseSGD(RowRule):
+    """`torch.optim.SGD` without momentum, for tables.
+
+    On each touched row:
+
+        w -= rate * (g + weight_decay * w)
+
+    >>> table = keras.Variable(np.zeros((2, 1), "float32"))
+    >>> ko.SparseSGD(0.5).apply([ko.SparseRows([1], [[2.0]])], [table])
+    >>> table.numpy().tolist()
+    [[0.0], [-1.0]]
+
+    Args:
+        learning_rate: A number, a schedule, or a callable of no arguments.
+        weight_decay: The factor of a touched row that is added to its gradient (L2).
+        stochastic_rounding: Whether a 16-bit table is rounded stochastically, or to nearest.
+        **kwargs: `groups`, and Keras's own optimizer arguments.
+
+    State:
+        None.
+    """
+
+    learning_rate: LearningRate = argument(1e-3)
+    weight_decay: float = argument(0.0)
+    stochastic_rounding: bool = argument(True)
+
+    def _slots(self) -> dict[str, Slot]:
+        return {}
+
+    def _update(self, w: Value, g: Value, s: SlotValues, h: StepInfo) -> Value:
+        return w - h.rate * (g + h.decay * w)

@@ -1,0 +1,1 @@
+"""Embedding tables: the layers, their data, and what changes, copies or serves them."""

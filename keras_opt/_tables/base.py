@@ -1,0 +1,56 @@
+"""What the embedding layers share."""
+
+import dataclasses
+from typing import Any, Self
+
+import keras
+
+from keras_opt import _checks
+from keras_opt._backend import sparse
+from keras_opt._base.saving import check_version
+from keras_opt._tables.stored import SERVING, StoredTable, serving_mode
+from keras_opt._types import Config
+
+_FORMAT_VERSION = 1  # the one in which the layers last changed
+
+
+@dataclasses.dataclass(eq=False)
+class Held:
+    """A layer's tables by name, out of reach of Keras's and TensorFlow's attribute tracking."""
+
+    serving: str | None = None
+    tables: dict[str, StoredTable] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def for_new_layer(cls, arguments: dict[str, Any]) -> "Held":
+        """Takes out of a constructor's `arguments` what only a served layer's config has."""
+        saved = _checks.choice("serving", arguments.pop("serving", None), SERVING)
+        return cls(serving_mode.get() or saved)
+
+
+class TableLayer(keras.layers.Layer):
+    _held: Held
+
+    def _is_plain(self) -> bool:
+        """Whether `_held` has all that it looks up."""
+        return True
+
+    def _note_rows(self, table: str, rows: int) -> None:
+        """Learns that a table has grown."""
+        raise NotImplementedError
+
+    @property
+    def metrics(self) -> list[Any]:
+        # Keras reads this after each epoch: the one moment to report what XLA could not.
+        sparse.warn_of_dropped_ids()
+        return super().metrics
+
+    def get_config(self) -> Config:
+        serving = {"serving": self._held.serving} if self._held.serving else {}
+        return {**super().get_config(), **serving, "format_version": _FORMAT_VERSION}
+
+    @classmethod
+    def from_config(cls, config: Config) -> Self:
+        config = dict(config)
+        check_version(config.pop("format_version", _FORMAT_VERSION), "config")
+        return super().from_config(config)

@@ -1,0 +1,154 @@
+"""Grows a table, or starts some of its rows anew, along with the state that optimizers keep."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_opt import _checks, _keras
+from keras_opt._backend import storage
+from keras_opt._backend.common import check_id_range
+from keras_opt._base import averaging, pieces, row_state
+from keras_opt._base.optimizer import Optimizer, all_of_ours
+from keras_opt._step import tables as marks
+from keras_opt._step.interrupts import uninterrupted
+from keras_opt._tables.base import TableLayer
+from keras_opt._tables.stored import StoredTable
+from keras_opt._types import KerasOptimizer, Variable
+
+
+def resize_table(
+    tables: TableLayer, name: str, rows: int, optimizer: KerasOptimizer = None
+) -> None:
+    """Grows a table. The old rows keep their values and state, and the new ones are initialized.
+
+    The table stays the same variable, and its state grows in every keras_opt optimizer that trains
+    it. `fit`, `evaluate` and `predict` compile anew; a function that you have compiled yourself
+    must too. For a moment the old and the new table are both in memory.
+
+    >>> tables = ko.layers.EmbeddingTables({"item": ko.Table(5, 2)}, {"id": ko.Feature("item")})
+    >>> ko.resize_table(tables, "item", 8)
+    >>> tuple(tables.table("item").shape)
+    (8, 2)
+
+    Args:
+        tables: An `EmbeddingTables` layer, or a `SparseEmbedding`.
+        name: The name of the table, or of the `SparseEmbedding`.
+        rows: The new number of rows.
+        optimizer: The optimizer that trains it, if any. It is an error if its state cannot grow,
+            as a stock optimizer's cannot.
+    """
+    stored, rows = _table_of(tables, name), _checks.integer("rows", rows)
+    table, (old_rows, width) = stored.values, stored.values.shape
+    if rows < old_rows:
+        raise ValueError(
+            f"'{table.path}' has {old_rows} rows, and a table can only grow. "
+            f"Received: rows={rows}. To reuse rows, call `keras_opt.reset_rows`."
+        )
+    _check_trainer(optimizer, table)
+    users = marks.users_of(table)
+    trainers = [each for each in users if isinstance(each, Optimizer)]
+    _check_editable(trainers, table)
+    if rows == old_rows:
+        return
+    added = [
+        range(old_rows + x.start, old_rows + x.stop)
+        for x in pieces.ranges((rows - old_rows, width))
+    ]
+    new = stored.initializer.pieces((rows, width), table.dtype, added)
+    with _training_weights(table):
+        grown = storage.assembled(
+            (rows, width), table.dtype, itertools.chain(pieces.of(table), new)
+        )
+        with uninterrupted():
+            storage.replace_value(table, grown)
+            tables._note_rows(name, rows)
+            row_state.grow(trainers, table, old_rows)
+    for model in (each for each in users if isinstance(each, keras.Model)):
+        _keras.forget_compiled_steps(model)
+
+
+def reset_rows(tables: TableLayer, name: str, ids: Any, optimizer: KerasOptimizer = None) -> None:
+    """Gives some rows new initial values, so that they can stand for other items.
+
+    All other rows keep their values and state. NumPy's global generator decides the new values, so
+    `keras.utils.set_random_seed` fixes them.
+
+    >>> table = ko.Table(3, 1, initializer="zeros")
+    >>> tables = ko.layers.EmbeddingTables({"item": table}, {"id": ko.Feature("item")})
+    >>> _ = tables.table("item").assign(np.ones((3, 1)))
+    >>> ko.reset_rows(tables, "item", [1])
+    >>> tables.table("item").numpy().tolist()
+    [[1.0], [0.0], [1.0]]
+
+    Args:
+        tables: An `EmbeddingTables` layer, or a `SparseEmbedding`.
+        name: The name of the table, or of the `SparseEmbedding`.
+        ids: The rows.
+        optimizer: If given, its state for these rows starts anew too, averages included.
+    """
+    stored = _table_of(tables, name)
+    table, ids = (
+        stored.values,
+        np.unique(keras.ops.convert_to_numpy(ids) if keras.ops.is_tensor(ids) else ids),
+    )
+    if ids.size and ids.dtype.kind not in "iu":
+        raise ValueError(f"`ids` must be integers. Received: {ids.dtype} values.")
+    if ids.size:
+        check_id_range(ids[0], ids[-1], table.path, table.shape[0])
+    _check_trainer(optimizer, table)
+    trainers = [each for each in all_of_ours(optimizer) if each.built]
+    _check_editable(trainers, table)
+    if not ids.size:
+        return
+    ids, seed = ids.astype("int32"), int(np.random.randint(1, 2**31))
+    new = stored.initializer.rows(tuple(table.shape), table.dtype, ids, seed)
+    with _training_weights(table), uninterrupted():
+        storage.overwrite_rows(table, ids, new)
+        row_state.restart_rows(trainers, table, ids)
+
+
+def _table_of(layer: Any, name: str) -> StoredTable:
+    if not isinstance(layer, TableLayer) or layer._held.serving:
+        raise ValueError(
+            "`tables` must be an EmbeddingTables or a SparseEmbedding layer, and not one from "
+            f"`for_serving`. Received: a {type(layer).__name__}."
+        )
+    if not layer.built:
+        layer.build()
+    return layer._held.tables[_checks.known("table", name, layer._held.tables)]
+
+
+def _check_trainer(optimizer: KerasOptimizer, table: Variable) -> None:
+    if optimizer is None:
+        return
+    if not isinstance(optimizer, keras.optimizers.Optimizer):
+        raise ValueError(f"`optimizer` must be an optimizer. Received: optimizer={optimizer!r}.")
+    if not optimizer.built:
+        return
+    if not all_of_ours(optimizer):
+        raise row_state.not_editable(type(optimizer).__name__, table)
+    if table.trainable and not any(map(marks.users_of(table).__contains__, all_of_ours(optimizer))):
+        raise ValueError(f"`optimizer` does not train '{table.path}'. Pass the one that does.")
+
+
+def _check_editable(trainers: list[Optimizer], table: Variable) -> None:
+    for each in trainers:
+        each._plan()  # state that a file has brought is for the table as it is now
+        row_state.check_editable(each, table)
+
+
+@contextlib.contextmanager
+def _training_weights(table: Variable) -> Iterator[None]:
+    """An average that the table shows is hidden meanwhile."""
+    shown = averaging.shown_in([table])
+    for average in shown:
+        average.hide()
+    try:
+        yield
+    finally:
+        for average in shown:
+            average.show()

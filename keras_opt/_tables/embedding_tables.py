@@ -1,0 +1,279 @@
+"""The layer that looks up many features in many tables at once."""
+
+import dataclasses
+import re
+import warnings
+from collections.abc import Mapping
+from typing import Any, Self
+
+import keras
+
+from keras_opt import _checks, _keras
+from keras_opt._backend import ops, sparse
+from keras_opt._kernels.bags import Combiner, Lookup, Padding
+from keras_opt._kernels.formats import wide_dtype
+from keras_opt._kernels.reference_lookup import side_by_side
+from keras_opt._kernels.scalars import dtype_of
+from keras_opt._step import tables as marks
+from keras_opt._tables import inputs as forms
+from keras_opt._tables import stored
+from keras_opt._tables.base import Held, TableLayer
+from keras_opt._tables.initializing import TableInitializer
+from keras_opt._tables.specs import Feature, Table
+from keras_opt._types import Config, Tensor, Variable
+
+
+@dataclasses.dataclass(eq=False)
+class _Specs:
+    """Out of reach of Keras's attribute tracking, which would reorder and wrap them."""
+
+    tables: dict[str, Table]
+    features: dict[str, Feature]
+
+
+@keras.saving.register_keras_serializable("keras_opt")
+class EmbeddingTables(TableLayer):
+    """Looks up all features of a recommender in one call, and has all its tables updated in one.
+
+    It takes a dict with the ids of each feature, and passes over any other entry. With a row-wise
+    rule, a step costs only the rows looked up. Ids come in these forms, and -1 is padding in each:
+
+        (batch,)        one row for each example
+        (batch, n)      pooled by the feature's combiner; without one, a row for each id
+        Bags            bags of any length, pooled by the combiner
+
+    Lists of lists, `tf.RaggedTensor`, sparse tensors and torch's jagged tensors mean the same as
+    `Bags`. Padding reads zeros, counts in no combiner and touches no row. A file holds the tables
+    by name, so it still loads after a table is added or removed.
+
+    >>> tables = ko.layers.EmbeddingTables(
+    ...     {"item": ko.Table(100, 4, initializer="ones")},
+    ...     {"seen": ko.Feature("item", combiner="sum"), "shown": ko.Feature("item")},
+    ... )
+    >>> rows = tables({"seen": np.array([[3, 0, -1]]), "shown": np.array([7])})
+    >>> keras.ops.convert_to_numpy(rows["seen"]).tolist()
+    [[2.0, 2.0, 2.0, 2.0]]
+
+    Args:
+        tables: A `Table` for each name. A name has letters, digits, "_" and "-".
+        features: A `Feature` for each name in the input.
+        output: "dict" gives each feature's rows under its name. "concat" joins them along the last
+            axis, in the order of `features`. They have the layer's compute type.
+        bad_ids: What an id outside its table does. "raise" raises, or warns from a step that
+            cannot stop. With "zeros" it reads zeros in silence, as it does in any exported model.
+        **kwargs: `name`, `dtype` and the other arguments of a Keras layer.
+
+    State:
+        `rows * width` values for each table, and twice that with a slow half.
+    """
+
+    def __init__(
+        self,
+        tables: Mapping[str, Table],
+        features: Mapping[str, Feature],
+        output: str = "dict",
+        bad_ids: str = "raise",
+        **kwargs: Any,
+    ) -> None:
+        specs = _Specs(_checked("tables", tables, Table), _checked("features", features, Feature))
+        _check_names(specs)
+        output = _checks.choice("output", output, ("dict", "concat"))
+        bad_ids = _checks.choice("bad_ids", bad_ids, ("raise", "zeros"))
+        held = Held.for_new_layer(kwargs)
+        super().__init__(**{"autocast": False, **kwargs})
+        self._specs, self._held, self._output, self.bad_ids = specs, held, output, bad_ids
+        _keras.leave_inputs_alone(self)
+        self.build()
+
+    @property
+    def tables(self) -> dict[str, Table]:
+        return dict(self._specs.tables)
+
+    @property
+    def features(self) -> dict[str, Feature]:
+        return dict(self._specs.features)
+
+    def table(self, name: str) -> Variable:
+        """The variable of the table with this name."""
+        return self._held.tables[_checks.known("table", name, self._specs.tables)].values
+
+    def build(self, input_shape: Any = None) -> None:
+        for name, table in self._specs.tables.items() if not self.built else ():
+            self._held.tables[name] = own = stored.StoredTable(
+                self.add_weight,
+                self._held.serving,
+                TableInitializer(keras.initializers.get(table.initializer), table.slow_half),
+                name=name,
+                shape=(table.rows, table.width * (1 + table.slow_half)),
+                dtype=table.dtype,
+                trainable=table.trainable and self.trainable,
+            )
+            marks.mark(own.values, name, table.slow_half, masks_zero=False)
+
+    def _note_rows(self, table: str, rows: int) -> None:
+        self._specs.tables[table] = dataclasses.replace(self._specs.tables[table], rows=rows)
+
+    def __call__(self, inputs: Mapping[str, Any], **kwargs: Any) -> Any:
+        """Keras must see plain tensors, and bags as tuples of them."""
+        return super().__call__(self._as_tensors(inputs), **kwargs)
+
+    @sparse.lookup_function
+    def _as_tensors(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        features = self._specs.features
+        if not isinstance(inputs, Mapping):
+            raise ValueError(
+                f"'{self.name}' takes a dict with the ids of {_checks.listed(features)}. "
+                f"Received: a {type(inputs).__name__}."
+            )
+        if missing := [name for name in features if name not in inputs]:
+            raise ValueError(
+                f"The input of '{self.name}' lacks the feature {_checks.listed(missing)}. It has "
+                f"{_checks.listed(inputs)}. For an example with no id, pass -1."
+            )
+        raises, tables = self.bad_ids == "raise", self._held.tables
+        return {
+            name: forms.as_tensors(
+                name, inputs[name], feature, tables[feature.table].values, raises
+            )
+            for name, feature in features.items()
+        }
+
+    @sparse.lookup_function
+    def call(self, inputs: dict[str, Any]) -> Any:
+        # Neighbours that are joined anyway are written straight into one matrix.
+        outputs: list[list[Lookup]] = []
+        shapes: list[tuple[Any, ...] | None] = []
+        last_kind = None
+        for name, feature in self._specs.features.items():
+            lookup, shape = self._lookup(name, feature, inputs[name])
+            table = self._specs.tables[feature.table]
+            can_join = self._output == "concat" and shape is None and not table.slow_half
+            kind = (table.width, lookup.table.dtype == "float64") if can_join else None
+            if kind is None or kind != last_kind:
+                outputs.append([])
+                shapes.append(shape)
+            outputs[-1].append(lookup)
+            last_kind = kind
+        if self._output == "concat":
+            forms.check_joinable({name: inputs[name] for name in self._specs.features}, self._axes)
+
+        matrices = stored.look_up(outputs, self._held.tables, self._held.serving)
+        results = {
+            output[0].name: self._finished(matrix, self._specs.features[output[0].name], shape)
+            for output, matrix, shape in zip(outputs, matrices, shapes, strict=True)
+        }
+        return results if self._output == "dict" else side_by_side(list(results.values()))
+
+    def _lookup(self, name: str, feature: Feature, given: Any) -> tuple[Lookup, Any]:
+        """Also the leading axes of its result, unless that is a matrix already."""
+        table = self._held.tables[feature.table].values
+        lengths = weights = shape = None
+        if isinstance(given, tuple):
+            ids, lengths = map(forms.as_integers, given[:2])
+            weights = ops.cast(given[2], wide_dtype(table.dtype)) if len(given) == 3 else None
+        else:
+            ids, shape = forms.as_bags_of_one_size(forms.as_integers(given), bool(feature.combiner))
+        combiner, raises = Combiner.named(feature.combiner), self.bad_ids == "raise"
+        arguments = ids, lengths, weights, combiner, Padding.MINUS_ONE, not feature.slow, raises
+        return Lookup(name, table, *arguments), shape
+
+    def _finished(self, rows: Tensor, feature: Feature, shape: Any) -> Tensor:
+        table = self._specs.tables[feature.table]
+        if table.slow_half:
+            rows = rows[:, table.width :] if feature.slow else rows[:, : table.width]
+        if shape is not None:
+            rows = ops.reshape(rows, (*shape, table.width))
+        return rows if dtype_of(rows) == self.compute_dtype else ops.cast(rows, self.compute_dtype)
+
+    def _axes(self, name: str, given: Any) -> tuple[Any, ...]:
+        """The leading axes of a feature's result."""
+        if isinstance(given, tuple):
+            return (given[1].shape[0],)
+        is_pooled = self._specs.features[name].combiner and len(given.shape) > 1
+        return tuple(given.shape[:-1] if is_pooled else given.shape)
+
+    def compute_output_spec(self, inputs: dict[str, Any]) -> Any:
+        shapes = {
+            name: (*self._axes(name, inputs[name]), self._specs.tables[feature.table].width)
+            for name, feature in self._specs.features.items()
+        }
+        if self._output == "dict":
+            return {name: keras.KerasTensor(x, self.compute_dtype) for name, x in shapes.items()}
+        axes = forms.check_joinable({name: inputs[name] for name in shapes}, self._axes)
+        return keras.KerasTensor((*axes, sum(x[-1] for x in shapes.values())), self.compute_dtype)
+
+    def save_own_variables(self, store: Any) -> None:
+        for name, table in self._held.tables.items():
+            table.save(store, name)
+
+    def load_own_variables(self, store: Any) -> None:
+        tables, saved = self._held.tables, stored.tables_in(store)
+        shared = [name for name in tables if name in saved]
+        if not shared:
+            raise ValueError(
+                f"The file has none of the tables {_checks.listed(tables)} of '{self.name}'. "
+                f"In its place it has {_checks.listed(saved)}. Tables are found by their names."
+            )
+        for name in shared:
+            tables[name].check_fit(store, name)
+        if new := [name for name in tables if name not in saved]:
+            message = f"The file has no table {_checks.listed(new)}, which keeps its values."
+            warnings.warn(message, stacklevel=2)
+        if gone := [name for name in saved if name not in tables]:
+            message = f"The file's table {_checks.listed(gone)} is not in '{self.name}'."
+            warnings.warn(message, stacklevel=2)
+        for name in shared:
+            tables[name].load(store, name)
+
+    def get_config(self) -> Config:
+        # As lists, since the order of a dict does not survive everything that a config meets.
+        tables = [
+            {"name": name, **vars(table), "initializer": _serialized(table.initializer)}
+            for name, table in self._specs.tables.items()
+        ]
+        features = [{"name": name, **vars(each)} for name, each in self._specs.features.items()]
+        own = {"tables": tables, "features": features, "output": self._output}
+        return {**super().get_config(), **own, "bad_ids": self.bad_ids}
+
+    @classmethod
+    def from_config(cls, config: Config) -> Self:
+        def named(kind: type, entries: list[Config]) -> dict[str, Any]:
+            return {x["name"]: kind(**{k: x[k] for k in x if k != "name"}) for x in entries}
+
+        own = {"tables": named(Table, config["tables"])}
+        return super().from_config(
+            {**config, **own, "features": named(Feature, config["features"])}
+        )
+
+
+def _serialized(initializer: Any) -> Any:
+    return keras.initializers.serialize(keras.initializers.get(initializer))
+
+
+def _checked(argument: str, given: Any, kind: type) -> dict[str, Any]:
+    is_dict = isinstance(given, Mapping) and all(isinstance(name, str) for name in given)
+    if not (is_dict and given and all(isinstance(each, kind) for each in given.values())):
+        raise ValueError(
+            f"`{argument}` must be a dict from names to keras_opt.{kind.__name__}, with at least "
+            f"one. Received: {argument}={given!r}."
+        )
+    return dict(given)
+
+
+def _check_names(specs: _Specs) -> None:
+    for name in specs.tables:
+        if not re.fullmatch(r"\w[\w-]*", name, re.ASCII):
+            raise ValueError(
+                f"A table's name has only letters, digits, '_' and '-'. Received: {name!r}."
+            )
+    for name, feature in specs.features.items():
+        if feature.table not in specs.tables:
+            raise ValueError(
+                f"The feature '{name}' names the unknown table '{feature.table}'. "
+                f"The tables are {_checks.listed(specs.tables)}."
+            )
+        if feature.slow and not specs.tables[feature.table].slow_half:
+            raise ValueError(
+                f"The feature '{name}' reads the slow half of '{feature.table}', which has none. "
+                "Make that table with `slow_half=True`."
+            )

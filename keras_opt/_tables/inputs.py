@@ -1,0 +1,138 @@
+"""Brings each form of ids into one that a lookup takes: a matrix, or values and lengths."""
+
+import itertools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_opt._backend import ops, sparse
+from keras_opt._backend.common import check_id_range
+from keras_opt._kernels.scalars import dtype_of
+from keras_opt._step.gradients import fits
+from keras_opt._tables.specs import Bags, Feature
+from keras_opt._types import Tensor, Variable
+
+_MOST_INT32 = 2**31 - 1
+
+
+def as_tensors(name: str, given: Any, feature: Feature, table: Variable, raises: bool) -> Any:
+    """A tensor of ids, or a plain tuple of values, lengths and perhaps weights."""
+    if isinstance(given, keras.KerasTensor):
+        is_jagged = given.sparse or given.ragged
+    elif bags := _as_bags(given):
+        given, is_jagged = bags, True
+    else:
+        is_jagged = False
+    if is_jagged and not feature.combiner:
+        raise ValueError(
+            f"The bags of '{name}' differ in length, so they must be pooled. Give its Feature a "
+            "`combiner`, or pad them with -1."
+        )
+    if not isinstance(given, Bags):
+        ids = _as_tensor(narrowed(name, given, table, raises))
+        if len(ids.shape) == 0:
+            raise ValueError(f"The ids of '{name}' need a batch axis. Received: a scalar.")
+        return ids
+    lengths = given.lengths
+    if not _is_tensor(lengths):
+        lengths = _integers(name, lengths).clip(-_MOST_INT32, _MOST_INT32).astype("int32")
+    parts = tuple(
+        map(_as_tensor, (narrowed(name, given.values, table, raises), lengths, *given[2:]))
+    )
+    shapes = [tuple(part.shape) for part in parts]
+    if any(len(shape) != 1 for shape in shapes) or not all(fits(x, shapes[0]) for x in shapes[2:]):
+        raise ValueError(
+            f"The Bags of '{name}' must have vectors as values and lengths, and one weight for "
+            f"each value if any. Received: the shapes {', '.join(map(str, shapes))}."
+        )
+    return parts
+
+
+def _is_tensor(value: Any) -> bool:
+    return keras.ops.is_tensor(value) or isinstance(value, keras.KerasTensor)
+
+
+def _as_tensor(value: Any) -> Tensor:
+    return value if _is_tensor(value) else keras.ops.convert_to_tensor(np.asarray(value))
+
+
+def _as_bags(given: Any) -> Bags | None:
+    if isinstance(given, Bags):
+        return given
+    if isinstance(given, tuple | list) and len(given) in (2, 3):
+        is_tuple_of_arrays = isinstance(given, tuple) and hasattr(given[0], "shape")
+        if is_tuple_of_arrays or isinstance(given[0], keras.KerasTensor):
+            return Bags(*given)  # a loaded or exported model has forgotten the class
+    if isinstance(given, list) and given and isinstance(given[0], list | tuple | np.ndarray):
+        return jagged(given) if len(set(map(len, given))) > 1 else None
+    found = sparse.as_bags(given)
+    return Bags(*found) if found else None
+
+
+def jagged(bags: Any) -> Bags:
+    """From a sequence of sequences."""
+    values = np.array(list(itertools.chain.from_iterable(bags)))
+    return Bags(values, np.array([len(bag) for bag in bags], "int64"))
+
+
+def _integers(name: str, values: Any) -> np.ndarray:
+    array = np.asarray(values)
+    if array.dtype.kind in "iu":
+        return array
+    if array.size and not (array.dtype.kind in "fb" and np.all(array % 1 == 0)):
+        raise ValueError(
+            f"The ids and lengths of '{name}' must be integers. Received: {array.dtype} values "
+            f"such as {array.flat[0]!r}. `TableDataset` can hash strings."
+        )
+    return array.astype("int64")
+
+
+def narrowed(name: str, ids: Any, table: Variable, raises: bool) -> Any:
+    """Keras would wrap an array's ids to 32 bits, and a bad one might then name a real row."""
+    if _is_tensor(ids):
+        return ids
+    ids = _integers(name, ids)
+    if not np.can_cast(ids.dtype, "int32") and ids.size:
+        lowest, highest = int(ids.min()), int(ids.max())
+        if raises and max(-lowest, highest) > _MOST_INT32:
+            check_id_range(lowest if lowest < -1 else 0, highest, table.path, table.shape[0])
+        ids = np.maximum(np.minimum(ids, _MOST_INT32), -_MOST_INT32 if lowest < 0 else 0)
+    return ids.astype("int32", copy=False)
+
+
+def as_integers(ids: Tensor) -> Tensor:
+    """Floats are cast as in Keras's `Embedding`, since a model's inputs are float by default."""
+    dtype = dtype_of(ids)
+    if dtype in ("int32", "int64"):
+        return ids
+    if dtype == "string":
+        raise ValueError("Ids must be integers. Received: strings. `TableDataset` can hash those.")
+    return ops.cast(ids, "int64" if dtype == "uint64" else "int32")
+
+
+def as_bags_of_one_size(ids: Tensor, pools: bool) -> tuple[Tensor, tuple[Any, ...] | None]:
+    """A vector or a matrix of ids, and the leading axes of the result unless it is a matrix."""
+    if len(ids.shape) == 1 or (pools and len(ids.shape) == 2):
+        return ids, None
+    shape = tuple(ops.shape(ids))
+    if not pools:
+        return ops.reshape(ids, (-1,)), shape
+    return ops.reshape(ids, (math.prod(shape[:-1]), shape[-1])), shape[:-1]
+
+
+def check_joinable(
+    inputs: Mapping[str, Any], axes_of: Callable[[str, Any], tuple[Any, ...]]
+) -> tuple[Any, ...]:
+    """Returns the leading axes that all results share."""
+    (first, axes), *others = ((name, axes_of(name, given)) for name, given in inputs.items())
+    for name, own in others:
+        if not fits(own, axes):
+            raise ValueError(
+                f"output='concat' cannot join '{first}', whose rows have the leading shape {axes}, "
+                f"to '{name}', whose rows have {own}. Give all features the same number of "
+                "examples, and a `combiner` to each that has several ids."
+            )
+    return axes

@@ -1,0 +1,72 @@
+"""Runs a layer's lookups on the best path, and gives them a gradient that stays sparse."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from keras_opt._backend import ops, sparse, tensors
+from keras_opt._keras import callers
+from keras_opt._kernels import native_lookup, reference_lookup
+from keras_opt._kernels.bags import Combiner, Lookup, Output, trained_tables
+from keras_opt._kernels.reference_lookup import Terms, side_by_side
+from keras_opt._kernels.scalars import select
+from keras_opt._kernels.selection import selector
+from keras_opt._step import tables as marks
+from keras_opt._types import Tensor, Variable
+
+RowReader: TypeAlias = Callable[[Variable, Tensor], Tensor]  # from a table and a vector of ids
+
+
+def look_up(outputs: Sequence[Output]) -> list[Tensor]:
+    """For each output, a matrix with a row for each bag, in float32 or float64."""
+    lookups = [lookup for output in outputs for lookup in output]
+    if sparse.is_exporting(lookups[0].ids):
+        return look_up_plainly(outputs, sparse.read_rows, reports=False)
+    if tensors.is_traced(lookups[0].ids):
+        marks.note_users([lookup.table for lookup in lookups], callers.models())
+    if any(map(_learns_weights, lookups)):
+        return [side_by_side([_alone(lookup) for lookup in output]) for output in outputs]
+
+    outputs = [[_as_recorded(lookup) for lookup in output] for output in outputs]
+    if not sparse.can_attach(trained_tables(outputs)[0]):
+        return look_up_plainly(outputs, sparse.read_rows, reports=True)
+    path = native_lookup if _has_kernel([each.table for each in lookups]) else reference_lookup
+    pooled = path.look_up(outputs)
+    return sparse.attach_gradient(*pooled) if pooled.tables else pooled.outputs
+
+
+def look_up_plainly(outputs: Sequence[Output], read_rows: RowReader, reports: bool) -> list[Tensor]:
+    """With the framework's own ops and gradients. Unless it `reports`, bad ids read zeros."""
+
+    def pooled(lookup: Lookup) -> Tensor:
+        return Terms(lookup, reports).looked_up(functools.partial(read_rows, lookup.table))
+
+    return [side_by_side([pooled(lookup) for lookup in output]) for output in outputs]
+
+
+def _has_kernel(tables: Sequence[Variable]) -> bool:
+    if selector.is_switched_off or not selector.has_paths or not sparse.may_use_kernel(tables):
+        return False
+    if any(table.shape[0] > native_lookup.MOST_ROWS for table in tables):
+        return False
+    # If there is no path, the optimizer tells why.
+    return selector.choose(tables, needs_core=True).path is not None
+
+
+def _as_recorded(lookup: Lookup) -> Lookup:
+    is_idle = lookup.trains and not sparse.records_gradient(lookup.table)
+    return lookup._replace(trains=False) if is_idle else lookup
+
+
+def _learns_weights(lookup: Lookup) -> bool:
+    return lookup.weights is not None and sparse.needs_gradient(lookup.weights)
+
+
+def _alone(lookup: Lookup) -> Tensor:
+    """The gradient of an id's weight needs that id's row, so the framework pools those rows."""
+    if not _learns_weights(lookup):
+        return look_up([[lookup]])[0]
+    terms = Terms(lookup._replace(checks_ids=False))
+    ids = terms.ids if lookup.lengths is None else select(terms.counts, terms.ids, -1)
+    single = lookup._replace(ids=ops.reshape(ids, (-1,)), lengths=None, weights=None)
+    return terms.pooled(look_up([[single._replace(combiner=Combiner.SUM)]])[0])

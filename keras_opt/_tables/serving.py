@@ -1,0 +1,121 @@
+"""Copies of a model: one to serve, and one whose embeddings train sparsely."""
+
+import contextlib
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_opt import _checks, _keras
+from keras_opt._backend import ops, tensors
+from keras_opt._base.optimizer import all_of_ours, outermost_of_ours
+from keras_opt._tables.base import TableLayer
+from keras_opt._tables.copying import copy_of
+from keras_opt._tables.embedding import as_sparse_embedding
+from keras_opt._tables.stored import StoredTable, serving_mode
+
+
+def for_serving(
+    model: keras.Model, weights: str = "current", quantize: str | None = None
+) -> keras.Model:
+    """A copy of `model` for inference, with no optimizer. Its lookups are the framework's own ops.
+
+    An id outside its table reads zeros. Where the model's inputs are `Bags`, the copy also takes
+    plain tuples, and is exported with those. Training `model` further does not change the copy.
+
+    >>> layer = ko.layers.SparseEmbedding(100, 32)
+    >>> served = ko.for_serving(keras.Sequential([keras.Input((3,)), layer]), quantize="int8")
+    >>> [variable.dtype for variable in served.weights]
+    ['int8', 'float16']
+
+    Args:
+        model: A built model. If it is a subclass, it needs a `get_config`, as for saving.
+        weights: "current" takes them as they are, and "average" as `optimizer.averaged()` shows
+            them. "slow" reads every table with a slow half from that half, and takes the slow
+            weights of `Lookahead` and `EnsembleRowwiseAdagrad`.
+        quantize: With "int8", each row of our tables is stored in bytes, with one float16 scale.
+    """
+    weights = _checks.choice("weights", weights, ("current", "average", "slow"))
+    quantize = _checks.choice("quantize", quantize, (None, "int8"))
+    layers = _keras.sublayers(model) if isinstance(model, keras.Model) else []
+    tables = [
+        x for each in layers if isinstance(each, TableLayer) for x in each._held.tables.values()
+    ]
+    if quantize and layers and not tables:
+        raise ValueError(
+            f"`quantize` is for the tables of keras_opt's layers, and '{model.name}' has none. "
+            "Call `keras_opt.sparsify` first, or use Keras's own `model.quantize`."
+        )
+    with contextlib.ExitStack() as stack:
+        stack.callback(serving_mode.reset, serving_mode.set(quantize or "float"))
+        if weights != "current" and layers:
+            _keras.sync_state(model)
+            has_halves = any(table.initializer.is_split for table in tables)
+            stack.enter_context(
+                _averaged(model) if weights == "average" else _slow(model, has_halves)
+            )
+        return copy_of(model, _slow_halves if weights == "slow" else StoredTable.as_floats)
+
+
+@contextlib.contextmanager
+def _averaged(model: keras.Model) -> Iterator[None]:
+    parts = [x for x in outermost_of_ours(getattr(model, "optimizer", None)) if x._averages()]
+    if not parts:
+        raise ValueError(
+            f"weights='average' needs an optimizer that keeps an average, and '{model.name}' has "
+            "none. Compile it with keras_opt.ExponentialAverage, or pass weights='current'."
+        )
+    with contextlib.ExitStack() as stack:
+        for part in parts:
+            stack.enter_context(part.averaged())
+        yield
+
+
+@contextlib.contextmanager
+def _slow(model: keras.Model, has_halves: bool) -> Iterator[None]:
+    """Puts the optimizers' slow weights into the variables, an outer one's over an inner one's."""
+    optimizers = all_of_ours(getattr(model, "optimizer", None))
+    slow = {key: x for each in reversed(optimizers) for key, x in each._slow_weights().items()}
+    if not (has_halves or any(each._keeps_slow_weights for each in optimizers)):
+        raise ValueError(
+            f"weights='slow' needs a table with a slow half, Lookahead or EnsembleRowwiseAdagrad, "
+            f"and '{model.name}' has none. Pass weights='current' or 'average'."
+        )
+    before = [(v, tensors.copy(tensors.read(v))) for v in model.variables if id(v) in slow]
+    try:
+        for variable, _ in before:
+            tensors.assign(variable, ops.cast(slow[id(variable)], variable.dtype))
+        yield
+    finally:
+        for variable, value in before:
+            tensors.assign(variable, value)
+
+
+def _slow_halves(table: StoredTable) -> Iterable[np.ndarray]:
+    for rows in table.as_floats():
+        yield np.tile(np.hsplit(rows, 2)[1], 2) if table.initializer.is_split else rows
+
+
+def sparsify(model: keras.Model) -> Any:
+    """A copy of `model` with its weights, in which each `Embedding` is a `SparseEmbedding`.
+
+    Compile the copy with a row-wise rule or `SparseDense`. Subclasses of `Embedding` stay as they
+    are, and so do layers with LoRA or quantization.
+
+    >>> model = keras.Sequential([keras.Input((3,)), keras.layers.Embedding(100, 4)])
+    >>> type(ko.sparsify(model).layers[0]).__name__
+    'SparseEmbedding'
+
+    Args:
+        model: A built model. If it is a subclass, it needs a `get_config`, as for saving.
+    """
+    copy = copy_of(model)
+    layers = [x for x in _keras.sublayers(copy) if type(x) is keras.layers.Embedding and x.built]
+    layers = [x for x in layers if not (x.lora_enabled or x.quantization_mode)]
+    if not layers:
+        warnings.warn(f"'{model.name}' has no plain Embedding layer to replace.", stacklevel=2)
+    for layer in layers:
+        as_sparse_embedding(layer)
+    return copy

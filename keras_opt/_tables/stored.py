@@ -1,0 +1,130 @@
+"""One table of a layer: its variables, for training or for serving, and its part of a file."""
+
+import contextvars
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_opt._backend import ops, sparse, storage, tensors
+from keras_opt._base import pieces
+from keras_opt._keras import files
+from keras_opt._kernels.bags import Output
+from keras_opt._tables import lookup
+from keras_opt._tables.initializing import TableInitializer
+from keras_opt._types import Tensor, Variable
+
+# None for training. A served layer uses plain ops, and keeps its rows as they were or in bytes.
+SERVING = (None, "float", "int8")
+# What `for_serving` sets while it makes a copy of a model, whose layers it cannot reach before.
+serving_mode: contextvars.ContextVar[str | None] = contextvars.ContextVar("mode", default=None)
+
+_LEVELS = 127
+_TOPS = ".tops"  # in a file, after the name of the table
+
+
+class StoredTable:
+    """In 8 bits, a row is `values / 127 * tops`, where its top is a float16."""
+
+    def __init__(
+        self,
+        add_weight: Callable[..., Variable],
+        serving: str | None,
+        initializer: TableInitializer,
+        **arguments: Any,
+    ) -> None:
+        """`arguments` are those of `add_weight`."""
+        self.initializer, self.tops = initializer, None
+        # A mixed policy would cast the whole table; the rows are cast after the lookup instead.
+        arguments |= {"autocast": False, "initializer": "zeros" if serving else initializer}
+        if serving:
+            arguments |= {"trainable": False, "regularizer": None, "constraint": None}
+        self.values = add_weight(**arguments | ({"dtype": "int8"} if serving == "int8" else {}))
+        if serving == "int8":
+            own = {"shape": arguments["shape"][:1], "name": f"{arguments['name']}_tops"}
+            self.tops = add_weight(**arguments | own | {"dtype": "float16"})
+
+    def read_rows(self, ids: Tensor) -> Tensor:
+        rows = sparse.read_rows(self.values, ids)
+        if self.tops is None:
+            return rows
+        tops = ops.cast(sparse.read_rows(self.tops, ids), "float32")
+        return ops.cast(rows, "float32") * (tops / _LEVELS)[:, None]
+
+    def fill(self, all_pieces: Iterable[np.ndarray]) -> None:
+        """From floats, in the pieces of `pieces.ranges`."""
+        for rows, piece in zip(pieces.ranges(self.values.shape), all_pieces, strict=True):
+            parts = [piece] if self.tops is None else _quantized(piece, self.values.path)
+            for variable, part in zip(
+                filter(_exists, (self.values, self.tops)), parts, strict=True
+            ):
+                part = keras.ops.convert_to_tensor(part, variable.dtype)
+                storage.overwrite_rows(variable, pieces.as_ids(rows), part)
+
+    def as_floats(self) -> Iterable[np.ndarray]:
+        for rows in pieces.ranges(self.values.shape):
+            yield keras.ops.convert_to_numpy(self.read_rows(tensors.as_tensor(pieces.as_ids(rows))))
+
+    def save(self, store: Any, key: str) -> None:
+        pieces.save(store, key, self.values)
+        if self.tops is not None:
+            store[key + _TOPS] = self.tops
+
+    def check_fit(self, store: Any, key: str) -> None:
+        saved, shape = tuple(files.saved_array(store, key).shape), tuple(self.values.shape)
+        if saved != shape:
+            advice = "Give it the file's shape"
+            if saved[1:] == shape[1:] and saved[0] < shape[0]:
+                advice += ", load, and then grow it with `keras_opt.resize_table`"
+            raise ValueError(
+                f"The table '{self.values.path}' has shape {shape}, but the file's has {saved}. "
+                f"{advice}."
+            )
+
+    def load(self, store: Any, key: str) -> None:
+        saved, has_tops = files.saved_array(store, key), key + _TOPS in store
+        if has_tops == (self.tops is not None):
+            pieces.load(saved, self.values)
+            if self.tops is not None:
+                tensors.assign(self.tops, store[key + _TOPS])
+            return
+        cuts = [slice(rows.start, rows.stop) for rows in pieces.ranges(self.values.shape)]
+        if has_tops:
+            factors = np.asarray(store[key + _TOPS], "float32")[:, None] / _LEVELS
+            self.fill(files.rows_of(saved, cut) * factors[cut] for cut in cuts)
+        else:
+            self.fill(files.rows_of(saved, cut) for cut in cuts)
+
+
+def _exists(variable: Variable | None) -> bool:
+    return variable is not None
+
+
+def tables_in(store: Any) -> list[str]:
+    return [key for key in store.keys() if not key.endswith(_TOPS)]  # noqa: SIM118
+
+
+def _quantized(rows: np.ndarray, path: str) -> list[np.ndarray]:
+    rows = rows.astype("float32")
+    largest = np.abs(rows).max(axis=1)
+    if not np.all(largest <= np.finfo("float16").max):
+        raise ValueError(
+            f"The table '{path}' has a value that is not finite, or is beyond 65504, so it cannot "
+            "be stored in bytes. Leave `quantize` out."
+        )
+    tops = largest.astype("float16")
+    tops = np.where(tops < largest, np.nextafter(tops, np.float16(np.inf)), tops)
+    levels = rows * _LEVELS / np.where(tops > 0, tops, 1)[:, None]
+    return [np.rint(levels).astype("int8"), tops]
+
+
+def look_up(
+    outputs: Sequence[Output], tables: Mapping[str, StoredTable], serving: str | None
+) -> list[Tensor]:
+    if not serving:
+        return lookup.look_up(outputs)
+    by_id = {id(table.values): table for table in tables.values()}
+    return lookup.look_up_plainly(
+        outputs, lambda table, ids: by_id[id(table)].read_rows(ids), reports=False
+    )
