@@ -61,13 +61,7 @@ class Pooling {
 
   template <class Conversions>
   void add_rows() const {
-    // At a usual width the loop over a row unrolls into a few vector instructions.
-    switch (feature_.width) {
-      case 16: return add_rows<Conversions>(std::integral_constant<int64_t, 16>{});
-      case 32: return add_rows<Conversions>(std::integral_constant<int64_t, 32>{});
-      case 64: return add_rows<Conversions>(std::integral_constant<int64_t, 64>{});
-      default: return add_rows<Conversions>(feature_.width);
-    }
+    with_width(feature_.width, [&](auto width) { add_rows<Conversions>(width); });
   }
 
  private:

@@ -27,6 +27,15 @@ class RowScratch {
   std::vector<Line> lines_;
 };
 
+// Calls body(width). A usual width is a constant, so that a loop over a row unrolls.
+template <class Body>
+void with_width(int64_t width, const Body& body) {
+  if (width == 16) return body(std::integral_constant<int64_t, 16>{});
+  if (width == 32) return body(std::integral_constant<int64_t, 32>{});
+  if (width == 64) return body(std::integral_constant<int64_t, 64>{});
+  body(width);
+}
+
 class MergedRows {
  public:
   MergedRows() = default;
@@ -48,29 +57,10 @@ class MergedRows {
   int64_t count() const { return count_; }
   int64_t id(int64_t row) const { return entries_[starts_[row]].id(); }
 
-  void prefetch_values(int64_t row) const {
-    const int64_t bytes = gradient_->width * size_of(gradient_->values.dtype);
-    const char* values = static_cast<const char*>(gradient_->values.data);
-    prefetch(values + source(starts_[row]) * bytes, std::min(bytes, kPrefetchBytes));
-  }
-
   // Adds in the order of the gradient's own entries, so the sum is the same in every run.
   template <class Conversions, class T>
   void sum(int64_t row, T* total, T* scratch) const {
-    const Buffer& values = gradient_->values;
-    const int64_t width = gradient_->width;
-    for (int64_t i = starts_[row]; i < starts_[row + 1]; ++i) {
-      const T* part =
-          widened<Conversions>(values.data, values.dtype, source(i) * width, width, scratch);
-      const T scale = gradient_->scale(entries_[i].place());
-      if (i == starts_[row]) {
-        KO_SIMD
-        for (int64_t j = 0; j < width; ++j) total[j] = scale * part[j] + 0;  // a sum has no -0
-      } else {
-        KO_SIMD
-        for (int64_t j = 0; j < width; ++j) total[j] += scale * part[j];
-      }
-    }
+    with_width(gradient_->width, [&](auto width) { sum<Conversions>(row, width, total, scratch); });
   }
 
   // Past this much of a row, the hardware's own prefetcher has caught on.
@@ -84,6 +74,25 @@ class MergedRows {
     int64_t id() const { return bits >> kSourceBits; }
     int64_t place() const { return bits & ((uint64_t{1} << kSourceBits) - 1); }
   };
+
+  template <class Conversions, class Width, class T>
+  void sum(int64_t row, Width known_width, T* total, T* scratch) const {
+    constexpr int64_t kEntriesAhead = 12;
+    const Buffer values = gradient_->values;
+    const int64_t width = known_width, bytes = width * size_of(values.dtype);
+    const int64_t last = entries_.size() - 1;
+    std::fill_n(total, width, T{0});
+    for (int64_t i = starts_[row], end = starts_[row + 1]; i < end; ++i) {
+      prefetch(
+          static_cast<const char*>(values.data) + source(std::min(i + kEntriesAhead, last)) * bytes,
+          std::min(bytes, kPrefetchBytes));
+      const T* part =
+          widened<Conversions>(values.data, values.dtype, source(i) * width, width, scratch);
+      const T scale = gradient_->scale(entries_[i].place());
+      KO_SIMD
+      for (int64_t j = 0; j < width; ++j) total[j] += scale * part[j];
+    }
+  }
 
   int64_t source(int64_t entry) const { return gradient_->source(entries_[entry].place()); }
 

@@ -82,7 +82,6 @@ class RowUpdate {
       const char* row = static_cast<const char*>(data) + id * bytes;
       prefetch(row, std::min(bytes, MergedRows::kPrefetchBytes));
     };
-    merged_.prefetch_values(i);
     fetch(target_.weights.data, width_ * size_of(target_.weights.dtype));
     for (size_t k = 0; k < update_.slots.size(); ++k) {
       const int64_t values = update_.slots[k] == SlotKind::kExact ? width_ : 1;

@@ -117,9 +117,10 @@ def _is_called_from(*modules: str) -> bool:
     return any(frame.f_globals.get("__name__", "").startswith(modules) for frame in _frames())
 
 
-def is_in_trainer() -> bool:
-    """Whether this is a step of TensorFlow's `fit`, `evaluate` or `predict`."""
-    return _is_called_from("keras.src.backend.tensorflow.trainer")
+def is_traced_by_keras() -> bool:
+    """Whether TensorFlow's trainer is tracing one of its steps, or Keras is inferring shapes."""
+    infers = any(frame.f_code.co_name == "compute_output_spec" for frame in _frames())
+    return infers or _is_called_from("keras.src.backend.tensorflow.trainer")
 
 
 def is_exporting() -> bool:

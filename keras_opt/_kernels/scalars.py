@@ -34,7 +34,7 @@ def never(flag: Flag) -> bool:
 
 
 def dtype_of(tensor: Tensor | Variable) -> str:
-    return keras.backend.standardize_dtype(tensor.dtype)
+    return tensors.DTYPE_NAMES.get(tensor.dtype) or keras.backend.standardize_dtype(tensor.dtype)
 
 
 def value_of(variable: Variable) -> Scalar:

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_opt._backend import ops, sparse
+from keras_opt._backend import ops, sparse, tensors
 from keras_opt._backend.common import check_id_range
 from keras_opt._kernels.scalars import dtype_of
 from keras_opt._step.gradients import fits
@@ -20,6 +20,8 @@ _MOST_INT32 = 2**31 - 1
 
 def as_tensors(name: str, given: Any, feature: Feature, table: Variable, raises: bool) -> Any:
     """A tensor of ids, or a plain tuple of values, lengths and perhaps weights."""
+    if tensors.is_plain_tensor(given) and given.ndim:
+        return given
     if isinstance(given, keras.KerasTensor):
         is_jagged = given.sparse or given.ragged
     elif bags := _as_bags(given):

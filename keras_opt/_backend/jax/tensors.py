@@ -21,6 +21,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 RETRACES_BY_ITSELF = False
 # Whether a user can take the derivative of a step. Only then is there `with_derivative_of`.
 DIFFERENTIATES_STEPS = True
+# Keras's names of the usual types, where `fit` is eager and would feel how long Keras takes.
+DTYPE_NAMES: dict[Any, str] = {}
 
 
 def _sum_along(x: Tensor, axes: tuple[int, ...], factors: list[Tensor]) -> Tensor:
@@ -111,6 +113,11 @@ def as_tensor(value: Any) -> Tensor:
     if isinstance(value, JAXSparse):
         return value.todense()
     return jnp.asarray(value.value if isinstance(value, keras.Variable) else value)
+
+
+def is_plain_tensor(value: Any) -> bool:
+    """A quick yes for a dense tensor. A no only means a closer look."""
+    return False
 
 
 def is_plain_gradient(gradient: Any, shape: tuple[int, ...]) -> bool:

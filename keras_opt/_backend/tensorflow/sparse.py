@@ -42,7 +42,8 @@ def is_exporting(ids: Tensor) -> bool:
 
 def _is_in_unknown_graph() -> bool:
     """A user's own function with no tape in it may be differentiated, or converted, later."""
-    return not (tf.executing_eagerly() or record.could_possibly_record() or callers.is_in_trainer())
+    is_known = tf.executing_eagerly() or record.could_possibly_record()
+    return not (is_known or callers.is_traced_by_keras())
 
 
 def may_use_kernel(tables: Sequence[Variable]) -> bool:

@@ -21,6 +21,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 RETRACES_BY_ITSELF = False
 DIFFERENTIATES_STEPS = False
+DTYPE_NAMES: dict[Any, str] = {}
 
 ops: Any = keras_ops_with(
     # One op and no temporary, since a graph does not fuse a product with a sum.
@@ -82,6 +83,10 @@ def as_tensor(value: Any) -> Tensor:
     if isinstance(value, tf.SparseTensor):
         return tf.sparse.to_dense(value)
     return tf.convert_to_tensor(np.array(value) if isinstance(value, list | float) else value)
+
+
+def is_plain_tensor(value: Any) -> bool:
+    return False
 
 
 def is_plain_gradient(gradient: Any, shape: tuple[int, ...]) -> bool:

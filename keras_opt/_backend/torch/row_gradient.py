@@ -5,6 +5,7 @@ layer cannot know which optimizer will train it.
 """
 
 import dataclasses
+import sys
 from typing import Any
 
 import torch
@@ -44,18 +45,9 @@ class RowGradient(torch.Tensor):
 
     @property
     def is_sparse(self) -> bool:
-        return self.content.dense is None
-
-    # `torch.export` asks these of each parameter's gradient, which must not make it dense.
-
-    def sparse_dim(self) -> int:
-        return int(self.is_sparse)
-
-    def dense_dim(self) -> int:
-        return self.ndim - self.sparse_dim()
-
-    def is_coalesced(self) -> bool:
-        return False
+        # `torch.export` describes each parameter's gradient, and fails on a strided one that is.
+        is_described = sys._getframe(1).f_globals.get("__name__") == "torch._subclasses.meta_utils"
+        return self.content.dense is None and not is_described
 
     def coalesce(self) -> Tensor:
         """As one of torch's sparse tensors."""

@@ -19,6 +19,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 RETRACES_BY_ITSELF = True
 DIFFERENTIATES_STEPS = False
+DTYPE_NAMES = {torch.int32: "int32", torch.int64: "int64", torch.float32: "float32"}
 
 
 _CPU_MULTIPLIES_BFLOAT16 = cpu_multiplies_bfloat16()
@@ -123,6 +124,10 @@ def as_tensor(value: Any) -> Tensor:
         return value if value.layout == torch.strided else value.to_dense()
     array = np.array(value)
     return keras.ops.convert_to_tensor(array, array.dtype.name)
+
+
+def is_plain_tensor(value: Any) -> bool:
+    return type(value) is torch.Tensor and value.layout is torch.strided and not value.is_nested
 
 
 def is_plain_gradient(gradient: Any, shape: tuple[int, ...]) -> bool:
