@@ -32,7 +32,7 @@ gpu-simulation:
 
 # The sanitizer must be the process's first library, and it needs C++'s to see exceptions.
 SANITIZER = $(foreach name,libasan.so libstdc++.so,$(shell $(CXX) -print-file-name=$(name)))
-SIMULATED_ON_torch := tests/test_reference_cases.py tests/gpu/simulated_kernels.py
+SIMULATED_ON_torch := tests/test_reference_cases.py tests/gpu/simulated_kernels.py tests/gpu/lookups.py
 
 $(BACKENDS:%=gpu-check-%): gpu-check-%: kernels gpu-simulation build/gpu/nvrtc/ready
 	KERAS_BACKEND=$* PYTHONPATH=build/gpu/nvrtc LD_PRELOAD="$(SANITIZER)" ASAN_OPTIONS=detect_leaks=0 \

@@ -15,8 +15,9 @@ import numpy as np
 from keras_opt._backend import cache, native, tensors
 from keras_opt._backend.common import Place, Rows
 from keras_opt._backend.compiler import PACKAGE, SOURCES
-from keras_opt._kernels import reference
+from keras_opt._kernels import native_lookup, reference, reference_lookup
 from keras_opt._kernels.actions import Action, Blend, Sum
+from keras_opt._kernels.bags import Combiner, Lookup, Padding
 from keras_opt._kernels.parameter import Parameter
 from keras_opt._kernels.row_trace import RowTrace
 from keras_opt._kernels.slots import RowSlot, Slot, StoredSlot
@@ -56,6 +57,35 @@ def check(passes: Passes, place: Place, formula: Formula) -> None:
         for state, expected_state in zip(*trials, strict=True):
             for variable, expected in zip(state, expected_state, strict=True):
                 _compare(variable, expected)
+
+
+def check_lookup(place: Place) -> None:
+    """The core's pooled lookup, on padded ids and on weighted bags that share a table."""
+    random, tensor, rows = np.random.default_rng(0), keras.ops.convert_to_tensor, _TABLE[0]
+    lengths = random.integers(9, size=500)
+    with native.placed(place):
+        table = keras.Variable(random.standard_normal(_TABLE, "float32"), name="table")
+        ids = tensor(random.integers(-1, rows, (500, 8)), "int32")
+        padded = Lookup("padded", table, ids, padding=Padding.MINUS_ONE)
+        bags = {
+            "lengths": tensor(lengths, "int32"),
+            "weights": tensor(random.random(4000, "float32")),
+        }
+        jagged = padded._replace(ids=keras.ops.reshape(ids, (-1,)), combiner=Combiner.MEAN, **bags)
+        found = (
+            native_lookup.look_up([[padded, jagged]]),
+            reference_lookup.look_up([[padded, jagged]]),
+        )
+        got, wanted = (
+            list(map(keras.ops.convert_to_numpy, (*each.outputs, *each.usages[0][2:])))
+            for each in found
+        )
+    is_used = wanted[1] < rows  # the source and the scale of a dropped id are no matter
+    for k, (a, b) in enumerate(zip(got, wanted, strict=True)):
+        if not np.allclose(
+            *((a[is_used], b[is_used]) if k > 1 else (a, b)), _TOLERANCE, _NEGLIGIBLE
+        ):
+            raise WrongNumbers("a pooled lookup differs from keras.ops")
 
 
 @functools.cache

@@ -127,6 +127,8 @@ class Selector:
             mark = f"passed-{cache.digest(*rests_on, formula.structure)}"
         if not mark or cache.read(mark) is None:
             check.check(self.passes(path), place, formula)
+            if formula is NO_RULE and not path.pallas:
+                check.check_lookup(place)
             if mark:
                 cache.write(mark, b"")
 

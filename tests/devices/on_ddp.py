@@ -296,3 +296,10 @@ def test_a_backward_pass_beside_the_wrapper_stays_local():
         wrapper(*calls[RANK]).backward()
     assert sizes == []
     assert_close([g.to_dense() for g in scorer.gradients()], mean_gradients(calls))
+
+
+@stays_sparse
+def test_many_features_in_one_layer_equal_one_device():
+    expected = on_one_device(training.ours, training.model_with_tables)
+    with two_processes():
+        training.check_training(Processes(), training.ours, expected, training.model_with_tables)

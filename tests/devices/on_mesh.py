@@ -228,3 +228,14 @@ def test_the_manuals_example_splits_the_tables():
     finally:
         keras.distribution.set_distribution(None)
     assert model.get_layer("table").embeddings.value.addressable_shards[0].data.shape[0] == ROWS / 2
+
+
+def test_many_features_in_one_layer_equal_one_device_with_the_table_split_by_rows():
+    expected, new_model = (
+        on_one_device(training.ours, training.model_with_tables),
+        training.model_with_tables,
+    )
+    with model_parallel().running() as engine:
+        model = training.check_training(engine, training.ours, expected, new_model)
+        assert_split_like_the_tables(model)
+        assert_only_rows_travel(compiled_step(model))

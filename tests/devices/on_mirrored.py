@@ -135,3 +135,8 @@ def test_a_batch_of_padding_touches_no_row(real_rows, combiner):
     model.fit(ids, np.ones((4, 1)), batch_size=4, shuffle=False, verbose=0)
     has_moved = (snapshot(table.weights)[0] != before).any(axis=1)
     assert np.flatnonzero(has_moved).tolist() == [1] * bool(real_rows)
+
+
+def test_many_features_in_one_layer_equal_one_device():
+    expected = on_one_device(training.ours, training.model_with_tables)
+    training.check_training(Mirrored(), training.ours, expected, training.model_with_tables)

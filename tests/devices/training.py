@@ -70,6 +70,16 @@ def new_model(seed=0, **table_arguments):
     return seeded(model, seed)
 
 
+def model_with_tables():
+    """One `EmbeddingTables`, with padding and with two features in one table."""
+    ids = keras.Input((BAG,), dtype="int32")
+    features = {"bag": ko.Feature("embeddings", "mean"), "first": ko.Feature("embeddings")}
+    tables = ko.layers.EmbeddingTables({"embeddings": ko.Table(ROWS, WIDTH)}, features, "concat")
+    x = tables({"bag": keras.ops.where(ids % 2 == 0, -1, ids), "first": ids[:, 0]})
+    x = keras.layers.Dense(4, "tanh", name="hidden")(x)
+    return seeded(keras.Model(ids, keras.layers.Dense(1, name="out")(x)), 0)
+
+
 def seeded(model, seed):
     random = np.random.default_rng(seed)
     for variable in model.weights:

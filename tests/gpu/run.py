@@ -85,7 +85,7 @@ class Checks:
             self.outcomes[name] = "skipped: it does not support this device"
 
     def test_all(self, backends: Sequence[str]) -> None:
-        files = ("tests/test_reference_cases.py", "tests/gpu/parity.py")
+        files = ("tests/test_reference_cases.py", "tests/gpu/parity.py", "tests/gpu/lookups.py")
         jobs = [(self.test, backend, file) for backend in backends for file in files]
         if "torch" in backends and not self.is_dry_run:
             jobs.append((self.test, "torch", "tests/gpu/streams.py"))

@@ -324,3 +324,28 @@ def partial_rowwise_adam(w, g, s, r, d, beta_1=0.9, beta_2=0.999, epsilon=1e-8):
 def rowwise_adagrad(w, g, s, r, d, epsilon=1e-8, initial_accumulator_value=0.0):
     s.a = s.a + row_mean(g**2)
     return w - r * g / (np.sqrt(initial_accumulator_value + s.a) + epsilon) - r * d * w
+
+
+def sparse_sgd(w, g, s, r, d):
+    return sgd(w, g, s, r, d)
+
+
+def ftrl(
+    w,
+    g,
+    s,
+    r,
+    d,
+    learning_rate_power=-0.5,
+    initial_accumulator_value=0.1,
+    l1_regularization_strength=0.0,
+    l2_regularization_strength=0.0,
+    l2_shrinkage_regularization_strength=0.0,
+    beta=0.0,
+):
+    w, before = w * (1 - r * d), (initial_accumulator_value + s.squares) ** -learning_rate_power
+    s.squares = s.squares + g**2
+    after = (initial_accumulator_value + s.squares) ** -learning_rate_power
+    s.z = s.z + g + 2 * l2_shrinkage_regularization_strength * w - (after - before) / r * w
+    shrunk = np.sign(s.z) * np.maximum(np.abs(s.z) - l1_regularization_strength, 0)
+    return -shrunk / ((after + beta) / r + 2 * l2_regularization_strength)

@@ -175,6 +175,22 @@ RULES = {
     "rowwise": Entry(
         ko.RowwiseAdagrad, formulas.rowwise_adagrad, 1e-2, 8, {"initial_accumulator_value": 0.3}
     ),
+    "sparsesgd": Entry(ko.SparseSGD, formulas.sparse_sgd, 1e-3, 0),
+    "sparseadagrad": Entry(
+        ko.SparseAdagrad,
+        formulas.adagrad,
+        1e-2,
+        0,
+        {"initial_accumulator_value": 0.3, "learning_rate_decay": 0.2},
+    ),
+    "sparseftrl": Entry(
+        ko.SparseFtrl,
+        formulas.ftrl,
+        1e-3,
+        0,
+        {"l1_regularization_strength": 0.5, "l2_regularization_strength": 0.3, "beta": 0.2},
+        variants=({"learning_rate_power": -0.7, "l2_shrinkage_regularization_strength": 0.1},),
+    ),
     "ensemble": Entry(ko.EnsembleRowwiseAdagrad, formulas.rowwise_adagrad, 1e-2, 5),
     "emainplace": Entry(
         ko.EMAInPlaceRowwiseAdagrad,

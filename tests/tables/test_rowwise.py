@@ -334,3 +334,29 @@ def test_a_model_with_no_split_table_is_told_which_layer_to_use(layer_class):
     layer.build((None,))
     with pytest.raises(ValueError, match="FastSlowEmbedding"):
         ko.EMAInPlaceRowwiseAdagrad().build(layer.trainable_variables)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("name", ["SGD", "Adagrad"])
+def test_the_rules_named_after_torchs_give_its_numbers_on_sparse_gradients(name):
+    import torch
+
+    table, theirs = variable(TABLE), torch.nn.Parameter(torch.tensor(TABLE))
+    ours, original = getattr(ko, f"Sparse{name}")(0.1), getattr(torch.optim, name)([theirs], 0.1)
+    random = np.random.default_rng(0)
+    for gradient in (random_rows(random) for _ in range(5)):
+        apply(ours, [gradient], [table])
+        theirs.grad = torch.sparse_coo_tensor(gradient.indices[None], gradient.values, TABLE.shape)
+        original.step()
+    assert_close([table], [theirs])
+
+
+def test_sparse_ftrl_gives_keras_ftrls_numbers_on_the_rows_that_it_touches():
+    strengths = {"l1_regularization_strength": 0.3, "l2_shrinkage_regularization_strength": 0.1}
+    arguments = {"beta": 0.5, "l2_regularization_strength": 0.2, "weight_decay": 0.1, **strengths}
+    table, touched = variable(TABLE), variable(TABLE[:3])
+    ours, original = ko.SparseFtrl(0.1, **arguments), keras.optimizers.Ftrl(0.1, **arguments)
+    for values in np.random.default_rng(0).normal(size=(5, 3, WIDTH)):
+        apply(ours, [Rows(np.arange(3), values)], [table])
+        original.apply([tensor(values)], [touched])
+    assert_close([table], [np.vstack([to_numpy(touched), TABLE[3:]])])
