@@ -1,7 +1,9 @@
 """Fused, resumable optimizers for Keras 3 on TensorFlow, torch and JAX."""
 
 from keras_opt import callbacks, interop, layers, ops
+from keras_opt._adopt import adopt
 from keras_opt._base.arguments import argument
+from keras_opt._base.groups import Group, layerwise_decay, no_decay
 from keras_opt._base.rule import Rule
 from keras_opt._carry import carry_state
 from keras_opt._kernels.slots import Slot
@@ -62,6 +64,7 @@ __all__ = [
     "FusedMuon",
     "FusedRMSprop",
     "FusedSGD",
+    "Group",
     "LazyAdam",
     "Lookahead",
     "ModelAverage",
@@ -81,6 +84,7 @@ __all__ = [
     "Table",
     "TableDataset",
     "TargetNetwork",
+    "adopt",
     "argument",
     "callbacks",
     "carry_state",
@@ -88,7 +92,9 @@ __all__ = [
     "interop",
     "kernel_report",
     "layers",
+    "layerwise_decay",
     "memory_report",
+    "no_decay",
     "ops",
     "refresh_batch_norm",
     "reset_rows",

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import keras
 import numpy as np
 
-from keras_opt import _keras
+from keras_opt import _checks, _keras
 from keras_opt._backend import tensors
 from keras_opt._base import row_state
 from keras_opt._base.base_rule import BaseRule
@@ -19,7 +19,10 @@ from keras_opt._types import KerasOptimizer, Variable
 
 
 def carry_state(
-    old_optimizer: KerasOptimizer, new_optimizer: KerasOptimizer, variables: Sequence[Variable]
+    old_optimizer: KerasOptimizer,
+    new_optimizer: KerasOptimizer,
+    variables: Sequence[Variable],
+    restart_schedule: bool = False,
 ) -> None:
     """Builds `new_optimizer` for `variables`, with the state that `old_optimizer` has for them.
 
@@ -45,11 +48,16 @@ def carry_state(
         old_optimizer: The optimizer that has trained so far. It is left as it is.
         new_optimizer: One that has taken no step.
         variables: All the variables that the new one is to train.
+        restart_schedule: Whether `iterations`, and with it every schedule and `use_ema`, starts
+            from 0 again. Each variable keeps its own count.
     """
     for name, optimizer in (("old_optimizer", old_optimizer), ("new_optimizer", new_optimizer)):
         if not isinstance(optimizer, keras.optimizers.Optimizer):
             raise ValueError(f"`{name}` must be an optimizer. Received: {name}={optimizer!r}.")
-    variables = list(variables)
+    variables, restart_schedule = (
+        list(variables),
+        _checks.flag("restart_schedule", restart_schedule),
+    )
     old, new = _without_stock_scaler(old_optimizer), _without_stock_scaler(new_optimizer)
     if not isinstance(old, Optimizer) or not old.built:
         raise ValueError(
@@ -81,6 +89,9 @@ def carry_state(
         _carry_masters(old._state, new._state)
         for table, origin in grown:
             row_state.restart_rows(new._ours(), table, np.arange(origin.shape[0], table.shape[0]))
+    for rule in (each for each in new._ours() if restart_schedule and isinstance(each, BaseRule)):
+        calls, period = rule._state.calls, rule.gradient_accumulation_steps or 1
+        tensors.assign(calls, tensors.fetch(calls) % period)  # an accumulation goes on
     if old is not old_optimizer and new is not new_optimizer and old_optimizer.built:
         for name in ("dynamic_scale", "step_counter"):
             tensors.assign(getattr(new_optimizer, name), tensors.read(getattr(old_optimizer, name)))
@@ -105,7 +116,7 @@ def _paired(old: Optimizer, new: KerasOptimizer) -> Iterator[tuple[Optimizer, Op
     if not all(isinstance(rule, BaseRule) for rule in old_rules):
         raise ValueError(
             "State cannot be carried for a stock optimizer, which has one step count for all "
-            f"variables. Received: {old_kinds}. Use keras_opt.FusedAdam."
+            f"variables. Received: {old_kinds}. Call `keras_opt.adopt` first."
         )
     yield from zip(old_rules, new_rules, strict=True)
 

@@ -13,6 +13,7 @@ from keras_opt._base.base_rule import PROBE_SHAPE
 from keras_opt._base.optimizer import all_of_ours
 from keras_opt._kernels import loops
 from keras_opt._kernels.selection import Choice, selector
+from keras_opt._kernels.spread import held
 from keras_opt._kernels.update import Update
 from keras_opt._types import KerasOptimizer, Tensor, Variable
 
@@ -69,7 +70,9 @@ def memory_report(optimizer: KerasOptimizer) -> dict[str, int]:
             "Call `optimizer.build(model.trainable_variables)` first."
         )
     states = [each._state for each in all_of_ours(optimizer)]
-    categories = {id(e.variable): e.category for state in states for e in state.entries.values()}
+    categories = {
+        id(held(e.variable)): e.category for state in states for e in state.entries.values()
+    }
     report: dict[str, int] = collections.Counter()
     for variable in optimizer.variables:
         category = categories.get(id(variable), "stock optimizer" if variable.ndim else "counters")

@@ -20,6 +20,9 @@ class Tensor:
     def __len__(self) -> int:
         raise NotImplementedError
 
+    def __float__(self) -> float:
+        raise NotImplementedError
+
     def __getitem__(self, index: object) -> "Tensor":
         raise NotImplementedError
 
@@ -45,6 +48,8 @@ class Variable(Protocol):
     constraint: Callable[[Tensor], Tensor] | None
 
     def assign(self, value: object) -> Tensor: ...
+
+    def numpy(self) -> Any: ...
 
 
 # A step decides with Python's numbers where reading a value is free, and with tensors elsewhere.

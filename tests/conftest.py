@@ -75,7 +75,8 @@ def no_fallback(request, monkeypatch):
 
     for name in ("measure", "sums", "update"):
         monkeypatch.setattr(reference, name, guarded(getattr(reference, name)))
-    monkeypatch.setattr(reference_lookup, "look_up", guarded(reference_lookup.look_up))
+    if request.node.path.name != "on_mesh.py":  # where a lookup is XLA's own by design
+        monkeypatch.setattr(reference_lookup, "look_up", guarded(reference_lookup.look_up))
 
 
 @pytest.fixture(autouse=True)

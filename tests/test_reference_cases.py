@@ -82,6 +82,6 @@ def test_reproduces_the_original_software(path):
 
 @pytest.mark.once
 def test_the_recorded_runs_are_found():
-    expected = {name: entry.cases for name, entry in RULES.items()}
+    expected = {name: entry.cases for name, entry in RULES.items() if entry.cases}
     expected |= {"lookahead": 3, "modelaverage": 2, "ema": 2, "swa": 2, "fp16": 7, "stack": 4}
     assert collections.Counter(path.stem.split("_")[0] for path in CASES) == expected

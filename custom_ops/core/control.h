@@ -95,7 +95,19 @@ struct Control {
   // What each gradient is multiplied by: one per variable, or one for all. A negative one stands
   // for its magnitude times kShrink.
   Buffer factors;
-  Buffer given_numbers;  // rows with one for each variable
+  Buffer offsets;  // if the variables are shards: where each starts in the whole
+  // Rows with one for each variable. A row-wise rule has one vector, with its schedules' values.
+  Buffer given_numbers;
+
+  KO_INLINE uint32_t offset(int64_t variable) const {
+    return offsets.size ? static_cast<const uint32_t*>(offsets.data)[variable] : 0;
+  }
+
+  // Of a row-wise rule's `count` given numbers, the first are the table's width.
+  KO_INLINE double given_to_rows(int k, int count, int64_t width) const {
+    const int64_t at = k - (count - given_numbers.size);
+    return at < 0 ? width : number_at(given_numbers.data, given_numbers.dtype, at);
+  }
 
   KO_INLINE double given_number(int k, int64_t variable) const {
     return number_at(given_numbers.data, given_numbers.dtype, k * steps.size + variable);

@@ -89,7 +89,8 @@ class BlockUpdate {
       if (target_.slots[k].dtype == kDType<T>) continue;
       small_slots_ |= 1u << k;
       block_.dropped_bits = dropped_bits(target_.slots[k].dtype);
-      block_.noise[k] = Noise(target_.variable, step_.t, Noise::kFirstSlot + k);
+      block_.noise[k] = Noise(target_.variable, step_.t, Noise::kFirstSlot + k,
+                              control_.offset(target_.variable));
     }
     loop_ = shared.loop<T>(small_slots_);
     if (loop_) return;
@@ -122,7 +123,8 @@ class BlockUpdate {
     if constexpr (std::is_same_v<T, float>) {
       if (!is_narrow(target_.weights.dtype)) return;  // these were updated where they lie
       if (target_.master) convert(w, n, static_cast<T*>(target_.master) + at);
-      const Noise noise(target_.variable, step_.t, Noise::kWeights);
+      const Noise noise(target_.variable, step_.t, Noise::kWeights,
+                        control_.offset(target_.variable));
       const bool is_stochastic = control_.rounds_stochastically && runs_rule_;
       store_narrow<Conversions>(w, target_.weights, at, n, is_stochastic ? &noise : nullptr);
     }

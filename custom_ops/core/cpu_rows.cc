@@ -29,7 +29,8 @@ class RowUpdate {
         width_(width_of(target)),
         conditioner_(update.control.conditioner<T>(target.variable)),
         noise_(target.variable, update.control.step_info(target.variable, target.group).t,
-               phase == kAfter ? Noise::kSweep : Noise::kWeights) {}
+               phase == kAfter ? Noise::kSweep : Noise::kWeights,
+               update.control.offset(target.variable)) {}
 
   // Calls change(row) on each row of the chunk.
   template <class Conversions, class Change>
@@ -138,7 +139,9 @@ void update_rows(const Update& update, Executor executor) {
     const int64_t rows = target.weights.rows, width = width_of(target);
     std::vector<double>& numbers = tables[i].numbers;
     numbers.resize(update.trace.numbers.outputs.size());
-    work_out_numbers(update.trace, h, [&](int) { return width; }, numbers.data());
+    const int count = update.trace.given_numbers;
+    const auto given = [&](int k) { return update.control.given_to_rows(k, count, width); };
+    work_out_numbers(update.trace, h, given, numbers.data());
     for (Phase sweep : {kBefore, kAfter}) {
       if (update.trace.rows[sweep].exists() && numbers[sweep]) chunks[sweep].add(i, rows, width);
     }

@@ -104,18 +104,22 @@ class Noise {
   static constexpr int kWeights = 0, kSweep = 1, kFirstSlot = 2;
 
   Noise() = default;
-  KO_INLINE Noise(int64_t variable, int64_t t, int stream)
-      : key_(mix(mix(static_cast<uint32_t>(t)) + static_cast<uint32_t>(variable * 8 + stream))) {}
+  // For a shard of a variable, `offset` is the position of its first element in the whole.
+  KO_INLINE Noise(int64_t variable, int64_t t, int stream, uint32_t offset)
+      : key_(mix(mix(static_cast<uint32_t>(t)) + static_cast<uint32_t>(variable * 8 + stream)) +
+             (stream < kFirstSlot ? offset : offset * kGoldenStride)) {}
 
   KO_INLINE uint32_t operator()(uint32_t position) const { return mix(key_ + position); }
 
   // `bits` bits for the price of an addition: steps of the golden ratio from a hashed start. Each
   // position's draws are independent over time, which is all that a moment needs.
   KO_INLINE uint32_t strided(uint32_t position, int bits) const {
-    return (key_ + position * 0x9E3779B9u) >> (32 - bits);
+    return (key_ + position * kGoldenStride) >> (32 - bits);
   }
 
  private:
+  static constexpr uint32_t kGoldenStride = 0x9E3779B9u;
+
   // The multipliers and shifts are those of Chris Wellons's "lowbias32".
   static KO_INLINE uint32_t mix(uint32_t x) {
     x = (x ^ x >> 16) * 0x7FEB352Du;

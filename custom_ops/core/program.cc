@@ -147,6 +147,7 @@ void take_trace(Queue<double>& program, Update& update) {
   trace.numbers = take_program(program, known, start);
   if (update.is_row_wise) {
     require(trace.numbers.outputs.size() >= kPhases, "a trace must say which phases are due");
+    trace.schedules = take_integer(program, 0, trace.given_numbers);
     for (RowProgram& rows : trace.rows) rows = take_row_program(program, update);
     require(trace.rows[kTouched].exists(), "a trace must update the touched rows");
     return;
@@ -184,6 +185,10 @@ void take_control(Queue<double>& program, Queue<Buffer>& inputs, Control& contro
   control.factors = take_scalars(inputs);
   require(control.factors.size == 1 || control.factors.size == control.steps.size,
           "there must be one factor, or one per variable");
+  if (!take_integer(program, 0, 1)) return;
+  control.offsets = inputs.take();
+  require(control.offsets.dtype == DType::kInt32 && control.offsets.size == control.steps.size,
+          "there must be one int32 offset per variable");
 }
 
 std::vector<Wrapper> take_wrappers(Queue<double>& program, Queue<Buffer>& inputs) {
@@ -235,9 +240,10 @@ static Update read_call(std::string_view rule, Span<double> numbers, Span<Buffer
   update.is_row_wise = is_row_wise;
   take_trace(program, update);
   take_control(program, inputs, update.control);
-  if (const int count = is_row_wise ? 0 : update.trace.given_numbers) {
+  if (const int count = is_row_wise ? update.trace.schedules : update.trace.given_numbers) {
     const Buffer& given = update.control.given_numbers = take_scalars(inputs);
-    require(given.size == count * update.control.steps.size, "the given numbers do not fit");
+    require(given.size == count * (is_row_wise ? 1 : update.control.steps.size),
+            "the given numbers do not fit");
   }
   update.wrappers = take_wrappers(program, inputs);
   require(!is_row_wise || (update.wrappers.empty() && update.control.masters == MasterUse::kNone),

@@ -4,11 +4,12 @@
 // measure   program: (variable, GradientKind, rows of the variable) per gradient
 //           inputs:  per gradient its values, and as many as it has of ids, sources and scales
 // update    program: the formula; clip value; MasterUse; whether to round stochastically;
-//                    wrapper count, Actions; group count, (rate scale, decay) each;
-//                    per target (variable, group, GradientKind), and if it has a gradient
-//                    (repeats, inner) per given tensor
-//           inputs:  steps, rate, factors; the given numbers if any; three controls per wrapper;
-//                    per target its gradient as for measure, and with that its given tensors
+//                    whether there are offsets; wrapper count, Actions; group count, (rate scale,
+//                    decay) each; per target (variable, group, GradientKind), and if it has a
+//                    gradient (repeats, inner) per given tensor
+//           inputs:  steps, rate, factors; the offsets and the given numbers if any; three controls
+//                    per wrapper; per target its gradient as for measure, and with that its given
+//                    tensors
 //           state:   weights, master if any, slots, the wrappers' copies, per target
 // sums      is a call of measure. Its result has a row of each sum, with a number per variable.
 //           program: -2; the count of state tensors; the program of an update with no wrappers
@@ -17,8 +18,8 @@
 //
 // formula   slot count, SlotKinds; constant count, constants; count of given numbers, Program;
 //           then of the rule "trace": (slot count, given tensors, is sum), Program
-//           or of the rule "rows", per Phase: 0, or (-1, is on halves), Program, a SlotKind per
-//           value
+//           or of the rule "rows": the count of schedules; per Phase: 0, or (-1, is on halves),
+//           Program, a SlotKind per value
 // Program   input count; instruction count, (Op, three operands) each; output count, outputs
 #pragma once
 

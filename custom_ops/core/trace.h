@@ -47,8 +47,9 @@ struct Trace {
   bool is_sum = false;
   Program elements;
 
-  // A row-wise rule has these in place of `elements`. Its given numbers are all the table's width,
-  // and the first outputs of `numbers` say whether each phase is due.
+  // A row-wise rule has these in place of `elements`. Its given numbers are the table's width and
+  // then the values of `schedules`. The first outputs of `numbers` say whether each phase is due.
+  int schedules = 0;
   RowProgram rows[kPhases];
 
   int first_given() const { return kFirstSlot + slots; }

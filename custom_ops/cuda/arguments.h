@@ -116,6 +116,7 @@ template <class T>
 struct DenseStep {
   int64_t t;  // 0 if the variable has no update
   Conditioner<T> condition;
+  uint32_t offset;
 };
 
 struct DenseArguments {

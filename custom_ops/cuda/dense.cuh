@@ -32,7 +32,8 @@ KO_DEVICE void prepare_dense(const DenseArguments& call) {
   if (i >= call.deal.tensors) return;
   const DenseTarget target = call.targets[i];
   const StepInfo h = call.control.step_info(target.variable, call.groups[target.group]);
-  static_cast<DenseStep<T>*>(call.steps)[i] = {h.t, call.control.conditioner<T>(target.variable)};
+  static_cast<DenseStep<T>*>(call.steps)[i] = {h.t, call.control.conditioner<T>(target.variable),
+                                               call.control.offset(target.variable)};
 
   double x[Numbers::kValues], results[Numbers::kOutputs + 1];
   x[0] = static_cast<double>(h.t), x[1] = h.rate, x[2] = h.decay;
@@ -137,7 +138,7 @@ class TileUpdate {
       if constexpr (kHasMaster) {
         store(master_, run, w);
       } else if (call_.control.rounds_stochastically && runs_rule_) {
-        const Noise noise(target_.variable, step_.t, Noise::kWeights);
+        const Noise noise(target_.variable, step_.t, Noise::kWeights, step_.offset);
         KO_EACH(i, kQuad) w[i] = Weights::dithered(w[i], noise(run.at + i));
       }
       Quad<uint16_t> rounded;
@@ -176,7 +177,8 @@ class TileUpdate {
     Quad<T> outputs[Elements::kOutputs];  // the weights, and then the slots
     evaluate(run, w, g, outputs);
     slots_.each([&](const auto& slot, int k) {
-      slot.put(run, outputs[1 + k], Noise(target_.variable, step_.t, Noise::kFirstSlot + k));
+      slot.put(run, outputs[1 + k],
+               Noise(target_.variable, step_.t, Noise::kFirstSlot + k, step_.offset));
     });
     return outputs[0];
   }

@@ -60,8 +60,10 @@ KO_DEVICE void prepare_rows(const RowArguments& call) {
   double x[Numbers::kValues];
   x[0] = static_cast<double>(h.t), x[1] = h.rate, x[2] = h.decay;
   KO_EACH(k, Formula::kConstants) x[3 + k] = call.constants[k];
-  KO_EACH(k, Numbers::kInputs - 3 - Formula::kConstants) {
-    x[3 + Formula::kConstants + k] = static_cast<double>(target.weights.size / target.weights.rows);
+  constexpr int kGiven = Numbers::kInputs - 3 - Formula::kConstants;
+  KO_EACH(k, kGiven) {
+    x[3 + Formula::kConstants + k] =
+        call.control.given_to_rows(k, kGiven, target.weights.size / target.weights.rows);
   }
   Numbers::run(x, call.numbers + i * Numbers::kOutputs);
 }
@@ -131,7 +133,8 @@ KO_DEVICE void visit_rows(const RowArguments& call) {
     Rows::run(Row<T>{row.w + half, g, width - half, row.id, row.slots}, numbers + kPhases);
 
     if constexpr (kWidens && Rows::kMovesWeights) {
-      const Noise noise(target.variable, t, kPhase == kAfter ? +Noise::kSweep : +Noise::kWeights);
+      const Noise noise(target.variable, t, kPhase == kAfter ? +Noise::kSweep : +Noise::kWeights,
+                        call.control.offset(target.variable));
       row.each([&](int64_t j) {
         float w = row.w[j];
         if (call.control.rounds_stochastically) w = Weights::dithered(w, noise(row.id * width + j));

@@ -68,10 +68,12 @@ class Generator {
     const int64_t masters = is_row_wise ? 0 : integer(0, 2);
     const std::vector<SlotKind> kinds =
         is_row_wise ? add_row_trace(call.program) : add_trace(call.program);
-    append(call.program, {one_of({0.5, HUGE_VAL}), 1.0 * masters, 1.0 * integer(0, 1)});
+    append(call.program, {one_of({0.5, HUGE_VAL}), 1.0 * masters, 1.0 * integer(0, 1), 1});
     call.inputs = {tensor(call.variables, 1, index_dtype(), is_large, 4),
                    tensor(1, 1, DType::kFloat32, 0, 0.1),
-                   tensor(one_of<int64_t>({1, call.variables}), 1, DType::kFloat64, 0.5, 1)};
+                   tensor(one_of<int64_t>({1, call.variables}), 1, DType::kFloat64, 0.5, 1),
+                   tensor(call.variables, 1, DType::kInt32, -9, 9)};
+    if (is_row_wise) call.inputs.push_back(tensor(1, 1, DType::kFloat32, 0, 1));
 
     int copies = 0;
     call.program.push_back(is_row_wise ? 0 : integer(0, 3));
@@ -148,9 +150,10 @@ class Generator {
     std::vector<SlotKind> slots(integer(0, kMaxSlots));
     program.push_back(slots.size());
     for (SlotKind& kind : slots) program.push_back(static_cast<int>(kind = row_kind()));
-    append(program, {2, 0.9, 1e-3, 1});
+    append(program, {2, 0.9, 1e-3, 2});
     const int64_t numbers = integer(0, 5), first_number = Trace::kFirstSlot + slots.size();
-    add_program(program, Trace::kFirstConstant + 3, kPhases + numbers);
+    add_program(program, Trace::kFirstConstant + 4, kPhases + numbers);
+    program.push_back(1);
     for (Phase phase : {kBefore, kTouched, kAfter}) {
       program.push_back(phase == kTouched ? -1 : integer(-1, 0));
       if (!program.back()) continue;

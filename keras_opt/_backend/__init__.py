@@ -1,10 +1,11 @@
 """The few things that keras.ops cannot do. Only the backend in use is imported.
 
-Each backend has the same four modules with the same names; JAX's docstrings explain them.
-  tensors  reading, writing and steering a step
-  sparse   lookups and sparse gradients
-  storage  making and editing a table without a copy of it
-  native   the binding to the kernels
+Each backend has the same five modules with the same names; JAX's docstrings explain them.
+  tensors        reading, writing and steering a step
+  sparse         lookups and sparse gradients
+  storage        making and editing a table without a copy of it
+  native         the binding to the kernels
+  data_parallel  the devices that `shard_state` divides state among
 Only JAX splits variables over devices. There `shards` works on them one shard at a time.
 Only TensorFlow has checkpoints of its own. There `checkpoints` shows them the state.
 Only torch steps eagerly under `fit`. There `joining` lets small variables share their ops.
@@ -29,14 +30,21 @@ joining: Any = None
 
 if TYPE_CHECKING or NAME == "jax":
     from keras_opt._backend import no_checkpoints as checkpoints
-    from keras_opt._backend.jax import native, shards, sparse, storage, tensors
+    from keras_opt._backend.jax import data_parallel, native, shards, sparse, storage, tensors
 elif NAME == "torch":
     from keras_opt._backend import no_checkpoints as checkpoints
     from keras_opt._backend import unsharded as shards
-    from keras_opt._backend.torch import joining, native, sparse, storage, tensors
+    from keras_opt._backend.torch import data_parallel, joining, native, sparse, storage, tensors
 elif NAME == "tensorflow":
     from keras_opt._backend import unsharded as shards
-    from keras_opt._backend.tensorflow import checkpoints, native, sparse, storage, tensors
+    from keras_opt._backend.tensorflow import (
+        checkpoints,
+        data_parallel,
+        native,
+        sparse,
+        storage,
+        tensors,
+    )
 else:
     raise ImportError(
         f"keras_opt cannot train on the {NAME!r} backend. "
@@ -48,6 +56,7 @@ ops = tensors.ops
 __all__ = [
     "NAME",
     "checkpoints",
+    "data_parallel",
     "joining",
     "native",
     "ops",

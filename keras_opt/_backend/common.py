@@ -21,7 +21,9 @@ TABLE_MARK = "_keras_opt_table"  # an attribute of the variables that our layers
 
 # What the kernels cannot do one shard at a time.
 SPLIT_WITHIN_ROWS = "tables of a row-wise rule whose columns are split over devices"
-SPLIT_AND_DITHERED = "variables that are split over devices and rounded stochastically"
+SPLIT_AND_DITHERED = (
+    "split variables that have 8-bit state, or are rounded stochastically and not split by rows"
+)
 SPLIT_AND_WHOLE = "variables that are split over devices, under a rule that steps on whole tensors"
 
 
@@ -145,6 +147,11 @@ def cpu_multiplies_bfloat16() -> bool:
     """Whether it has AVX-512's instructions for that, as all with Intel's AMX do too."""
     info = pathlib.Path("/proc/cpuinfo")
     return info.exists() and "avx512_bf16" in info.read_text()
+
+
+def wrapped_to_int32(position: int) -> int:
+    """The noise of rounding counts positions modulo 2^32."""
+    return (position + 2**31) % 2**32 - 2**31
 
 
 def first_axis_of(layout: Any) -> Any:

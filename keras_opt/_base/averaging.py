@@ -57,6 +57,10 @@ class Average:
         )
         _all.add(self)
 
+    def calls(self) -> int:
+        """While this stays, so does the average."""
+        return tensors.fetch(self._calls)
+
     def is_shown(self) -> bool:
         if self._parked and not self.error.forbids_steps and not self._is_untouched():
             if self._when_replaced and self._parked_at == tensors.fetch(self._calls):

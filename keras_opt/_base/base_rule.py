@@ -1,50 +1,37 @@
-"""What dense and row-wise rules share: Keras's own arguments, groups, and the state of formulas."""
+"""What dense and row-wise rules share: their state, and their part of a plan."""
 
 import dataclasses
 import functools
-import types
+import math
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
-import keras
 import numpy as np
 
-from keras_opt import _checks, _keras
-from keras_opt._backend import ops, tensors
+from keras_opt import _keras
+from keras_opt._backend import shards, tensors
 from keras_opt._base import slot_state
-from keras_opt._base.arguments import Check, Place, argument, placed
-from keras_opt._base.configurable import KerasBase
-from keras_opt._base.groups import Group, checked_groups, editable
-from keras_opt._base.matching import Matcher, Membership
+from keras_opt._base.matching import Membership
 from keras_opt._base.optimizer import Optimizer
+from keras_opt._base.rule_arguments import RuleArguments
 from keras_opt._base.saving import Identity
+from keras_opt._base.summary import Treatment, number
 from keras_opt._kernels import formats
 from keras_opt._kernels.actions import Blend
 from keras_opt._kernels.parameter import Parameter
-from keras_opt._kernels.scalars import both, dtype_of, is_known, select
+from keras_opt._kernels.scalars import both, select
 from keras_opt._kernels.slots import Slot, StoredSlot
+from keras_opt._kernels.spread import Spread
 from keras_opt._kernels.update import Formula, GroupOptions, Update
+from keras_opt._kernels.values import Decay
 from keras_opt._step.accumulation import Accumulator
 from keras_opt._step.counters import Counters
 from keras_opt._step.plan import Enclosure, Partition, RulePlan, WrapperPlan
-from keras_opt._types import Config, Flag, Scalar, Variable
+from keras_opt._types import Flag, Variable
 
 # For questions about a rule's state that come before there is any variable.
 PROBE_SHAPE = (2, 2)
-_CLIPS = ("clipnorm", "clipvalue", "global_clipnorm")
-
-
-def _keyword(default: object, allowed: str | Check | None = None, fixed: bool = False) -> Any:
-    return placed(Place.KEYWORDS, argument(default, allowed, fixed=fixed))
-
-
-def _rate(name: str, value: object) -> object:
-    return value if callable(value) else _checks.number(name, value)
-
-
-def _decay_or_none(name: str, value: object) -> float:
-    return _checks.number(name, 0.0 if value is None else value)
 
 
 Case: TypeAlias = tuple[Membership, tuple[int, ...]]  # all that a variable's formula depends on
@@ -59,58 +46,18 @@ class Storage(NamedTuple):
     rounds_stochastically: bool = False  # likewise, if it has no master
 
 
-class BaseRule(Optimizer):
+class BaseRule(RuleArguments):
     """Turns gradients into new weights. `Rule` and `RowRule` say how to give the formula."""
 
     _is_row_wise: ClassVar[bool]
-    # Set on the stand-ins of `_as_seen_by`.
-    _group: Mapping[str, Any] = types.MappingProxyType({})
-    _variable_kind = 0
-    # Not among the declarations below, since the attributes of these names are properties.
-    _arguments: ClassVar = {
-        "learning_rate": argument(1e-3, _rate),
-        "groups": _keyword(None, _checks.anything),  # checked once the other arguments are known
-    }
-
-    weight_decay: float = _keyword(0.0, _decay_or_none)
-    clipnorm: float | None = _keyword(None, "(0, inf)")
-    clipvalue: float | None = _keyword(None, "(0, inf)")
-    global_clipnorm: float | None = _keyword(None, "(0, inf)")
-    use_ema: bool = _keyword(False, fixed=True)
-    ema_momentum: float = _keyword(0.99, "[0, 1]")
-    ema_overwrite_frequency: int | None = _keyword(None, _checks.integer)
-    loss_scale_factor: float | None = _keyword(None, "(0, inf)")
-    gradient_accumulation_steps: int | None = _keyword(
-        None, functools.partial(_checks.integer, interval="[2, inf)")
-    )
-    name: str = _keyword(None, _checks.anything)
-
-    def _take_arguments(self, values: dict[str, Any]) -> None:
-        rate, groups = values.pop("learning_rate"), values.pop("groups")
-        Optimizer._take_arguments(self, values)
-        self._matcher = Matcher(checked_groups(groups, self._group_options()))
-        self._accumulator: Accumulator | None = None
-        if not callable(rate):
-            # Keras would use floatx, and 16 bits are too few for a rate.
-            dtype = formats.wide_dtype(keras.config.floatx())
-            rate = self._state.add_number("learning_rate", dtype, rate)
-        _keras.set_rate_source(self, rate)
-        self._state.add_number("gradient_norm", "float32")
-
-    def _check_combination(self) -> None:
-        clips = {name: getattr(self, name) for name in _CLIPS if getattr(self, name) is not None}
-        if len(clips) > 1:
-            received = ", ".join(f"{name}={limit}" for name, limit in clips.items())
-            raise ValueError(f"Set only one of {', '.join(_CLIPS)}. Received: {received}.")
-        if self.ema_overwrite_frequency is not None and not self.use_ema:
-            raise ValueError("`ema_overwrite_frequency` needs `use_ema=True`.")
+    _accumulator: Accumulator | None = None
 
     # What subclasses supply. The first three are called on a stand-in from `_as_seen_by`.
 
     def _storage(self, shape: tuple[int, ...]) -> Storage:
         raise NotImplementedError
 
-    def _formula(self, shape: tuple[int, ...], has_decay: bool) -> Formula:
+    def _formula(self, shape: tuple[int, ...], has_decay: bool | Decay) -> Formula:
         raise NotImplementedError
 
     def _decay(self) -> float:
@@ -127,103 +74,34 @@ class BaseRule(Optimizer):
         """Under which heading the memory report lists it."""
         return "moments"
 
-    def _group_options(self) -> dict[str, Check]:
-        """What a group may set."""
-        return {"learning_rate_scale": _checks.number, "weight_decay": _checks.number}
+    def _devices(self) -> Any:
+        """Those that share its state, if any do."""
+        return None
 
-    # The learning rate.
+    # What groups and exclusions decide.
 
-    @property
-    def learning_rate(self) -> Any:
-        return KerasBase.learning_rate.fget(self)
-
-    @learning_rate.setter
-    def learning_rate(self, learning_rate: Any) -> None:
-        if callable(learning_rate):
-            self._state.entries.pop("learning_rate", None)
-            self._warn_if_compiled("learning_rate")
-        elif not isinstance(_keras.rate_source(self), keras.Variable):
-            raise TypeError(
-                "The learning rate comes from a schedule or a callable, so it cannot be set to a "
-                "number. Make the optimizer with a number as `learning_rate`."
-            )
-        elif not keras.ops.is_tensor(learning_rate):
-            learning_rate = _checks.number("learning_rate", learning_rate)
-        KerasBase.learning_rate.fset(self, learning_rate)
-
-    def _current_rate(self) -> Scalar:
-        source = _keras.rate_source(self)
-        rate = source if isinstance(source, keras.Variable) else self.learning_rate
-        if isinstance(rate, keras.Variable):
-            rate = tensors.read(rate)
-        if callable(source) and self._is_in_compiled_step:
-            self._warn_if_frozen(source, rate)
-        if is_known(rate):
-            return rate
-        rate = tensors.as_tensor(rate)
-        rate = ops.reshape(rate, ()) if len(rate.shape) else rate
-        return ops.cast(rate, formats.wide_dtype(dtype_of(rate)))
-
-    def _warn_if_frozen(self, source: object, rate: Scalar) -> None:
-        is_traced = tensors.is_traced(tensors.read(self._state.calls))
-        is_schedule = isinstance(source, keras.optimizers.schedules.LearningRateSchedule)
-        if is_traced and not is_schedule and (is_known(rate) or not tensors.is_traced(rate)):
-            warnings.warn(
-                "`learning_rate` is a callable, and a compiled step keeps what it returns now. Use "
-                "a LearningRateSchedule, or a number that you set between steps.",
-                stacklevel=2,
-            )
-
-    # Groups.
-
-    @property
-    def groups(self) -> list[Group]:
-        return editable(lambda: self._matcher.groups, functools.partial(setattr, self, "groups"))
-
-    @groups.setter
-    def groups(self, groups: Sequence[Group] | None) -> None:
-        old, new = self._matcher.groups, checked_groups(groups, self._group_options())
-        if new == old:
-            return
-        if self.built and self._fixed_options(new) != self._fixed_options(old):
-            warnings.warn(
-                "Once the optimizer is built, its groups keep their patterns and their kind of "
-                "state, so this edit has no effect. Make a new optimizer, and keep the state with "
-                "`keras_opt.carry_state`.",
-                stacklevel=2,
-            )
-            return
-        self._change_arguments(self._matcher.replace_groups, old, new)
-        self._warn_if_compiled("groups")
-
-    def _fixed_options(self, groups: Sequence[Group]) -> list[Group]:
-        fixed = {"match", *(name for name, each in self._arguments.items() if each.is_fixed)}
-        return [{key: group[key] for key in fixed & group.keys()} for group in groups]
-
-    def exclude_from_weight_decay(
-        self, var_list: Sequence[Variable] | None = None, var_names: Sequence[str] | None = None
-    ) -> None:
-        """Exempts variables, and those whose `name` matches a pattern. The choice is saved."""
-        if self.built:
-            raise ValueError("Call `exclude_from_weight_decay` before the optimizer is built.")
-        names = [var_names] if isinstance(var_names, str) else var_names or ()
-        self._matcher.exclude(var_list or (), names)
-
-    def _as_seen_by(self, membership: Membership) -> Self:
-        """A stand-in for this rule, with a variable's kind and the arguments of its group."""
-        if membership.group is None and not membership.kind:
-            return self
-        group = {} if membership.group is None else self._matcher.groups[membership.group]
-        own = {"_group": group, "_variable_kind": membership.kind}
-        stand_in = object.__new__(type(self))
-        object.__setattr__(stand_in, "__dict__", {**vars(self), **group, **own})
-        return stand_in
+    def _decay_of(self, membership: Membership) -> float | Decay:
+        return self._as_seen_by(membership)._decay() if membership.decays else 0.0
 
     def _options(self, membership: Membership) -> GroupOptions:
-        rule = self._as_seen_by(membership)
-        return GroupOptions(
-            rule._group.get("learning_rate_scale", 1.0),
-            rule._decay() if membership.decays else 0.0,
+        scale = self._matcher.options(membership).get("learning_rate_scale", 1.0)
+        decay = self._decay_of(membership)
+        return GroupOptions(scale, 0.0 if isinstance(decay, Decay) else decay)
+
+    def _treatment_of(self, parameter: Parameter) -> Treatment:
+        membership, found = self._matcher.memberships[parameter.index], self._schedules()
+        options, decay = self._matcher.options(membership), self._decay_of(membership)
+        rate = float(self._current_rate()) * options.pop("learning_rate_scale", 1.0)
+        is_scheduled = isinstance(decay, Decay)
+        decay = self._values_of(found)[decay.detail] if isinstance(decay, Decay) else decay  # type: ignore[call-overload]
+        small = [slot.values.dtype for slot in parameter.slots if slot.is_small]
+        state = next(iter(small), parameter.wide_dtype if parameter.all_slots else "none")
+        return Treatment(
+            self._kind,
+            number(rate, callable(_keras.rate_source(self))),
+            number(float(decay), is_scheduled),
+            state + (", sharded" if parameter.spread else ""),
+            {name: x for name, x in options.items() if name not in ("weight_decay", "state_dtype")},
         )
 
     def _memberships(self, variables: list[Variable]) -> list[Membership]:
@@ -243,6 +121,7 @@ class BaseRule(Optimizer):
         trained = [v for v in variables if not v.overwrite_with_gradient]
         memberships = self._memberships(trained)
         self._matcher.remember(trained, memberships)
+        self._matcher.warn_of_idle_groups()
         if self._matcher.excludes_in_vain(trained) and not self._shares_exclusions():
             warnings.warn(
                 "`exclude_from_weight_decay` excludes no variable. Its `var_names` are matched "
@@ -253,21 +132,24 @@ class BaseRule(Optimizer):
         allows_masters = not (scaler and scaler.memory_efficient)
 
         state.add_vector("steps", trained)
+        if self.skip_nonfinite:
+            state.add_number("skipped_steps", "int")
+        devices = self._devices()
         for i, (variable, membership) in enumerate(zip(trained, memberships, strict=True)):
             storage = self._as_seen_by(membership)._storage(tuple(variable.shape))
-            master = None
+            master, spread = None, _spread_of(devices, variable, storage)
             if allows_masters and storage.has_master and variable.dtype in formats.NARROW:
                 # It starts at zero. The first update finds the variable written from outside.
-                master = state.add_for(variable, "master", i, "masters", "float32")
-            slots = [self._add_slot(trained, i, name, storage) for name in storage.slots]
+                master = state.add_for(variable, "master", i, "masters", "float32", spread=spread)
+            slots = [self._add_slot(trained, i, name, storage, spread) for name in storage.slots]
             state.parameters.append(
-                Parameter(i, variable, master, slots, distinct.index(membership))
+                Parameter(i, variable, master, slots, distinct.index(membership), spread)
             )
         if self.gradient_accumulation_steps:
             self._accumulator = self._new_accumulator(self.gradient_accumulation_steps)
         if self.use_ema:
             for p in state.parameters:
-                state.add_for(p.variable, "ema", p.index, "averages", p.wide_dtype)
+                state.add_for(p.variable, "ema", p.index, "averages", p.wide_dtype, spread=p.spread)
 
     def _shares_exclusions(self) -> bool:
         """A wrapper of two optimizers hands them to both, and one may have no use for them."""
@@ -285,14 +167,18 @@ class BaseRule(Optimizer):
             averages = self._state.owned("ema")
             _keras.publish_ema(self, [averages.get(id(v)) for v in _keras.built_variables(self)])
 
-    def _add_slot(self, trained: list[Variable], i: int, name: str, storage: Storage) -> StoredSlot:
+    def _add_slot(
+        self, trained: list[Variable], i: int, name: str, storage: Storage, spread: Spread | None
+    ) -> StoredSlot:
         state, slot = self._state, storage.slots[name]
         category = self._slot_category(name, slot)
         if self._is_row_wise:
             return slot_state.add_table_slot(state, trained[i], i, name, slot, category)
         if slot.shape == ():
             return slot_state.number_slot(state, trained, name, slot)
-        return slot_state.add_slot(state, trained[i], i, name, slot, storage.state_dtype, category)
+        return slot_state.add_slot(
+            state, trained[i], i, name, slot, storage.state_dtype, category, spread
+        )
 
     def _new_accumulator(self, period: int) -> Accumulator:
         state, parameters = self._state, self._state.parameters
@@ -301,7 +187,10 @@ class BaseRule(Optimizer):
             period,
             parameters,
             state.add_vector("accumulated_calls", [p.variable for p in parameters]),
-            [add(p.variable, "sum", p.index, dtype=p.wide_dtype) for p in parameters],
+            [
+                add(p.variable, "sum", p.index, dtype=p.wide_dtype, spread=p.spread)
+                for p in parameters
+            ],
             [
                 add(p.variable, "touches", p.index, dtype="float32", per_row=True)
                 for p in (parameters if self._is_row_wise else ())
@@ -319,6 +208,7 @@ class BaseRule(Optimizer):
             self._updates(),
             self._is_row_wise,
             self._current_rate,
+            functools.partial(self._values_of, self._schedules()),
             state.calls,
             state["steps"],
             accumulator,
@@ -339,10 +229,12 @@ class BaseRule(Optimizer):
         return alike
 
     def _formulas(self, cases: Sequence[Case]) -> list[Formula]:
-        return [
-            self._as_seen_by(membership)._formula(shape, bool(self._options(membership).decay))
-            for membership, shape in cases
-        ]
+        formulas = []
+        for membership, shape in cases:
+            decay = self._decay_of(membership)
+            has_decay = decay if isinstance(decay, Decay) else bool(decay)
+            formulas.append(self._as_seen_by(membership)._formula(shape, has_decay))
+        return formulas
 
     def _updates(self) -> list[Update]:
         """There is a formula for each group and shape. Equal ones share one update."""
@@ -367,7 +259,7 @@ class BaseRule(Optimizer):
         ]
 
     def _measures_norm(self) -> bool:
-        return bool(self.clipnorm or self.global_clipnorm)
+        return bool(self.clipnorm or self.global_clipnorm or self.skip_nonfinite)
 
     # Keras's `use_ema`.
 
@@ -445,20 +337,12 @@ class BaseRule(Optimizer):
         slots = (f"{size if slot.small else ''}{name}" for name, slot in storage.slots.items())
         return f"{self._kind} with state {', '.join(slots) or 'none'}"
 
-    # The config.
 
-    def _own_config(self) -> Config:
-        rate = KerasBase.get_config(self)["learning_rate"]
-        own = {name: getattr(self, name) for name in self._arguments if name != "learning_rate"}
-        return {"learning_rate": rate, **own, **self._matcher.get_config(self.built)}
-
-    @classmethod
-    def _from_own_config(cls, config: Config) -> Self:
-        matched = config.pop("matched", None)
-        rule = cls(**config)
-        if matched:
-            rule._matcher.load_config(matched)
-        return rule
+def _spread_of(devices: Any, variable: Variable, storage: Storage) -> Spread | None:
+    """State is split like its variable already, if that is split."""
+    has_blocks = storage.state_dtype == "int8" and any(x.small for x in storage.slots.values())
+    size = 0 if devices is None or shards.split_axes(variable) else math.prod(variable.shape)
+    return Spread.of(devices, size, formats.INT8_BLOCK if has_blocks else 1)
 
 
 def _check_same_state(parameter: Parameter, slots: Mapping[str, Slot]) -> None:

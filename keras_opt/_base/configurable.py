@@ -1,6 +1,7 @@
 """An optimizer that is constructed, checked and serialized by the arguments that it declares."""
 
 import contextvars
+import dataclasses
 import functools
 import warnings
 from collections.abc import Callable
@@ -11,6 +12,7 @@ import keras
 from keras_opt import _checks, _keras
 from keras_opt._base.arguments import Argument, signature_of, take_declarations, with_signature
 from keras_opt._base.saving import FORMAT_VERSION, check_version
+from keras_opt._base.schedules import OrSchedule, serialized
 from keras_opt._types import Config
 
 # Keras's methods are called by name and not through `super()`. A wrapper may also have
@@ -30,6 +32,11 @@ class Configurable(KerasBase):
     def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
         inherited, cls._arguments = cls._arguments, take_declarations(cls, cls._arguments)
+        for name, declared in cls._arguments.items():
+            if cls._takes_a_schedule(name) and not isinstance(declared.check, OrSchedule):
+                cls._arguments[name] = dataclasses.replace(
+                    declared, check=OrSchedule(declared.check)
+                )
         is_mere_base = cls.__module__.startswith(__package__)
         if not is_mere_base and (cls.__module__.startswith("keras_opt.") or not cls._kind):
             cls._kind = cls.__name__
@@ -61,6 +68,10 @@ class Configurable(KerasBase):
         self._is_constructed = True
 
     # What subclasses supply.
+
+    @classmethod
+    def _takes_a_schedule(cls, argument: str) -> bool:
+        return False
 
     def _take_arguments(self, values: dict[str, Any]) -> None:
         for name, value in values.items():
@@ -145,7 +156,7 @@ class Configurable(KerasBase):
         return {"format_version": FORMAT_VERSION, **self._own_config(), **marks}
 
     def _own_config(self) -> Config:
-        return {name: getattr(self, name) for name in self._arguments}
+        return {name: serialized(getattr(self, name)) for name in self._arguments}
 
     @classmethod
     def from_config(cls, config: Config, custom_objects: Any = None) -> Self:

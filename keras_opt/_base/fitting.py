@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_opt._base.averaging import PARKED
 from keras_opt._base.fingerprints import places_of
-from keras_opt._base.saving import RATE, Identity, Saved
+from keras_opt._base.saving import OPTIONAL, Identity, Saved
 from keras_opt._base.state import State
 
 
@@ -55,7 +55,7 @@ def fit(state: State, identity: Identity, saved: Saved) -> Fit:
             renamed = {ours.get(role, name) for role, name in theirs.items()}
             _check_names(state, identity, set(ours.values()), renamed)
             sources |= {name: theirs[role] for role, name in ours.items()}
-    if absent := {name for name in sources if sources[name] not in saved.values} - {RATE}:
+    if absent := {name for name in sources if sources[name] not in saved.values} - OPTIONAL:
         raise Misfit(identity.kind, f"the file lacks {_describe(state, absent)}")
 
     values = {
@@ -104,9 +104,9 @@ def _check_inner(identity: Identity, saved: Saved, has_same_variables: bool) -> 
 
 
 def _check_names(state: State, identity: Identity, ours: set[str], theirs: set[str]) -> None:
-    if missing := ours - theirs - {RATE}:
+    if missing := ours - theirs - OPTIONAL:
         raise Misfit(identity.kind, f"the file lacks {_describe(state, missing)}")
-    if extra := theirs - ours - {RATE}:
+    if extra := theirs - ours - OPTIONAL:
         raise Misfit(identity.kind, f"the file has extra {_describe(state, extra)}")
 
 

@@ -1,31 +1,106 @@
-"""A rule's groups: their checks, and the list that a user may edit."""
+"""A rule's groups: how a user gives them, their checks, and the list that a user may edit."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
+
+import keras
 
 from keras_opt import _checks
 from keras_opt._base.arguments import Check
+from keras_opt._base.selector import Selector
 from keras_opt._types import Variable
 
-Group: TypeAlias = dict[str, Any]  # the pattern under "match", and the options
+# A group inside a rule: its options, with a pattern under "match" or a `Selector` under "select".
+Options: TypeAlias = dict[str, Any]
 
 
-def checked_groups(groups: object, options: Mapping[str, Check]) -> list[Group]:
+class Group:
+    """Options for some of a rule's variables, for its `groups` argument.
+
+    Each option of a variable comes from the first group that selects it and sets that option. So
+    groups combine: one can lower the rate of the body while another spares all biases their decay.
+    `optimizer.summary()` shows the outcome.
+
+    >>> body = keras.layers.Dense(4, name="body")
+    >>> groups = [ko.no_decay(), ko.Group(body, learning_rate_scale=0.1, beta_2=0.99)]
+    >>> optimizer = ko.FusedAdam(3e-4, weight_decay=0.1, groups=groups)
+
+    Args:
+        select: A regular expression to find in `variable.path`, a layer, a variable, a function
+            from a variable to whether it belongs, or a list of those. What it has selected is
+            saved with the optimizer.
+        **options: `learning_rate_scale`, and any of the rule's own arguments but the rate.
+    """
+
+    def __init__(self, select: Any, **options: Any) -> None:
+        if not options:
+            raise ValueError("A Group needs an option, such as `learning_rate_scale=0.1`.")
+        self.select, self.options, self._selector = select, options, Selector.of("select", select)
+
+    def __repr__(self) -> str:
+        options = ", ".join(f"{name}={value!r}" for name, value in self.options.items())
+        return f"Group({self.select!r}, {options})"
+
+
+def no_decay() -> Group:
+    """A group without weight decay, for biases and for the scales and offsets of normalization.
+
+    It goes by the names that Keras gives to those variables, whatever their layers are called:
+    `bias`, `gamma`, `beta` and `scale`, and any that ends in `_bias`.
+
+    >>> optimizer = ko.FusedAdam(weight_decay=0.1, groups=[ko.no_decay()])
+    """
+    return Group(Selector(is_for_biases=True), weight_decay=0.0)
+
+
+def layerwise_decay(layers: Iterable[Any], decay: float) -> list[Group]:
+    """Groups that scale the last layer's rate by 1, the one before by `decay`, and so on.
+
+    >>> groups = ko.layerwise_decay(["embedding", "block_0", "block_1"], 0.5)
+    >>> [group.options["learning_rate_scale"] for group in groups]
+    [0.25, 0.5, 1.0]
+
+    Args:
+        layers: From the input to the output. Each is a layer, or anything else that a `Group` can
+            select, such as a list of the layers of one block. One without weights still counts.
+        decay: The factor from one layer's rate to that of the layer before it.
+    """
+    decay = _checks.number("decay", decay, "(0, 1]")
+    if isinstance(layers, str | keras.Layer) or not (layers := list(layers)):
+        raise ValueError(f"`layers` must be a list, such as `model.layers`. Received: {layers!r}.")
+    return [
+        Group(layer, learning_rate_scale=decay ** (len(layers) - 1 - i))
+        for i, layer in enumerate(layers)
+        if not (isinstance(layer, keras.Layer) and layer.built and not layer.weights)
+    ]
+
+
+def checked_groups(groups: object, options: Mapping[str, Check]) -> list[Options]:
     """`options` has the check of each thing that a group may set."""
     if groups is None:
         return []
-    example = "a list such as [{'match': 'bias', 'weight_decay': 0.0}]"
-    if not isinstance(groups, list | tuple) or not all(isinstance(g, Mapping) for g in groups):
-        raise ValueError(f"`groups` must be {example}. Received: groups={groups!r}.")
-    checks = {"match": _checks.pattern, **options}
+    if not isinstance(groups, list | tuple) or not all(
+        isinstance(g, Mapping | Group) for g in groups
+    ):
+        raise ValueError(
+            "`groups` must be a list such as [keras_opt.no_decay(), *keras_opt.layerwise_decay("
+            f"layers, 0.9)], of Groups or dicts. Received: groups={groups!r}."
+        )
     checked = []
     for i, group in enumerate(groups):
-        if unknown := [key for key in group if key not in checks]:
+        given = {"select": group._selector, **group.options} if isinstance(group, Group) else group
+        selects = {"select": Selector.of} if "select" in given else {"match": _checks.pattern}
+        checks: dict[str, Check] = {**selects, **options}
+        if unknown := [key for key in given if key not in checks]:
             raise ValueError(f"`groups[{i}]` has the unknown key {unknown[0]!r}. Use {(*checks,)}.")
-        given = {"match": None, **group}
+        given = {**dict.fromkeys(selects), **given}
         checked.append({key: checks[key](f"groups[{i}]['{key}']", x) for key, x in given.items()})
     return checked
+
+
+def options_of(group: Options) -> Options:
+    return {key: value for key, value in group.items() if key not in ("match", "select")}
 
 
 def no_match(name: str, pattern: str, variables: Sequence[Variable]) -> ValueError:
@@ -35,7 +110,9 @@ def no_match(name: str, pattern: str, variables: Sequence[Variable]) -> ValueErr
     )
 
 
-def editable(get: Callable[[], list[Group]], put: Callable[[list[Group]], None]) -> list[Group]:
+def editable(
+    get: Callable[[], list[Options]], put: Callable[[list[Options]], None]
+) -> list[Options]:
     """A copy of the groups that passes each edit on, as torch's `param_groups` would take it."""
     edited = _EditableList(get())
 

@@ -147,7 +147,11 @@ def _entries_of(file: File) -> Entries:
 def _checked_entries(optimizer: Loadable, file: File) -> Entries:
     entries, kind = _entries_of(file), optimizer._identity().kind
     if entries and not entries.keys() >= set(saving.HEADER):
-        raise Misfit(kind, "the file's was not written by keras_opt")
+        problem = (
+            "the file's was not written by keras_opt. To go on from a run of one of Keras's own "
+            "optimizers, load it with that one, and then call `keras_opt.adopt(model)`"
+        )
+        raise Misfit(kind, problem)
     if entries and (saved_kind := saving.read(entries).identity.kind) != kind:
         raise Misfit(kind, f"the file's is that of a {saved_kind}")
     return entries

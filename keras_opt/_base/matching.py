@@ -1,4 +1,4 @@
-"""Decides, once, which group and which exclusions apply to each variable.
+"""Decides, once, which groups and which exclusions apply to each variable.
 
 The outcome is saved in the config, because a model's paths can change when it is built again, and
 because an exclusion by `var_list` cannot be saved in any other way.
@@ -11,12 +11,15 @@ from typing import NamedTuple
 
 from keras_opt import _checks
 from keras_opt._backend import tensors
-from keras_opt._base.groups import Group, no_match
+from keras_opt._base.groups import Options, no_match, options_of
+from keras_opt._base.schedules import serialized
+from keras_opt._base.selector import Selector
 from keras_opt._types import Config, Variable
 
 
 class Membership(NamedTuple):
-    group: int | None = None
+    # Those that select it, up to the first dict, which sets every option.
+    groups: tuple[int, ...] = ()
     decays: bool = True
     # What the rule makes of the variable's path and shape: whether it is a table with two halves,
     # or how Muon folds it.
@@ -40,8 +43,9 @@ class _Outcome(NamedTuple):
 
 
 class Matcher:
-    def __init__(self, groups: list[Group]) -> None:
+    def __init__(self, groups: list[Options]) -> None:
         self.groups = groups
+        self._variables: Sequence[Variable] = ()
         self._outcomes: list[_Outcome] = []  # of the variables, once they are known
         self._from_config: list[_Outcome] = []  # until a file has shown whose they are
         self._excluded: list[object] = []
@@ -54,6 +58,11 @@ class Matcher:
     @property
     def has_saved_outcomes(self) -> bool:
         return bool(self._from_config)
+
+    def options(self, membership: Membership) -> Options:
+        """Each from the first group that sets it."""
+        chain = (options_of(self.groups[i]) for i in reversed(membership.groups))
+        return {name: value for options in chain for name, value in options.items()}
 
     def exclude(self, variables: Sequence[object], names: Sequence[str]) -> None:
         self._excluded_names = [_checks.pattern("var_names", name) for name in names]
@@ -68,9 +77,15 @@ class Matcher:
         is_listed = any(id(excluded) in names for excluded in self._excluded)
         return not (is_listed or any(re.search(n, variable.name) for n in self._excluded_names))
 
-    def _by_path(self, variable: Variable, kind: int) -> Membership:
-        matching = (i for i, g in enumerate(self.groups) if re.search(g["match"], variable.path))
-        return Membership(next(matching, None), self._decays(variable), kind)
+    def selected(self, variables: Sequence[Variable], kinds: Sequence[int]) -> list[Membership]:
+        picks = [_selector_of(group).picks(variables) for group in self.groups]
+        memberships = []
+        for k, (variable, kind) in enumerate(zip(variables, kinds, strict=True)):
+            own = [i for i, picked in enumerate(picks) if picked[k]]
+            last = next((i for i in own if "match" in self.groups[i]), len(picks))
+            groups = tuple(i for i in own if i <= last)
+            memberships.append(Membership(groups, self._decays(variable), kind))
+        return memberships
 
     def _as_saved(self, outcome: _Outcome, variable: Variable) -> Membership:
         saved = outcome.membership
@@ -84,23 +99,37 @@ class Matcher:
         ):
             return [self._as_saved(*pair) for pair in zip(saved, variables, strict=True)]
 
-        memberships = []
-        for variable, kind in zip(variables, kinds, strict=True):
-            own = [outcome for outcome in saved if outcome.is_for(variable)]
-            is_known = len(own) == 1
-            memberships.append(
-                self._as_saved(own[0], variable) if is_known else self._by_path(variable, kind)
-            )
+        memberships = self.selected(variables, kinds)
+        for i, variable in enumerate(variables):
+            if len(own := [outcome for outcome in saved if outcome.is_for(variable)]) == 1:
+                memberships[i] = self._as_saved(own[0], variable)
         for i, group in enumerate(self.groups if variables else ()):
-            is_used = any(membership.group == i for membership in memberships)
-            if not is_used and not any(re.search(group["match"], v.path) for v in variables):
-                error = no_match(f"groups[{i}]", group["match"], variables)
-                if not saved:
-                    raise error
-                warnings.warn(str(error), stacklevel=2)  # a model that was frozen in part must load
+            is_used = any(i in membership.groups for membership in memberships)
+            for pattern in _selector_of(group).patterns if not is_used else ():
+                if not any(re.search(pattern, variable.path) for variable in variables):
+                    error = no_match(f"groups[{i}]", pattern, variables)
+                    if not saved:
+                        raise error
+                    warnings.warn(str(error), stacklevel=2)  # a model frozen in part must load
         return memberships
 
+    def warn_of_idle_groups(self) -> None:
+        distinct = list(dict.fromkeys(self.memberships))
+        for i, group in enumerate(self.groups if distinct and not self._from_config else ()):
+            earlier = [each.groups[: each.groups.index(i)] for each in distinct if i in each.groups]
+            taken = [self.options(Membership(groups)).keys() for groups in earlier]
+            if any("match" in group or options_of(group).keys() - names for names in taken):
+                continue
+            reason = "it selects no variable that the optimizer trains. Are its layers frozen?"
+            if any(_selector_of(group).picks(self._variables)):
+                reason = (
+                    "earlier groups set its options for all that it selects, and a dict sets every "
+                    "option. Move it to the front, or write those as keras_opt.Group."
+                )
+            warnings.warn(f"`groups[{i}]` can never apply: {reason}", stacklevel=2)
+
     def remember(self, variables: Sequence[Variable], memberships: Sequence[Membership]) -> None:
+        self._variables = variables
         pairs = zip(variables, memberships, strict=True)
         self._outcomes = [_Outcome(list(v.shape), v.path, membership) for v, membership in pairs]
 
@@ -109,22 +138,25 @@ class Matcher:
     ) -> None:
         """The file that came with the config has shown where each variable stood in it."""
         saved, self._from_config, memberships = self._from_config, [], []
+        anew = self.selected(variables, kinds)
         for i, (variable, place) in enumerate(zip(variables, places, strict=True)):
             if place is not None and place < len(saved) and saved[place].shape == [*variable.shape]:
                 memberships.append(self._as_saved(saved[place], variable))
             elif any(outcome.is_for(variable) for outcome in saved):
                 memberships.append(self._outcomes[i].membership)
             else:
-                memberships.append(self._by_path(variable, kinds[i]))
+                memberships.append(anew[i])
         self.remember(variables, memberships)
 
     def get_config(self, is_built: bool) -> Config:
-        config: Config = {"groups": [dict(group) for group in self.groups] or None}
+        config: Config = {"groups": [self._config_of(group) for group in self.groups] or None}
         outcomes = self._outcomes if is_built else self._from_config
-        if self._excluded and not is_built:
+        is_early = self._excluded or any(_selector_of(g).needs_variables() for g in self.groups)
+        if is_early and not is_built:
+            what = "The `var_list` of `exclude_from_weight_decay`" if self._excluded else "A Group"
             warnings.warn(
-                "The `var_list` of `exclude_from_weight_decay` is saved only once the optimizer is "
-                "built. Call `optimizer.build(model.trainable_variables)` first.",
+                f"{what} is saved only once the optimizer is built. "
+                "Call `optimizer.build(model.trainable_variables)` first.",
                 stacklevel=2,
             )
         is_special = (self.groups or each.membership != Membership() for each in outcomes)
@@ -132,24 +164,48 @@ class Matcher:
             config["matched"] = {
                 "excluded_names": list(self._excluded_names),
                 "shapes": [each.shape for each in outcomes] or None,
-                "outcomes": [list(each.membership) for each in outcomes],
-                "patterns": [group["match"] for group in self.groups],
+                "outcomes": [_as_list(each.membership) for each in outcomes],
+                "patterns": _patterns(self.groups),
             }
             if any(each.path for each in outcomes):
                 config["matched"]["paths"] = [each.path for each in outcomes]
         return config
 
+    def _config_of(self, group: Options) -> Config:
+        selects = {"select": group["select"].config(self._variables)} if "select" in group else {}
+        return {name: serialized(value) for name, value in group.items()} | selects
+
     def load_config(self, matched: Config) -> None:
         self._excluded_names = list(matched["excluded_names"])
         # Someone may have edited the config's groups.
-        if matched["shapes"] and list(matched["patterns"]) == [g["match"] for g in self.groups]:
+        if matched["shapes"] and list(matched["patterns"]) == _patterns(self.groups):
             paths = matched.get("paths") or [None] * len(matched["shapes"])
             rows = zip(matched["shapes"], paths, matched["outcomes"], strict=True)
             self._from_config = [
-                _Outcome([*shape], path, Membership(*m)) for shape, path, m in rows
+                _Outcome([*shape], path, _from_list(*m)) for shape, path, m in rows
             ]
 
-    def replace_groups(self, groups: list[Group]) -> None:
-        if [group["match"] for group in groups] != [group["match"] for group in self.groups]:
+    def replace_groups(self, groups: list[Options]) -> None:
+        if _patterns(groups) != _patterns(self.groups):
             self._from_config = []
         self.groups = groups
+
+
+def _selector_of(group: Options) -> Selector:
+    return group["select"] if "select" in group else Selector([group["match"]])
+
+
+def _patterns(groups: Sequence[Options]) -> list[str | list[str]]:
+    """What shows whether a config's groups are still those that its outcomes came from."""
+    return [group["match"] if "match" in group else [*group["select"].patterns] for group in groups]
+
+
+def _as_list(membership: Membership) -> list[object]:
+    """In a config, no group is None and a single one is its number."""
+    groups, decays, kind = membership
+    return [[*groups] if len(groups) > 1 else next(iter(groups), None), decays, kind]
+
+
+def _from_list(groups: int | list[int] | None, decays: bool, kind: int) -> Membership:
+    listed = () if groups is None else (groups,) if isinstance(groups, int) else tuple(groups)
+    return Membership(listed, decays, kind)

@@ -13,10 +13,11 @@ import numpy as np
 from keras_opt import _keras
 from keras_opt._backend import checkpoints, sparse, tensors
 from keras_opt._backend.common import Rows
-from keras_opt._base import loading, saving, state_tree, variable_lists, variable_state
+from keras_opt._base import loading, saving, state_tree, summary, variable_lists, variable_state
 from keras_opt._base.averaging import Average
 from keras_opt._base.configurable import Configurable
 from keras_opt._base.state import State
+from keras_opt._base.summary import Treatment
 from keras_opt._keras import callers
 from keras_opt._kernels.parameter import Parameter
 from keras_opt._step import step, tables
@@ -54,6 +55,10 @@ class Optimizer(Configurable):
         raise NotImplementedError
 
     def _scaler_plan(self) -> ScalerPlan:
+        raise NotImplementedError
+
+    def _schedule_count(self) -> Tensor:
+        """The step at which its schedules are read."""
         raise NotImplementedError
 
     def _measures_norm(self) -> bool:
@@ -110,7 +115,15 @@ class Optimizer(Configurable):
 
     def _norm(self) -> Variable | None:
         measuring = (optimizer for optimizer in self._ours() if optimizer._measures_norm())
+        if self._state.always_measures:
+            measuring = (each for each in self._ours() if "gradient_norm" in each._state)
         return next((optimizer._state["gradient_norm"] for optimizer in measuring), None)
+
+    def _skip_counts(self) -> list[Variable]:
+        """That of the loss scaler, or else those of the rules with `skip_nonfinite`."""
+        scaler = self._scaler()
+        states = [each._state for each in ([scaler] if scaler else self._ours())]
+        return [state["skipped_steps"] for state in states if "skipped_steps" in state]
 
     def _averages(self) -> list[Average]:
         """The outermost average of each partition."""
@@ -187,6 +200,8 @@ class Optimizer(Configurable):
             scaler._scaler_plan() if scaler else None,
             self._errors(),
             self._norm(),
+            self._skip_counts(),
+            self._state.always_measures,
         )
 
     def _use_new_arguments(self) -> None:
@@ -250,7 +265,8 @@ class Optimizer(Configurable):
         if is_traced and not tensors.RETRACES_BY_ITSELF:
             for optimizer in self._ours():
                 optimizer._is_in_compiled_step = True
-        is_plain, examined = tensors.is_plain_gradient, []
+        is_plain = tensors.is_plain_gradient
+        examined: list[Tensor] = []
         for i, (gradient, shape) in enumerate(zip(grads, plan.shapes, strict=True)):
             if gradient is not None and not is_plain(gradient, shape):
                 grads[i] = gather(gradient, plan.variables[i])
@@ -323,19 +339,28 @@ class Optimizer(Configurable):
 
     @property
     def skipped_steps(self) -> Tensor:
-        """How many calls `FP16Optimizer` has skipped because they overflowed."""
-        if scaler := self._scaler():
-            return tensors.copy(tensors.read(scaler._state["skipped_steps"]))
+        """How many calls `FP16Optimizer` or `skip_nonfinite` has skipped."""
+        if counts := self._skip_counts():
+            return tensors.copy(tensors.read(counts[0]))
         return keras.ops.convert_to_tensor(0)
 
     @property
     def gradient_norm(self) -> Tensor | None:
         """The last update's global norm, unscaled and before clipping.
 
-        None unless the nesting clips by norm or scales the loss, since it takes a pass to measure.
+        It takes a pass to measure, so it is None unless the nesting clips by norm, scales the loss
+        or skips, or `Monitor` has asked for it.
         """
         norm = self._norm()
         return None if norm is None else tensors.copy(tensors.read(norm))
+
+    def summary(self, print_fn: Callable[[str], object] | None = None) -> None:
+        """Prints each set of variables that are treated alike, and how. It must be built."""
+        (print_fn or print)(summary.text(self._plan(), self._ours()))
+
+    def _treatment_of(self, parameter: Parameter) -> Treatment:
+        """For a rule's own parameter."""
+        raise NotImplementedError
 
     # One variable's state.
 

@@ -8,7 +8,7 @@ from keras_opt._kernels import ops
 from keras_opt._kernels.row_trace import RowTrace, Sweep, trace_rows
 from keras_opt._kernels.slots import RowSlot, Slot
 from keras_opt._kernels.tracer import SlotValues, StepInfo
-from keras_opt._kernels.values import Shape, Value
+from keras_opt._kernels.values import Decay, Shape, Value
 from keras_opt._types import LearningRate
 
 # All that a rule's file needs.
@@ -43,7 +43,7 @@ class RowRule(BaseRule):
     def _sweep_after(self) -> Sweep | None:
         return None
 
-    def _formula(self, shape: Shape, has_decay: bool) -> RowTrace:
+    def _formula(self, shape: Shape, has_decay: bool | Decay) -> RowTrace:
         before, after = self._sweep_before(), self._sweep_after()
         return trace_rows(self._update, self._slots(), has_decay, before, after)
 

@@ -26,7 +26,11 @@ def check_editable(optimizer: Optimizer, table: Variable) -> None:
             raise not_editable(type(stock.optimizer).__name__, table)
     for parameter in (each for each in state.parameters if each.variable is table):
         is_factored = any(each.slot.shape for each in parameter.shaped_slots)
-        if is_factored or any(each.tops is not None for each in parameter.slots):
+        if (
+            is_factored
+            or parameter.spread
+            or any(each.tops is not None for each in parameter.slots)
+        ):
             raise not_editable(optimizer._kind, table)
 
 

@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from keras_opt._backend import tensors
-from keras_opt._base.arguments import Check, Place, argument, placed
+from keras_opt._backend import data_parallel, tensors
+from keras_opt._base.arguments import Place, argument, placed
 from keras_opt._base.averaging import Averages
 from keras_opt._base.base_rule import PROBE_SHAPE, BaseRule, Case, Storage
 from keras_opt._base.matching import Membership
@@ -18,7 +18,7 @@ from keras_opt._kernels.slots import Slot
 from keras_opt._kernels.trace import Graph, Trace
 from keras_opt._kernels.tracer import SlotValues, StepInfo, trace, trace_average
 from keras_opt._kernels.update import Formula
-from keras_opt._kernels.values import Shape, Value
+from keras_opt._kernels.values import Decay, Shape, Value
 from keras_opt._types import LearningRate, Tensor, Variable
 
 # All that a rule's file needs.
@@ -26,7 +26,14 @@ __all__ = ["LearningRate", "Rule", "Slot", "SlotValues", "StepInfo", "Value", "a
 
 _STATE_DTYPES = ("float32", "bfloat16", "int8")
 # Configs and groups have these keys.
-_TAKEN_NAMES = ("format_version", "any_combination", "matched", "match", "learning_rate_scale")
+_TAKEN_NAMES = (
+    "format_version",
+    "any_combination",
+    "matched",
+    "match",
+    "select",
+    "learning_rate_scale",
+)
 
 
 class Rule(BaseRule):
@@ -62,6 +69,7 @@ class Rule(BaseRule):
     weight_decay: float = placed(Place.LAST, argument(0.0))
     state_dtype: str = placed(Place.LAST, argument("float32", _STATE_DTYPES, fixed=True))
     master_weights: bool = placed(Place.LAST, argument(True, fixed=True))
+    shard_state: bool = placed(Place.KEYWORDS, argument(False, fixed=True))
 
     # What subclasses supply. They may read their arguments from `self`, and branch on them.
 
@@ -122,8 +130,10 @@ class Rule(BaseRule):
 
     def _check_each_group(self) -> None:
         groups = self._matcher.groups
-        rules = [self, *(self._as_seen_by(Membership(k)) for k in range(len(groups)))]
-        for rule in rules:
+        rules = [self, *(self._as_seen_by(Membership((k,))) for k in range(len(groups)))]
+        # What a `Group` leaves open another may set, so those are checked as variables have them.
+        alone = [rule for group, rule in zip(groups, rules[1:], strict=True) if "match" in group]
+        for rule in (self, *alone, *map(self._as_seen_by, set(self._matcher.memberships))):
             rule._check_arguments()
         inheriting = [self]
         for k, (group, rule) in enumerate(zip(groups, rules[1:], strict=True)):
@@ -133,13 +143,8 @@ class Rule(BaseRule):
                 inheriting.append(rule)
         _check_state_dtype("state_dtype", inheriting)
 
-    def _group_options(self) -> dict[str, Check]:
-        own = {
-            name: declared.check
-            for name, declared in self._arguments.items()
-            if declared.place != Place.KEYWORDS and name != "learning_rate"
-        }
-        return own | BaseRule._group_options(self)
+    def _devices(self) -> Any:
+        return data_parallel.devices() if self.shard_state else None
 
     def _storage(self, shape: Shape) -> Storage:
         return Storage(
@@ -149,7 +154,7 @@ class Rule(BaseRule):
             rounds_stochastically=not self.master_weights,
         )
 
-    def _formula(self, shape: Shape, has_decay: bool) -> Trace:
+    def _formula(self, shape: Shape, has_decay: bool | Decay) -> Trace:
         return trace(self.update, checked_slots(self.slots(shape)), shape, has_decay)
 
     def _formulas(self, cases: Sequence[Case]) -> list[Formula]:
@@ -174,6 +179,9 @@ class Rule(BaseRule):
         trained = [variable for variable in variables if not variable.overwrite_with_gradient]
         pairs = zip(self._memberships(trained), trained, strict=True)
         cases = {(membership, tuple(v.shape)): v for membership, v in pairs}
+        self._devices()  # for its error
+        for membership, _ in cases:
+            self._as_seen_by(membership)._check_arguments()
         for formula, variable in zip(self._formulas(list(cases)), cases.values(), strict=True):
             if isinstance(formula, Trace) and formula.graph:
                 calls.check_shapes(formula.graph, variable)

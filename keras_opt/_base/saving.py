@@ -22,6 +22,8 @@ _INNER, _OWNERS, _PERIOD = _DESCRIPTIONS = "inner", "owners", "accumulation_step
 _OWNER = "owner_"
 # A schedule has no variable, and may have taken the place of a number or given way to one.
 RATE = "learning_rate"
+# Entries that a file may have or lack. A run may turn `skip_nonfinite` on after a failure.
+OPTIONAL = {RATE, "skipped_steps"}
 
 
 class File(Protocol):

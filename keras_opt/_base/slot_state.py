@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from keras_opt._base.state import State
 from keras_opt._kernels import formats
 from keras_opt._kernels.slots import RowSlot, Slot, StoredSlot
+from keras_opt._kernels.spread import Spread
 from keras_opt._types import Variable
 
 # A file's entries are named <slot>_<i>, and the format has its own use for these.
@@ -35,17 +36,27 @@ def checked_slots(slots: object) -> Mapping[str, Slot]:
 
 
 def add_slot(
-    state: State, owner: Variable, i: int, name: str, slot: Slot, state_dtype: str, category: str
+    state: State,
+    owner: Variable,
+    i: int,
+    name: str,
+    slot: Slot,
+    state_dtype: str,
+    category: str,
+    spread: Spread | None,
 ) -> StoredSlot:
     """For `owner`, the rule's variable number `i`. A trace puts in the slot's start itself."""
     dtype = formats.wide_dtype(owner.dtype)
     if slot.small and state_dtype != "float32":
         dtype = state_dtype
-    values = state.add_for(owner, name, i, category, dtype, shape=slot.shape)
+    if spread and slot.shape:
+        spread = Spread.of(spread.devices, math.prod(slot.shape))
+    values = state.add_for(owner, name, i, category, dtype, shape=slot.shape, spread=spread)
     if dtype != "int8":
         return StoredSlot(name, slot, values)
     blocks = (-(-math.prod(owner.shape) // formats.INT8_BLOCK),)
-    tops = state.add_for(owner, f"{name}{_TOPS}", i, category, "int16", shape=blocks)
+    spread = spread._replace(piece=spread.piece // formats.INT8_BLOCK) if spread else None
+    tops = state.add_for(owner, f"{name}{_TOPS}", i, category, "int16", shape=blocks, spread=spread)
     return StoredSlot(name, slot, values, tops)
 
 

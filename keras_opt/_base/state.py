@@ -13,6 +13,7 @@ from keras_opt._backend import checkpoints, ops, tensors
 from keras_opt._base.averaging import Average, Averages
 from keras_opt._base.stock import Stock
 from keras_opt._kernels.parameter import Parameter
+from keras_opt._kernels.spread import Spread, SpreadVariable
 from keras_opt._step import tables
 from keras_opt._step.deferred_error import DeferredError
 from keras_opt._step.plan import Plan
@@ -66,6 +67,7 @@ class State:
         self.average: Average | None = None
         self.errors: list[DeferredError] = []
         self.plan: Plan | None = None
+        self.always_measures = False  # whether `Monitor` has asked for each update's norm
         # The model that had it built, if one did.
         self.model: Callable[[], keras.Model | None] = lambda: None
         # The wrappers that hold this optimizer, whose plans depend on its arguments.
@@ -146,10 +148,11 @@ class State:
         initial_value: float = 0,
         per_row: bool = False,
         shape: tuple[int, ...] | None = None,
+        spread: Spread | None = None,
     ) -> Variable:
         """State for each element or row of `owner`, split over devices as that is.
 
-        With a `shape` of its own, every device holds all of it.
+        With a `shape` of its own, every device holds all of it, unless it is `spread`.
         """
         layout = None
         if shape is None:
@@ -157,7 +160,12 @@ class State:
             if per_row:
                 shape, layout = shape[:1] or (1,), tensors.layout_of_rows(layout) if shape else None
         name = f"{role}_{number}"
-        variable = self._new_variable(name, shape, dtype, initial_value, owner, layout)
+        if spread:
+            share, layout = (spread.devices.share_length(spread.piece),), spread.devices.layout
+            local = self._new_variable(name, share, dtype, initial_value, owner, layout)
+            variable: Any = SpreadVariable(local, shape, spread)
+        else:
+            variable = self._new_variable(name, shape, dtype, initial_value, owner, layout)
         self.entries[name] = Entry(variable, role, category, initial_value, owner)
         return variable
 

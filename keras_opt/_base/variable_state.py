@@ -33,6 +33,12 @@ def _shape(stored: StoredSlot) -> tuple[int, ...]:
     return () if _is_in_a_vector(stored) else tuple(stored.values.shape)
 
 
+def _start(parameter: Parameter, stored: StoredSlot) -> np.ndarray:
+    if stored.slot.start == "weights":
+        return keras.ops.convert_to_numpy(parameter.current()).astype("float32")
+    return np.full(_shape(stored), stored.slot.start, "float32")
+
+
 def read(state: State, parameter: Parameter) -> dict[str, Any]:
     steps = tensors.fetch(state[STEPS])[parameter.index]
     found: dict[str, Any] = {}
@@ -42,21 +48,19 @@ def read(state: State, parameter: Parameter) -> dict[str, Any]:
         if steps or not _starts_at_first_update(state, stored):
             value = keras.ops.convert_to_numpy(formats.read_slot(stored, dtype))
             found[name] = np.array(value[parameter.index]) if _is_in_a_vector(stored) else value
-        elif stored.slot.start == "weights":
-            found[name] = keras.ops.convert_to_numpy(parameter.current()).astype(dtype)
         else:
-            found[name] = np.full(_shape(stored), stored.slot.start, dtype)
+            found[name] = _start(parameter, stored)
     return {**found, STEPS: steps}
 
 
 def write(state: State, parameter: Parameter, given: Mapping[str, Any]) -> None:
-    writes = new_values(state, parameter, given)
+    writes = _new_values(state, parameter, given)
     with uninterrupted():
         for variable, value in writes:
             tensors.assign(variable, value)
 
 
-def new_values(
+def _new_values(
     state: State, parameter: Parameter, given: Mapping[str, Any]
 ) -> list[tuple[Variable, Any]]:
     """What `write` assigns. It raises if `given` does not fit."""
@@ -70,11 +74,10 @@ def new_values(
     steps = _checks.integer(STEPS, np.asarray(given.get(STEPS, before)).item(), "[0, inf)")
     counts[parameter.index] = steps
     late = [name for name, stored in slots.items() if _starts_at_first_update(state, stored)]
-    if not steps and (lost := [name for name in late if name in given]):
-        current = read(state, parameter)
-        if before or any(not np.array_equal(given[name], current[name]) for name in lost):
+    for name in () if steps else filter(given.__contains__, late):
+        if np.any(as_array(given[name]) != _start(parameter, slots[name])):
             raise ValueError(
-                f"The first update of '{path}' would start '{lost[0]}' anew. "
+                f"The first update of '{path}' would start '{name}' anew. "
                 f"Also pass '{STEPS}', with a count above 0."
             )
     if steps and not before and late:

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from keras_opt import _checks, _keras
-from keras_opt._backend import tensors
+from keras_opt._backend import ops, tensors
 from keras_opt._base.arguments import REQUIRED, Place, argument, is_optimizer, placed
 from keras_opt._base.configurable import warn_that_it_is_fixed
 from keras_opt._base.optimizer import Optimizer, is_stock_scaler
@@ -155,6 +155,13 @@ class Wrapper(Optimizer):
     def iterations(self) -> Tensor:
         return self._inner()[-1].iterations
 
+    def _schedule_count(self) -> Tensor:
+        """Within a step, what the rate's schedule was read at. A stock optimizer has moved on."""
+        inner = self._inner()[-1]
+        if isinstance(inner, Optimizer):
+            return inner._schedule_count()
+        return ops.maximum(tensors.read(_keras.call_counter(unwrapped(inner)[-1])) - 1, 0)
+
     @property
     def optimizers(self) -> Sequence[KerasOptimizer]:
         """Those of a MultiOptimizer inside, for Keras's callbacks; else absent."""
@@ -217,7 +224,12 @@ class Wrapper(Optimizer):
         for i, parameter in enumerate(state.parameters):
             for name in self._copy_names:
                 state.add_for(
-                    parameter.variable, name, i, self._copy_category, parameter.wide_dtype
+                    parameter.variable,
+                    name,
+                    i,
+                    self._copy_category,
+                    parameter.wide_dtype,
+                    spread=parameter.spread,
                 )
 
     def _build(self, variables: list[Variable], scaler: Optimizer | None) -> None:

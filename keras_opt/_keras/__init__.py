@@ -1,6 +1,7 @@
 """Every use of a private Keras name. When a new Keras breaks something, look here first."""
 
 import contextlib
+import copy
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
@@ -98,6 +99,13 @@ def constrained(variables: Sequence[Any]) -> list[int]:
 
 def layout_of(variable: Any) -> Any:
     return variable._layout
+
+
+def stand_in(variable: Any, value: Tensor) -> Variable:
+    """A variable like it that holds `value` itself, and that nothing tracks."""
+    own = copy.copy(variable)
+    own._value, own._shape, own._ndim, own._layout = value, tuple(value.shape), value.ndim, None
+    return own
 
 
 def set_shape(variable: Any, shape: Sequence[int]) -> None:
@@ -226,10 +234,31 @@ def divert_loading(optimizer: KerasOptimizer, receive: Callable[[Any], None] | N
         optimizer.__dict__["load_own_variables"] = receive
 
 
+def stock_slots(optimizer: KerasOptimizer, attribute: str) -> dict[int, Variable]:
+    """One kind of a stock optimizer's state, by the id of each variable that has it."""
+    slots = getattr(optimizer, attribute, None) or ()
+    pairs = zip(built_variables(optimizer), slots, strict=False)
+    return {id(variable): slot for variable, slot in pairs if slot is not None}
+
+
+def decays(optimizer: KerasOptimizer, variable: Variable) -> bool:
+    """Whether a stock optimizer's exclusions spare it. It may not be built yet."""
+    if optimizer._var_key(variable) in getattr(optimizer, "_exclude_from_weight_decay", ()):
+        return False
+    pattern = getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
+    return pattern is None or not pattern.search(variable.name)
+
+
+def replace_optimizer(model: keras.Model, optimizer: KerasOptimizer) -> None:
+    """As `compile` would, but the metrics and the rest stay. It also works within `fit`."""
+    model.optimizer = model._compile_config.config["optimizer"] = optimizer
+    if model.train_function is not None:
+        model.make_train_function(force=True)
+
+
 def accumulated_gradients(optimizer: KerasOptimizer) -> dict[int, Variable]:
     """The sums of a stock optimizer that accumulates, by the id of each variable."""
-    sums = optimizer._accumulated_gradients
-    return dict(zip(map(id, built_variables(optimizer)), sums, strict=True))
+    return stock_slots(optimizer, "_accumulated_gradients")
 
 
 def overridden_hooks(cls: type) -> list[str]:

@@ -27,11 +27,14 @@ def _is_in_keras(frame: FrameType) -> bool:
     return frame.f_globals.get("__name__", "").startswith("keras.src.")
 
 
-def callback_list(callback: keras.callbacks.Callback) -> keras.callbacks.CallbackList | None:
-    """The list that is setting up `callback`."""
+def move_to_front(callback: keras.callbacks.Callback) -> keras.callbacks.CallbackList | None:
+    """In the list that is setting up `callback`, which it returns."""
     owners = (frame.f_locals.get("self") for frame in _frames())
     lists = (owner for owner in owners if isinstance(owner, keras.callbacks.CallbackList))
-    return next((each for each in lists if callback in each.callbacks), None)
+    found = next((each for each in lists if callback in each.callbacks), None)
+    if found is not None:
+        found.callbacks = [callback, *(each for each in found.callbacks if each is not callback)]
+    return found
 
 
 def model(method: str | None = None) -> keras.Model | None:

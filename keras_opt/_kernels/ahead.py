@@ -94,6 +94,8 @@ class Ahead:
             return rate * self._known(lambda p: groups[p.group].rate_scale)
         if term.op is Source.DECAY:
             return self._known(lambda p: groups[p.group].decay)
+        if term.op is Source.SCHEDULE:
+            return real(self.inputs.schedules[term.detail], self._dtype)
         if term.op is Source.SIZE:
             return self._known(lambda p: p.size)
         if term.op is Source.SLOT:

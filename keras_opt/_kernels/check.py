@@ -167,7 +167,9 @@ class _Trial:
         """With positive values for all that the formula wants given."""
         formula = self.update.formula
         if isinstance(formula, RowTrace):
-            return inputs
+            return dataclasses.replace(
+                inputs, schedules=[0.5] * (max(formula.schedules, default=-1) + 1)
+            )
 
         def given(g: Gradient, k: int) -> Tensor:
             values = keras.ops.abs(keras.ops.cast(g, "float32")) + 1 / (k + 1)

@@ -143,7 +143,7 @@ def _rows(trace: RowTrace, formats: Formats) -> Module:
         _program("Numbers", "double", trace.numbers),
     ]
     kernels = {"ko_prepare_rows": "prepare_rows<Formula>"}
-    numbers: list[float] = [_DTYPES[formats.weights], _DTYPES[formats.gradient], trace.widths]
+    numbers: list[float] = [_DTYPES[formats.weights], _DTYPES[formats.gradient], trace.given_count]
     numbers += encoded(trace.numbers)
     for phase, rows in zip(Phase, trace.phases, strict=True):
         if rows is not None:

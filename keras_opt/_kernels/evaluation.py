@@ -38,6 +38,7 @@ def evaluate(
 def table_numbers(trace: RowTrace, h: StepValues) -> list[Any]:
     """Whether each phase is due, and then the numbers that the rows need."""
     known = [h.t, h.rate, h.decay, *trace.constants, *[float(h.width)] * trace.widths]
+    known += (real(h.schedules[place], h.dtype) for place in trace.schedules)
     return _run(trace.numbers, known, h, has_counts=True)
 
 

@@ -17,7 +17,7 @@ from keras_opt._kernels.parameter import Parameter
 from keras_opt._kernels.printing import encoded, encoded_elements
 from keras_opt._kernels.row_printing import encoded_rows
 from keras_opt._kernels.row_trace import Kind
-from keras_opt._kernels.scalars import as_tensor, dtype_of, select
+from keras_opt._kernels.scalars import as_tensor, dtype_of, real, select
 from keras_opt._kernels.trace import Trace
 from keras_opt._kernels.update import NO_RULE, Formula, Gradient, NativeCall, StepInputs, Update
 from keras_opt._types import Tensor
@@ -66,7 +66,7 @@ class NativePasses:
         self.load_code(updates)
         # With many small variables, encoding them would be much of each eager step.
         for update in updates:
-            update.native_calls = self._calls(update, None, {})
+            update.native_calls = self._calls(update, None, {}, has_offsets=False)
 
     def load_code(self, updates: Sequence[Update]) -> None:
         if self.on_cuda:
@@ -126,7 +126,7 @@ class NativePasses:
         self, update: Update, inputs: StepInputs
     ) -> list[tuple[NativeCall, list[Tensor]]]:
         scalars = [inputs.rate, inputs.factors]
-        scalars += () if inputs.given_numbers is None else (inputs.given_numbers,)
+        scalars += (x for x in (inputs.offsets, _given_numbers(update, inputs)) if x is not None)
         scalars += (control for action in inputs.actions for control in action.controls)
         shared = [inputs.steps, *(as_tensor(x, inputs.dtype, inputs.steps) for x in scalars)]
         gradients, all_dense, is_kept = inputs.gradients, inputs.all_dense, self._is_kept(shared[0])
@@ -141,8 +141,9 @@ class NativePasses:
         if self.on_cuda:
             cuda.load_for_other_types(update, gradients)
         calls = []
-        usual = update.native_calls if all_dense and not given else None
-        for call in usual or self._calls(update, gradients, given):
+        has_offsets = inputs.offsets is not None
+        usual = update.native_calls if all_dense and not (given or has_offsets) else None
+        for call in usual or self._calls(update, gradients, given, has_offsets):
             own = [gradients[i] for i in call.gradient_indices]
             if given:
                 pairs = zip(own, call.gradient_indices, strict=True)
@@ -155,6 +156,7 @@ class NativePasses:
         update: Update,
         gradients: Sequence[Gradient] | None,
         given: Mapping[int, Sequence[_Given]],
+        has_offsets: bool,
     ) -> list[NativeCall]:
         """With no `gradients`, the calls for a step in which all are dense."""
         formula = update.formula
@@ -162,7 +164,7 @@ class NativePasses:
             formula.encoded.extend(map(float, _encoded_formula(formula)))
         kernel = "rows" if formula.is_row_wise else "trace"
         shared = [update.clip_value or math.inf, int(update.masters)]
-        shared.append(float(update.rounds_stochastically))
+        shared += (float(update.rounds_stochastically), float(has_offsets))
         shared += (len(update.wrappers), *(wrapper.action.NUMBER for wrapper in update.wrappers))
         shared.append(len(update.groups))
         for group in update.groups:
@@ -186,13 +188,21 @@ class NativePasses:
         return calls
 
 
+def _given_numbers(update: Update, inputs: StepInputs) -> Tensor | None:
+    if isinstance(update.formula, Trace) or not update.formula.schedules:
+        return inputs.given_numbers
+    values = (real(inputs.schedules[place], inputs.dtype) for place in update.formula.schedules)
+    return ops.stack([as_tensor(value, inputs.dtype, inputs.steps) for value in values])
+
+
 def _encoded_formula(formula: Formula) -> list[float]:
     """The start of a call's program."""
     constants = len(formula.constants), *formula.constants
     if not isinstance(formula, Trace):
         slots = len(formula.slots), *map(Kind.of, formula.slots)
         phases = (x for rows in formula.phases for x in (encoded_rows(rows) if rows else [0]))
-        return [*slots, *constants, formula.widths, *encoded(formula.numbers), *phases]
+        numbers = formula.given_count, *encoded(formula.numbers), len(formula.schedules)
+        return [*slots, *constants, *numbers, *phases]
     return [
         len(formula.slots),
         *(_SLOT_KINDS[slot.small] for slot in formula.slots),

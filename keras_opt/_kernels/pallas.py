@@ -66,6 +66,7 @@ class PallasPasses:
 
         # Operands even where they are known, so that no step compiles a kernel of its own.
         scalars = [inputs.rate, *(x for action in inputs.actions for x in action.controls)]
+        scalars += inputs.schedules if update.formula.is_row_wise else ()
         factors = ops.reshape(operand(inputs.factors), (-1,))
         # The backward pass must be done with a weight before it is overwritten, or XLA copies it.
         gradients = [g.values if isinstance(g, Rows) else g for g in inputs.gradients]
@@ -136,6 +137,7 @@ class _Kernel:
             wrapper.action.from_controls(next(numbers), next(numbers), next(numbers))
             for wrapper in self.update.wrappers
         ]
+        h.schedules = list(numbers)
         return _Step(h, functools.partial(conditioned, self.update, factor, dtype), actions)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from keras_opt._backend import ops, tensors
 from keras_opt._kernels import formats
 from keras_opt._kernels.slots import StoredSlot
+from keras_opt._kernels.spread import Spread
 from keras_opt._types import Tensor, Variable
 
 
@@ -17,6 +18,7 @@ class Parameter:
         master: Variable | None = None,
         slots: Sequence[StoredSlot] = (),
         group: int = 0,
+        spread: Spread | None = None,
     ) -> None:
         self.index = index  # in the vectors that have an entry for each of a rule's variables
         self.variable = variable
@@ -25,6 +27,7 @@ class Parameter:
         # One for a number holds other variables' numbers too.
         self.shaped_slots = tuple(x for x in slots if not x.slot.is_elementwise)
         self.group = group  # its place among the `groups` of an update
+        self.spread = spread  # under `shard_state`, how its state is divided among the devices
 
         self.weights = (variable,) if master is None else (variable, master)
         self.slot_variables = tuple(v for slot in self.slots for v in slot.variables)
@@ -59,4 +62,4 @@ class Parameter:
             tensors.assign(variable, ops.cast(value, variable.dtype))
 
     def without_slots(self) -> "Parameter":
-        return Parameter(self.index, self.variable, self.master)
+        return Parameter(self.index, self.variable, self.master, spread=self.spread)

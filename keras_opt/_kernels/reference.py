@@ -108,6 +108,8 @@ class Step:
             functools.partial(self._corrections.of, i, dtype),
             [real(row[i], dtype) for row in self._given],
             self._inputs.given_tensors[i] if self._inputs.given_tensors else (),
+            self._inputs.schedules,
+            0 if self._inputs.offsets is None else self._inputs.offsets[i],
         )
 
     def has_step(self, parameter: Parameter) -> Flag:
@@ -211,7 +213,7 @@ def update_dense(
         memory.write(parameter.master, select(stores, w, master))
         rounded = select(stores, rounded, stored)
     elif update.rounds_weights_stochastically(parameter) and not never(runs_rule):
-        noise = formats.noise(h.index, h.t, formats.WEIGHTS_STREAM, memory.positions(w))
+        noise = formats.noise(h.index, h.t, formats.WEIGHTS_STREAM, memory.positions(w) + h.offset)
         rounded = select(runs_rule, formats.narrowed(w, parameter.dtype, noise), rounded)
     memory.write(parameter.variable, rounded)
 
@@ -244,7 +246,7 @@ def _run_rule(
     for k, (slot, value) in enumerate(zip(parameter.slots, new_slots, strict=True)):
         encoded: Sequence[Tensor] = (value,)
         if slot.is_small:
-            noise = formats.moment_noise(h.index, h.t, k, memory.positions(value))
+            noise = formats.moment_noise(h.index, h.t, k, memory.positions(value) + h.offset)
             encoded = formats.encode_small_slot(slot, value, noise)
         for variable, old, new in zip(slot.variables, stored[k], encoded, strict=True):
             memory.write(variable, select(runs_rule, new, old))

@@ -7,8 +7,8 @@ from typing import ClassVar, NamedTuple, TypeAlias
 
 from keras_opt._kernels.slots import RowSlot, Slot
 from keras_opt._kernels.trace import Program
-from keras_opt._kernels.tracer import SlotValues, StepInfo, needed_for, program_of
-from keras_opt._kernels.values import NO_DECAY, Condition, Decay, Node, Op, Source, Value, as_value
+from keras_opt._kernels.tracer import SlotValues, StepInfo, decay_for, needed_for, program_of
+from keras_opt._kernels.values import Condition, Decay, Node, Op, Source, Value, as_value
 
 RowFormula: TypeAlias = Callable[[Value, Value, SlotValues, StepInfo], Value]
 
@@ -67,24 +67,29 @@ class RowTrace:
     numbers: Program
     widths: int  # how many of its inputs are the width: one for each `ops.mean`
     phases: tuple[RowProgram | None, ...]  # by `Phase`
+    schedules: tuple[int, ...] = ()  # its last inputs, by their places among the rule's schedules
     # The native path keeps its encoding here, which would be much of each eager step.
     encoded: list[float] = dataclasses.field(default_factory=list, init=False, compare=False)
 
     @property
+    def given_count(self) -> int:
+        return self.widths + len(self.schedules)
+
+    @property
     def structure(self) -> object:
         """What two formulas share if they differ only in their numbers."""
-        return self.numbers, self.widths, self.phases
+        return self.numbers, self.widths, self.phases, len(self.schedules)
 
 
 def trace_rows(
     update: RowFormula,
     slots: Mapping[str, Slot],
-    has_decay: bool,
+    has_decay: bool | Decay,
     before: Sweep | None,
     after: Sweep | None,
 ) -> RowTrace:
     step = [Value(Source.COUNT), Value(Source.RATE), decay := Decay(Source.DECAY)]
-    h = StepInfo(step[0], step[1], decay if has_decay else NO_DECAY, ())
+    h = StepInfo(step[0], step[1], decay_for(has_decay, decay), ())
     w, g = (_input(source, Kind.ELEMENTS) for source in (Source.WEIGHTS, Source.GRADIENT))
     stored = {name: _input(Source.SLOT, Kind.of(slot)) for name, slot in slots.items()}
     inputs = [w, g, *stored.values()]
@@ -116,16 +121,18 @@ def trace_rows(
 
     constants = [node for node in nodes if node.op is Source.CONSTANT]
     widths = [node for node in nodes if node.op is Source.SIZE]
+    schedules = [node for node in nodes if node.op is Source.SCHEDULE]
     on_numbers = [node for node in nodes if node.operands and not is_of_row(node)]
     return RowTrace(
         tuple(slots.values()),
         tuple(node.detail for node in constants),  # type: ignore[misc]
-        program_of([*step, *constants, *widths], on_numbers, [*dues, *numbers]),
+        program_of([*step, *constants, *widths, *schedules], on_numbers, [*dues, *numbers]),
         len(widths),
         tuple(
             row_program(outputs, sweep.is_on_halves) if sweep else None
             for sweep, outputs in zip(sweeps, results, strict=True)
         ),
+        tuple(node.detail for node in schedules),  # type: ignore[misc]
     )
 
 

@@ -182,6 +182,8 @@ def _limit_of_pallas(updates: Sequence[Update]) -> str | None:
     """Why Pallas is not made for `updates`, if it is not."""
     if any(sharded.is_split(parameter) for update in updates for parameter in update.parameters):
         return "Pallas takes no variable that is split over devices"
+    if any(parameter.spread for update in updates for parameter in update.parameters):
+        return "Pallas takes no state that `shard_state` has divided"
     return next(filter(None, map(pallas.beyond_reach, updates)), None)
 
 

@@ -5,7 +5,7 @@ import functools
 import operator
 from collections.abc import Callable, Sequence
 
-from keras_opt._backend import shards
+from keras_opt._backend import ops, shards
 from keras_opt._backend.common import SPLIT_AND_DITHERED, SPLIT_AND_WHOLE, SPLIT_WITHIN_ROWS, Rows
 from keras_opt._kernels import reference
 from keras_opt._kernels.native import NativePasses
@@ -65,9 +65,11 @@ class ShardedPasses:
             reference.update(update.only(beyond_kernels), inputs)
 
     def _update_shards(self, update: Update, inputs: StepInputs, parameter: Parameter) -> None:
-        def update_shard(gradient: Gradient) -> None:
+        def update_shard(gradient: Gradient, offset: Tensor) -> None:
             gradients = _alone(parameter, gradient, len(inputs.gradients))
             own = dataclasses.replace(inputs, gradients=gradients, all_dense=False)
+            if update.depends_on_position(parameter):
+                own = dataclasses.replace(own, offsets=ops.broadcast_to(offset, own.steps.shape))
             self.native.update(update.only([parameter]), own)
 
         gradient = inputs.gradients[parameter.index]
@@ -84,7 +86,11 @@ def _obstacle(update: Update, parameter: Parameter) -> str | None:
         return SPLIT_WITHIN_ROWS
     if isinstance(update.formula, Trace) and update.formula.given_tensors:
         return SPLIT_AND_WHOLE
-    return SPLIT_AND_DITHERED if update.depends_on_position(parameter) else None
+    # The noise needs only an offset if each shard is one run of the variable's elements.
+    is_one_run = shards.split_axes(parameter.variable) == (0,)
+    has_blocks = any(slot.tops is not None for slot in parameter.slots)
+    is_beyond = update.depends_on_position(parameter) and (has_blocks or not is_one_run)
+    return SPLIT_AND_DITHERED if is_beyond else None
 
 
 def _alone(parameter: Parameter, gradient: Gradient, count: int) -> list[Gradient]:

@@ -22,6 +22,8 @@ class StepValues:
     bias_correction: Callable[[float], Scalar]  # from beta to 1 - beta^t
     given_numbers: Sequence[Scalar] = ()
     given_tensors: Sequence[Tensor] = ()
+    schedules: Sequence[Scalar] = ()
+    offset: Scalar = 0  # of a shard's first element in its variable
 
 
 def bias_correction(steps: Tensor, dtype: str, beta: float) -> Tensor:

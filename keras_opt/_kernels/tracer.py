@@ -30,6 +30,7 @@ from keras_opt._kernels.values import (
 # The core's limits: see custom_ops/core/formats.h and trace.h.
 MOST_SLOTS, MOST_GIVEN, MOST_SUMS, MOST_VALUES = 6, 8, 4, 256
 
+_LOG_OF_ZERO = -1e4
 _OF_A_VARIABLE = (Source.COUNT, Source.RATE, Source.DECAY, Source.SIZE, Source.SUM, Source.RESULT)
 
 
@@ -42,17 +43,29 @@ class StepInfo:
     decay: Decay
     shape: Shape
 
-    def bias_correction(self, beta: float, t: Value | None = None) -> Value:
+    def bias_correction(self, beta: Operand, t: Value | None = None) -> Value:
         """`1 - beta^t`, by default at the variable's own count."""
-        if t is None:
+        if t is None and not isinstance(beta, Value):
             return computed(Op.BIAS_CORRECTION, float(beta), self.t)
-        return -ops.expm1(t * (math.log(beta) if beta else -1e4))
+        return -ops.expm1((self.t if t is None else t) * log_of(beta))
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(
             f"`h` has no `{name}`. It has `t`, `rate`, `decay`, `shape` and `bias_correction`, and "
             "the rule's arguments are on `self`."
         )
+
+
+def log_of(beta: Operand) -> Operand:
+    """Of a decay factor, which may be 0, or come from a schedule."""
+    if isinstance(beta, Value):
+        return ops.maximum(ops.log(beta), _LOG_OF_ZERO)
+    return math.log(beta) if beta else _LOG_OF_ZERO
+
+
+def decay_for(has_decay: bool | Decay, as_number: Decay) -> Decay:
+    """`has_decay` is a placeholder itself if the decay is a schedule."""
+    return has_decay if isinstance(has_decay, Decay) else as_number if has_decay else NO_DECAY
 
 
 class SlotValues:
@@ -124,12 +137,12 @@ def trace(
     update: Callable[[Value, Value, SlotValues, StepInfo], Operand],
     slots: Mapping[str, Slot],
     shape: Shape = (),
-    has_decay: bool = False,
+    has_decay: bool | Decay = False,
 ) -> Trace:
     with _pointing_at_the_line_of(update), recording() as made:
         inputs = _Inputs(slots, shape)
         s = SlotValues({name: inputs.started(name) for name in slots}, inputs.shapes)
-        h = StepInfo(inputs.t, inputs.rate, inputs.decay if has_decay else NO_DECAY, shape)
+        h = StepInfo(inputs.t, inputs.rate, decay_for(has_decay, inputs.decay), shape)
         in_loop = [_as_weights(update(inputs.w, inputs.g, s, h), shape)]
         in_loop += (s[name] for name in inputs.in_loop)
         apart = {name: s[name] for name in slots if name not in inputs.in_loop}

@@ -123,6 +123,9 @@ class StepInputs:
     # What the trace wants given: a row of each number, and by the parameter's index its tensors.
     given_numbers: Tensor | None = None
     given_tensors: Sequence[Sequence[Tensor]] = ()
+    schedules: Sequence[Scalar] = ()  # the present values of the rule's scheduled arguments
+    # If the variables are shards: for each, the position of its first element in the whole.
+    offsets: Tensor | None = None
 
 
 class Passes(Protocol):

@@ -49,6 +49,7 @@ class Source(enum.Enum):
     COUNT = enum.auto()
     RATE = enum.auto()
     DECAY = enum.auto()
+    SCHEDULE = enum.auto()  # its place among the rule's schedules
     SIZE = enum.auto()
     WEIGHTS = enum.auto()
     GRADIENT = enum.auto()
@@ -274,6 +275,11 @@ class Decay(Value):
 
     def __ne__(self, other: Operand) -> Condition:  # type: ignore[override]
         return _known(bool(self)) if _is_zero(other) else super().__ne__(other)
+
+
+def scheduled(place: int) -> Decay:
+    """An argument that is a schedule. Like a decay, it counts as not 0 in an `if`."""
+    return Decay(Source.SCHEDULE, detail=place)
 
 
 class _KnownCondition(Condition):

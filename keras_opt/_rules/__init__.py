@@ -18,15 +18,20 @@ table has no master, which would triple its size.
 Arithmetic and state are float32, or float64 for such variables, which doubles the sizes below. The
 learning rate is a float32 variable unless `floatx` is float64.
 
+`weight_decay`, a beta, `momentum` and `rho` may each be a `LearningRateSchedule`, in a group too.
+It is read at the same count as the rate's. A dense rule also takes `shard_state=True`, with which
+each device of data parallelism keeps and updates only its share of the state.
+
 One call of `apply` unscales, accumulates, clips, updates, applies each variable's `constraint` (to
 its master, if it has one), and averages. A call that only accumulates stops before clipping, and is
 no update. Every rule takes these arguments:
 
 Args:
-    groups: A list such as `[{"match": "bias", "learning_rate_scale": 2.0, "weight_decay": 0.0}]`.
-        The first group whose regular expression is found in `variable.path` applies, and one that
-        matches nothing is an error. The outcome is saved, as is `exclude_from_weight_decay`. The
-        group of a dense rule may also set any of that rule's own arguments but the rate.
+    groups: A list of `Group`s, which combine. An entry may also be a dict such as
+        `{"match": "bias", "weight_decay": 0.0}`, for the variables in whose path that regular
+        expression is found. A dict sets every option: those that it leaves out are the rule's. A
+        pattern that matches nothing is an error. The outcome is saved, as is that of
+        `exclude_from_weight_decay`.
     clipnorm: The limit on each gradient's norm. Set at most one of the three limits. Decay is never
         part of what is clipped.
     clipvalue: The limit on each element's magnitude.
@@ -38,7 +43,10 @@ Args:
     ema_overwrite_frequency: If set, the weights take the average once in this many updates.
     loss_scale_factor: A fixed loss scale. `FP16Optimizer` has a dynamic one.
     gradient_accumulation_steps: If set, an update takes the mean over this many calls, at 4 bytes a
-        parameter. A variable takes part if any of them gave it a gradient. A schedule counts the
-        calls, not the updates.
+        parameter. A variable takes part if any of them gave it a gradient.
+    schedule_counts: What schedules are read at under accumulation: the number of "calls", as in
+        Keras, or of "updates".
+    skip_nonfinite: Whether a call whose gradients hold NaN or infinity changes nothing, in the
+        whole nesting, and counts in `skipped_steps`. It takes one more pass over the gradients.
     name: The optimizer's name.
 """

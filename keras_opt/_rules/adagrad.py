@@ -2,6 +2,7 @@
 
 import keras
 
+from keras_opt._base.arguments import Place, placed
 from keras_opt._base.rule import (
     LearningRate,
     Rule,
@@ -12,6 +13,7 @@ from keras_opt._base.rule import (
     argument,
     ops,
 )
+from keras_opt._rules.adam import decayed
 
 
 @keras.saving.register_keras_serializable("keras_opt")
@@ -37,6 +39,7 @@ class FusedAdagrad(Rule):
         weight_decay: The factor of the weights that is added to the gradient (L2).
         state_dtype: How `s` is stored: "float32", "bfloat16" or "int8".
         master_weights: Whether a 16-bit variable has a float32 master.
+        decoupled_weight_decay: Whether the decay is `w -= rate * weight_decay * w`, as in Keras.
         **kwargs: `groups`, and Keras's own optimizer arguments.
 
     State:
@@ -50,18 +53,19 @@ class FusedAdagrad(Rule):
     learning_rate_decay: float = argument(0.0)
     initial_accumulator_value: float = argument(0.0, fixed=True)
     epsilon: float = argument(1e-10)
+    decoupled_weight_decay: bool = placed(Place.LAST, argument(False))
 
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
         return {"s": Slot(small="positive", start=self.initial_accumulator_value)}
 
     def update(self, w: Value, g: Value, s: SlotValues, h: StepInfo) -> Value:
+        w, g = decayed(w, g, h, self.decoupled_weight_decay)
         return adagrad_update(w, g, s, h, self.learning_rate_decay, self.epsilon)
 
 
 def adagrad_update(
     w: Value, g: Value, s: SlotValues, h: StepInfo, learning_rate_decay: float, epsilon: float
 ) -> Value:
-    g = g + h.decay * w
     s.s = s.s + g * g
     rate = h.rate / (1 + (h.t - 1) * learning_rate_decay)
     return w - rate * g / (ops.sqrt(s.s) + epsilon)

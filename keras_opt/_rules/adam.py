@@ -88,6 +88,11 @@ class FusedAdam(Rule):
         return w - adam_step(h.rate, m, v, c1, c2, self.epsilon)
 
 
+def decayed(w: Value, g: Value, h: StepInfo, is_decoupled: bool) -> tuple[Value, Value]:
+    """The weights and the gradient, with the decay in one of them."""
+    return (w - h.rate * h.decay * w, g) if is_decoupled else (w, g + h.decay * w)
+
+
 def track_moments(s: SlotValues, g: Value, beta_1: float, beta_2: float) -> None:
     s.m = beta_1 * s.m + (1 - beta_1) * g
     s.v = beta_2 * s.v + (1 - beta_2) * g * g

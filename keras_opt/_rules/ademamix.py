@@ -1,7 +1,5 @@
 """AdEMAMix, which adds a very slow momentum to Adam."""
 
-import math
-
 import keras
 
 from keras_opt._base.rule import (
@@ -14,6 +12,8 @@ from keras_opt._base.rule import (
     argument,
     ops,
 )
+from keras_opt._kernels.tracer import log_of
+from keras_opt._kernels.values import Operand
 
 
 @keras.saving.register_keras_serializable("keras_opt")
@@ -86,6 +86,6 @@ def _progress(t: Value, warmup_steps: int) -> Value:
     return ops.minimum(t / max(warmup_steps, 1), 1)
 
 
-def _inverse_log(beta: float) -> float:
+def _inverse_log(beta: Operand) -> Operand:
     """In proportion to the half-life of an average with this decay."""
-    return 1 / math.log(beta) if beta else -0.0
+    return 1 / log_of(beta) if beta else -0.0

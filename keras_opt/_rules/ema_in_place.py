@@ -8,6 +8,7 @@ import keras
 
 from keras_opt import _checks
 from keras_opt._base import groups
+from keras_opt._base.arguments import Check
 from keras_opt._base.row_rule import StepInfo, Sweep, argument
 from keras_opt._kernels.values import Condition
 from keras_opt._rules.rowwise_adagrad import RowwiseAdagrad
@@ -49,6 +50,11 @@ class EMAInPlaceRowwiseAdagrad(RowwiseAdagrad):
     step_start: int = argument(0, "(-inf, inf)")
     coef_ema: float = argument(0.6, "[0, 1]")
     tables: str | None = argument(None, _checks.pattern, fixed=True)
+
+    def _group_options(self) -> dict[str, Check]:
+        options = super()._group_options()
+        del options["tables"]
+        return options
 
     def _sweep_after(self) -> Sweep | None:
         def is_due(h: StepInfo) -> Condition:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import keras
 
 from keras_opt._backend import tensors
+from keras_opt._base.arguments import Check
 from keras_opt._base.averaging import Averages
 from keras_opt._base.row_rule import (
     RowSlot,
@@ -81,6 +82,11 @@ class EnsembleRowwiseAdagrad(RowwiseAdagrad):
 
     def _set_up(self) -> None:
         self._state.keep_average(self._slow_copies, self._warn_of_rows_never_blended)
+
+    def _group_options(self) -> dict[str, Check]:
+        options = super()._group_options()
+        del options["step_mode"]
+        return options
 
     def _slots(self) -> dict[str, Slot]:
         clocks = dict.fromkeys(_CLOCKS[self.step_mode], RowSlot(is_count=True))

@@ -14,6 +14,9 @@ from keras_opt._base.rule import (
     argument,
     ops,
 )
+from keras_opt._kernels.tracer import log_of
+from keras_opt._kernels.values import Operand
+from keras_opt._rules.adam import decayed
 
 
 @keras.saving.register_keras_serializable("keras_opt")
@@ -67,10 +70,7 @@ class RAdam(Rule):
         return {"m": Slot(small="signed"), "v": Slot(small="positive")}
 
     def update(self, w: Value, g: Value, s: SlotValues, h: StepInfo) -> Value:
-        if self.decoupled_weight_decay:
-            w = w - h.rate * h.decay * w
-        else:
-            g = g + h.decay * w
+        w, g = decayed(w, g, h, self.decoupled_weight_decay)
         s.m = self.beta_1 * s.m + (1 - self.beta_1) * g
         s.v = self.beta_2 * s.v + (1 - self.beta_2) * g * g
         c1, c2 = h.bias_correction(self.beta_1), h.bias_correction(self.beta_2)
@@ -81,13 +81,13 @@ class RAdam(Rule):
         return w - h.rate / c1 * s.m * u
 
 
-def _effective_count(beta: float, limit: float, t: Value) -> Value:
+def _effective_count(beta: Operand, limit: Operand, t: Value) -> Value:
     """`limit - 2 * t * beta^t / (1 - beta^t)`, in a form that float32 can compute.
 
     As it is written, it is a small difference of large numbers, and off by 1 at a beta of 0.9999.
     With `beta = exp(-k)`, the large parts cancel in Python's doubles, and the rest has a series.
     """
-    k = -math.log(max(beta, 1e-300))
+    k = -(log_of(beta) if isinstance(beta, Value) else math.log(max(beta, 1e-300)))
     x = k * t
     series = x / 2 - x**2 / 12 + x**4 / 720 - x**6 / 30240 + x**8 / 1209600
     return (limit - 2 / k) + 2 / k * ops.where(x < 0.25, series, 1 - x / ops.expm1(x))

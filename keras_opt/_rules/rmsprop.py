@@ -2,6 +2,7 @@
 
 import keras
 
+from keras_opt._base.arguments import Place, placed
 from keras_opt._base.rule import (
     LearningRate,
     Rule,
@@ -12,6 +13,7 @@ from keras_opt._base.rule import (
     argument,
     ops,
 )
+from keras_opt._rules.adam import decayed
 
 
 @keras.saving.register_keras_serializable("keras_opt")
@@ -42,6 +44,7 @@ class FusedRMSprop(Rule):
         weight_decay: The factor of the weights that is added to the gradient (L2).
         state_dtype: How `v` and `b` are stored: "float32", "bfloat16" or "int8".
         master_weights: Whether a 16-bit variable has a float32 master.
+        decoupled_weight_decay: Whether the decay is `w -= rate * weight_decay * w`, as in Keras.
         **kwargs: `groups`, and Keras's own optimizer arguments.
 
     State:
@@ -56,13 +59,14 @@ class FusedRMSprop(Rule):
     momentum: float = argument(0.0, "[0, 1]")
     epsilon: float = argument(1e-8)
     centered: bool = argument(False)
+    decoupled_weight_decay: bool = placed(Place.LAST, argument(False))
 
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
         averages = {"v": Slot(), "a": Slot()} if self.centered else {"v": Slot(small="positive")}
         return averages | ({"b": Slot(small="signed")} if self.momentum else {})
 
     def update(self, w: Value, g: Value, s: SlotValues, h: StepInfo) -> Value:
-        g = g + h.decay * w
+        w, g = decayed(w, g, h, self.decoupled_weight_decay)
         s.v = variance = self.rho * s.v + (1 - self.rho) * g * g
         if self.centered:
             s.a = self.rho * s.a + (1 - self.rho) * g

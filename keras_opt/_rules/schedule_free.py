@@ -70,6 +70,11 @@ class ScheduleFreeAdamW(Rule):
     weight_step_power: float = argument(0.0, "(-inf, inf)")
     weight_lr_power: float = argument(2.0)
 
+    @classmethod
+    def _takes_a_schedule(cls, argument: str) -> bool:
+        # The evaluation point is recovered from the weights with `beta_1`, so that must stay.
+        return argument != "beta_1" and super()._takes_a_schedule(argument)
+
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
         numbers = {"top": Slot(shape=()), "total": Slot(shape=())}
         return {"z": Slot(start="weights"), "v": Slot(small="positive"), **numbers}

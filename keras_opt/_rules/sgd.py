@@ -2,6 +2,7 @@
 
 import keras
 
+from keras_opt._base.arguments import Place, placed
 from keras_opt._base.rule import (
     LearningRate,
     Rule,
@@ -12,6 +13,7 @@ from keras_opt._base.rule import (
     argument,
     ops,
 )
+from keras_opt._rules.adam import decayed
 
 
 @keras.saving.register_keras_serializable("keras_opt")
@@ -38,6 +40,7 @@ class FusedSGD(Rule):
         weight_decay: The factor of the weights that is added to the gradient (L2).
         state_dtype: How `b` is stored: "float32", "bfloat16" or "int8".
         master_weights: Whether a 16-bit variable has a float32 master.
+        decoupled_weight_decay: Whether the decay is `w -= rate * weight_decay * w`, as in Keras.
         **kwargs: `groups`, and Keras's own optimizer arguments.
 
     State:
@@ -52,6 +55,7 @@ class FusedSGD(Rule):
     momentum: float = argument(0.0, "[0, 1]")
     dampening: float = argument(0.0, "[0, 1]")
     nesterov: bool = argument(False)
+    decoupled_weight_decay: bool = placed(Place.LAST, argument(False))
 
     def _check_arguments(self) -> None:
         if self.nesterov and (self.dampening or not self.momentum):
@@ -64,7 +68,7 @@ class FusedSGD(Rule):
         return {"b": Slot(small="signed")} if self.momentum else {}
 
     def update(self, w: Value, g: Value, s: SlotValues, h: StepInfo) -> Value:
-        g = g + h.decay * w
+        w, g = decayed(w, g, h, self.decoupled_weight_decay)
         if not self.momentum:
             return w - h.rate * g
         s.b = ops.where(h.t == 1, g, self.momentum * s.b + (1 - self.dampening) * g)

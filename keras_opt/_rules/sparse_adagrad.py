@@ -53,4 +53,4 @@ class SparseAdagrad(RowRule):
         return {"s": Slot(start=self.initial_accumulator_value)}
 
     def _update(self, w: Value, g: Value, s: SlotValues, h: StepInfo) -> Value:
-        return adagrad_update(w, g, s, h, self.learning_rate_decay, self.epsilon)
+        return adagrad_update(w, g + h.decay * w, s, h, self.learning_rate_decay, self.epsilon)

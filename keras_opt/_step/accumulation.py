@@ -1,7 +1,7 @@
 """Gradient accumulation: unscaled sums, and how many gradients each has had."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from keras_opt._backend import ops, tensors
 from keras_opt._backend.common import Rows
@@ -55,7 +55,10 @@ class Accumulator:
         self.period, self.counts, self._parameters = period, counts, parameters
         self._sums, self._touches, self._peaks = sums, touches, peaks
         slots = [[StoredSlot("touches", RowSlot(), each)] for each in touches] or [[]] * len(sums)
-        totals = [Parameter(i, total, None, slots[i]) for i, total in enumerate(sums)]
+        totals = [
+            Parameter(i, total, None, slots[i], spread=parameters[i].spread)
+            for i, total in enumerate(sums)
+        ]
         self.update = Update(_ADD_ROWS if touches else _ADD, totals)
 
     def add(
@@ -88,7 +91,8 @@ class Accumulator:
         """Those of each table that now has its first gradient since an update."""
 
         def forget() -> None:
-            for touches, clears in zip(self._touches, entries(is_first), strict=True):
+            flags = cast(list[Flag], entries(is_first))
+            for touches, clears in zip(self._touches, flags, strict=True):
                 if not never(clears):
                     old = tensors.read(touches)
                     tensors.write(touches, select(clears, ops.zeros_like(old), old))

@@ -7,10 +7,12 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 
 from keras_opt._backend import native, tensors
+from keras_opt._backend.common import Path
 from keras_opt._kernels import sharded
 from keras_opt._kernels.actions import Action
 from keras_opt._kernels.parameter import Parameter
 from keras_opt._kernels.selection import selector
+from keras_opt._kernels.spread_passes import SpreadPasses
 from keras_opt._kernels.update import NO_RULE, Copies, MasterUse, Passes, Update
 from keras_opt._step.accumulation import Accumulator
 from keras_opt._step.counters import Counters
@@ -25,6 +27,7 @@ class RulePlan:
     updates: Sequence[Update]  # one for each distinct formula among its variables
     is_row_wise: bool
     learning_rate: Callable[[], Scalar]
+    schedules: Callable[[], Sequence[Scalar]]  # the values of the arguments that are schedules
     calls: Variable  # counts the calls that were not skipped
     steps: Variable  # each variable's count of updates
     accumulator: Accumulator | None
@@ -112,10 +115,15 @@ class Partition:
         ]
         self.sum_passes = [update.sum_passes() for update in self.updates]
         self.has_graphs = any(update.graph for update in self.updates)
+        self._is_spread = any(parameter.spread for parameter in parameters)
+        self.path: Path | None = None  # the latest choice; None is keras.ops
         self._passes: Passes | None = None
         self._whereabouts: object = None
 
     def passes(self) -> Passes:
+        return SpreadPasses(self._own_passes()) if self._is_spread else self._own_passes()
+
+    def _own_passes(self) -> Passes:
         """Those of its path, which is chosen anew if the first variable has moved."""
         if not selector.has_paths or selector.is_switched_off or not self.variables:
             return selector.passes(None)
@@ -130,6 +138,7 @@ class Partition:
         updates += (each for own in self.sum_passes for each in own)
         choice = selector.choose(self.variables, updates)
         selector.tell(choice)
+        self.path = choice.path
         passes = selector.passes(choice.path, any(map(sharded.is_split, self.parameters)))
         passes.prepare(updates)
         return passes
@@ -147,6 +156,9 @@ class Plan:
     scaler: ScalerPlan | None
     errors: Sequence[DeferredError]
     norm: Variable | None  # where the gradient's norm goes when a step measures it
+    # The counts of the rules that skip a call whose gradients are not finite.
+    skips: Sequence[Variable] = ()
+    always_measures: bool = False
 
     def __post_init__(self) -> None:
         self.positions = {id(variable): i for i, variable in enumerate(self.variables)}

@@ -86,6 +86,7 @@ class RuleStep(PartitionStep):
             actions,
             is_update=self.is_update if self.updated is None else None,
             all_dense=self.has_all_gradients and not self.rule.is_row_wise,
+            schedules=self.rule.schedules(),
         )
         constrained = set(_keras.constrained(self.partition.variables))
         updates, each_inputs = self.partition.updates, [inputs] * len(self.partition.updates)

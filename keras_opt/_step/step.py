@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from keras_opt._backend import ops, tensors
 from keras_opt._kernels.actions import Action
-from keras_opt._kernels.scalars import all_of, always, both, never, real, select, value_of
+from keras_opt._kernels.scalars import all_of, always, both, negated, never, real, select, value_of
 from keras_opt._kernels.update import Gradient
 from keras_opt._step import norms
 from keras_opt._step.counters import Counters
@@ -32,6 +32,11 @@ def run(plan: Plan, gradients: list[Gradient], static_scale: float) -> None:
         unscale = 1 / real(value_of(plan.scaler.scale), plan.dtype)
         is_finite = norms.is_finite(norms.total([step.squares() for step in steps]))
         scale_fails = plan.scaler.adjust(is_finite, is_admitted, counters)
+        is_admitted = both(is_admitted, is_finite)
+    elif plan.skips:
+        is_finite = norms.is_finite(norms.total([step.squares() for step in steps]))
+        for count in plan.skips:
+            counters.advance(count, both(is_admitted, negated(is_finite)))
         is_admitted = both(is_admitted, is_finite)
     for step in steps:
         step.admit(is_admitted, unscale)
@@ -67,7 +72,10 @@ def _clip(steps: Sequence[PartitionStep]) -> None:
 def _record_norm(plan: Plan, steps: Sequence[PartitionStep], counters: Counters) -> None:
     if plan.norm is None:
         return
-    measured = [step.measurement() for step in steps if step.is_measured]
+    wanted = (
+        x for x in steps if x.is_measured or (plan.always_measures and not never(x.is_update))
+    )
+    measured = [step.measurement() for step in wanted]
     if not measured or never(is_update := measured[0].is_update):
         return
     unscale = measured[0].unscale

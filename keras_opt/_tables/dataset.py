@@ -71,7 +71,7 @@ class TableDataset(keras.utils.PyDataset):
             raise ValueError(
                 f"`x` lacks the feature {_checks.listed(missing)}. It has {_checks.listed(given)}."
             )
-        self._x = {
+        self._x: dict[str, Any] = {
             name: columns.ids(name, column, tables, name in hashed)
             if name in tables.features
             else columns.numbers(name, column)
@@ -143,7 +143,7 @@ class TableDataset(keras.utils.PyDataset):
             return Bags(*(input_for(f"{name}_{part}", column) for part, column in parts))
 
         return {
-            name: (inputs_for if isinstance(column, Bags) else input_for)(name, column)
+            name: inputs_for(name, column) if isinstance(column, Bags) else input_for(name, column)
             for name, column in self._x.items()
         }
 

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 
 from keras_opt import _checks, _keras
-from keras_opt._backend import ops, sparse
+from keras_opt._backend import ops, sparse, tensors
 from keras_opt._kernels.bags import Combiner, Lookup, Padding
 from keras_opt._kernels.formats import FLOATS, wide_dtype
 from keras_opt._kernels.scalars import dtype_of
@@ -111,7 +111,7 @@ class SparseEmbedding(TableLayer, keras.layers.Embedding):
     def call(self, ids: Tensor, weights: Tensor | None = None) -> Tensor:
         return self._embed(ids, weights, slow=False)
 
-    @sparse.lookup_function
+    @tensors.uncompiled
     def _embed(self, ids: Tensor, weights: Tensor | None, slow: bool) -> Tensor:
         _check_dense(ids, weights)
         if self.combiner and len(ids.shape) == 0:

@@ -9,7 +9,7 @@ from typing import Any, Self
 import keras
 
 from keras_opt import _checks, _keras
-from keras_opt._backend import ops, sparse
+from keras_opt._backend import ops, tensors
 from keras_opt._kernels.bags import Combiner, Lookup, Padding
 from keras_opt._kernels.formats import wide_dtype
 from keras_opt._kernels.reference_lookup import side_by_side
@@ -117,7 +117,7 @@ class EmbeddingTables(TableLayer):
         """Keras must see plain tensors, and bags as tuples of them."""
         return super().__call__(self._as_tensors(inputs), **kwargs)
 
-    @sparse.lookup_function
+    @tensors.uncompiled
     def _as_tensors(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         features = self._specs.features
         if not isinstance(inputs, Mapping):
@@ -138,7 +138,7 @@ class EmbeddingTables(TableLayer):
             for name, feature in features.items()
         }
 
-    @sparse.lookup_function
+    @tensors.uncompiled
     def call(self, inputs: dict[str, Any]) -> Any:
         # Neighbours that are joined anyway are written straight into one matrix.
         outputs: list[list[Lookup]] = []

@@ -67,6 +67,14 @@ def _averaged(model: keras.Model) -> Iterator[None]:
             f"weights='average' needs an optimizer that keeps an average, and '{model.name}' has "
             "none. Compile it with keras_opt.ExponentialAverage, or pass weights='current'."
         )
+    is_shown = any(average.is_shown() for part in parts for average in part._averages())
+    if _keras.statistics_of(model) and not is_shown:
+        warnings.warn(
+            "The averaged weights come with the batch normalization statistics of the training "
+            "weights. Give them their own: inside `with optimizer.averaged():`, call "
+            "`keras_opt.refresh_batch_norm(model, x)` and then `for_serving`.",
+            stacklevel=2,
+        )
     with contextlib.ExitStack() as stack:
         for part in parts:
             stack.enter_context(part.averaged())

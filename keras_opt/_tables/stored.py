@@ -56,9 +56,8 @@ class StoredTable:
         """From floats, in the pieces of `pieces.ranges`."""
         for rows, piece in zip(pieces.ranges(self.values.shape), all_pieces, strict=True):
             parts = [piece] if self.tops is None else _quantized(piece, self.values.path)
-            for variable, part in zip(
-                filter(_exists, (self.values, self.tops)), parts, strict=True
-            ):
+            variables = [self.values] if self.tops is None else [self.values, self.tops]
+            for variable, part in zip(variables, parts, strict=True):
                 part = keras.ops.convert_to_tensor(part, variable.dtype)
                 storage.overwrite_rows(variable, pieces.as_ids(rows), part)
 
@@ -95,10 +94,6 @@ class StoredTable:
             self.fill(files.rows_of(saved, cut) * factors[cut] for cut in cuts)
         else:
             self.fill(files.rows_of(saved, cut) for cut in cuts)
-
-
-def _exists(variable: Variable | None) -> bool:
-    return variable is not None
 
 
 def tables_in(store: Any) -> list[str]:

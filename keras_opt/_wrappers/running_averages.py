@@ -1,15 +1,17 @@
 """Averages that blend each sample into one copy of the weights."""
 
 import warnings
+from typing import Any
 
 import keras
 
 from keras_opt._backend import tensors
 from keras_opt._base.arguments import argument, inner_optimizer
 from keras_opt._base.averaging import Averages
+from keras_opt._base.schedules import as_scalar, is_schedule
 from keras_opt._base.wrapper import Wrapper
 from keras_opt._kernels.actions import Blend
-from keras_opt._kernels.scalars import both, never, real, select
+from keras_opt._kernels.scalars import both, dtype_of, is_known, never, real, select
 from keras_opt._step.counters import Counters
 from keras_opt._types import Flag, KerasOptimizer, Scalar
 
@@ -76,7 +78,7 @@ class ExponentialAverage(RunningAverage):
 
     Args:
         inner_optimizer: Any Keras optimizer.
-        decay: The weight of the old average, in [0, 1].
+        decay: The weight of the old average, in [0, 1], or a schedule of that.
         warmup: Whether the decay is at most `(1 + n) / (10 + n)` after `n` samples.
         every: The updates between two samples.
         start_step: Samples are taken only after this many updates.
@@ -92,11 +94,19 @@ class ExponentialAverage(RunningAverage):
     every: int = argument(1, "[1, inf)")
     start_step: int = argument(0, "[0, inf)")
 
+    @classmethod
+    def _takes_a_schedule(cls, argument: str) -> bool:
+        return argument == "decay"
+
     def _weight_of_sample(self, n: Scalar) -> Scalar:
+        decay: Any = self.decay
+        if is_schedule(decay):
+            decay = tensors.known(as_scalar(decay(self._schedule_count())))
+            decay = decay if is_known(n) else real(decay, dtype_of(n))
         if not self.warmup:
-            return 1 - self.decay
+            return 1 - decay
         early = 9 / (10 + n)  # 1 - (1 + n) / (10 + n)
-        return select(early > 1 - self.decay, early, 1 - self.decay)
+        return select(early > 1 - decay, early, 1 - decay)
 
 
 @keras.saving.register_keras_serializable("keras_opt")

@@ -1,19 +1,17 @@
 """torch's DistributedDataParallel. Two processes run this file together."""
 
 import contextlib
-import os
-from pathlib import Path
 
 import keras
 import numpy as np
 import pytest
 import torch
-import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import keras_opt as ko
 from tests.devices import training
+from tests.devices.processes import RANK, Processes, in_groups_of, own_part
 from tests.devices.training import (
     BAG,
     BATCH,
@@ -26,21 +24,6 @@ from tests.devices.training import (
 )
 from tests.support import assert_close, assert_same
 
-RANK, FOLDER = int(os.environ["TEST_RANK"]), Path(os.environ["TEST_FOLDER"])
-# Kept to the end: freeing a group holds the GIL and waits for its threads, which may need the GIL.
-_groups = []
-
-
-@contextlib.contextmanager
-def two_processes():
-    """Outside this context `fit` trains alone, which gives the numbers to expect."""
-    meeting = (FOLDER / f"meeting_{len(_groups)}").as_uri()
-    dist.init_process_group("gloo", init_method=meeting, rank=RANK, world_size=2)
-    _groups.append(dist.group.WORLD)
-    yield
-    dist.barrier()
-    dist.destroy_process_group()
-
 
 @contextlib.contextmanager
 def collective_sizes():
@@ -52,25 +35,11 @@ def collective_sizes():
     sizes += (int(np.prod(shape)) for event in sent for shape in event.input_shapes)
 
 
-def own_half(array):
-    return array.reshape(-1, 2, BATCH // 2, *array.shape[1:])[:, RANK].reshape(-1, *array.shape[1:])
-
-
-class Processes(training.OneDevice):
-    def fit(self, model, ids, targets):
-        model.fit(own_half(ids), own_half(targets), BATCH // 2, shuffle=False, verbose=0)
-
-    def copies(self, variable):
-        copies = [torch.empty_like(variable.value) for _ in range(2)]
-        dist.all_gather(copies, variable.value.detach())
-        return [each.numpy() for each in copies]
-
-
 @stays_sparse
 @each_case
 def test_fit_equals_one_device(nesting, path, tmp_path):
     expected = on_one_device(nesting)
-    with two_processes(), PATHS[path]():
+    with in_groups_of(2), PATHS[path]():
         model, _ = training.check_all(Processes(), nesting, expected, tmp_path)
         with collective_sizes() as sizes:
             Processes().fit(model, *training.batches(1))
@@ -80,7 +49,7 @@ def test_fit_equals_one_device(nesting, path, tmp_path):
 @training.every_rule
 def test_every_rule_equals_one_device(entry):
     alone = training.trained_with(training.OneDevice(), entry)
-    with two_processes():
+    with in_groups_of(2):
         training.check_rule(Processes(), entry, alone)
 
 
@@ -88,8 +57,8 @@ def test_the_manuals_loop_equals_one_device():
     (x, y), alone = training.batches(1), training.OneDevice().compiled(training.ours)
     training.OneDevice().fit(alone, x, y)
     names = {"model": training.new_model(), "optimizer": training.ours(), "torch": torch}
-    names |= {"batches": [(own_half(x), own_half(y))], "loss": keras.losses.MeanSquaredError()}
-    with two_processes():
+    names |= {"batches": [(own_part(x), own_part(y))], "loss": keras.losses.MeanSquaredError()}
+    with in_groups_of(2):
         training.run_from_the_manual("DistributedDataParallel", **names)
     assert_close(names["model"].weights, alone.weights)
 
@@ -101,7 +70,7 @@ def bare_stock():
 def test_an_optimizer_that_knows_nothing_of_rows_gets_the_mean():
     alone = training.OneDevice().compiled(bare_stock)
     training.OneDevice().fit(alone, *training.batches())
-    with two_processes():
+    with in_groups_of(2):
         model = Processes().compiled(bare_stock)
         Processes().fit(model, *training.batches())
     assert_close(training.everything(model), training.everything(alone))
@@ -110,7 +79,7 @@ def test_an_optimizer_that_knows_nothing_of_rows_gets_the_mean():
 @stays_sparse
 def test_all_processes_start_from_the_tables_of_the_first():
     expected = on_one_device(training.ours)
-    with two_processes():
+    with in_groups_of(2):
         training.check_training(
             Processes(), training.ours, expected, lambda: training.new_model(seed=RANK)
         )
@@ -119,7 +88,7 @@ def test_all_processes_start_from_the_tables_of_the_first():
 @stays_sparse
 def test_fit_under_keras_data_parallel_equals_one_device():
     expected = on_one_device(training.ours)
-    with two_processes(), keras.distribution.DataParallel(auto_shard_dataset=False).scope():
+    with in_groups_of(2), keras.distribution.DataParallel(auto_shard_dataset=False).scope():
         training.check_training(Processes(), training.ours, expected)
 
 
@@ -130,7 +99,7 @@ def regularized_model():
 @pytest.mark.filterwarnings("ignore:The gradient of the table")
 def test_a_regularized_table_is_reduced_densely():
     expected = on_one_device(training.ours, regularized_model)
-    with two_processes():
+    with in_groups_of(2):
         training.check_training(Processes(), training.ours, expected, regularized_model)
 
 
@@ -148,7 +117,7 @@ def only_rows():
 
 def test_a_model_of_tables_alone_leaves_the_smallest_to_ddp():
     expected = on_one_device(only_rows, model_of_tables)
-    with two_processes(), pytest.warns(UserWarning, match="is dense") as caught:
+    with in_groups_of(2), pytest.warns(UserWarning, match="is dense") as caught:
         training.check_training(Processes(), only_rows, expected, model_of_tables)
     assert not [warning for warning in caught if "vectors" in str(warning.message)]
 
@@ -199,7 +168,7 @@ USES = {
 @pytest.mark.parametrize("use", USES)
 def test_an_own_wrapper_leaves_the_mean_in_grad(use):
     scorer = Scorer()
-    with two_processes():
+    with in_groups_of(2):
         wrapper = DistributedDataParallel(scorer)
         wrapper(*USES[use][RANK]).backward()
     assert scorer.gradients()[0].is_sparse == ("tied" not in use)
@@ -208,7 +177,7 @@ def test_an_own_wrapper_leaves_the_mean_in_grad(use):
 
 def test_a_table_that_no_process_uses_has_no_gradient():
     scorer = Scorer()
-    with two_processes():
+    with in_groups_of(2):
         wrapper = DistributedDataParallel(scorer, find_unused_parameters=True)
         wrapper([]).backward()
     assert scorer.gradients()[0] is None
@@ -223,7 +192,7 @@ def test_a_lookup_under_reentrant_checkpointing_is_averaged():
             return checkpoint(look_up, self.gain * 1, use_reentrant=True) + super().forward([])
 
     scorer, calls = Checkpointed(), USES["uneven counts"]
-    with two_processes():
+    with in_groups_of(2):
         wrapper = DistributedDataParallel(scorer)
         wrapper(*calls[RANK]).backward()
     assert_close([g.to_dense() for g in scorer.gradients()], mean_gradients(calls))
@@ -231,7 +200,7 @@ def test_a_lookup_under_reentrant_checkpointing_is_averaged():
 
 def test_no_sync_sends_nothing_until_the_next_pass():
     scorer, first, second = Scorer(), USES["uneven counts"], USES["two lookups"]
-    with two_processes():
+    with in_groups_of(2):
         wrapper = DistributedDataParallel(scorer)
         with collective_sizes() as sizes, wrapper.no_sync():
             wrapper(*first[RANK]).backward()
@@ -243,7 +212,7 @@ def test_no_sync_sends_nothing_until_the_next_pass():
 
 def test_passes_that_add_up_send_each_row_once():
     scorer, calls = Scorer(), USES["uneven counts"]
-    with two_processes():
+    with in_groups_of(2):
         wrapper = DistributedDataParallel(scorer)
         for _ in range(4):
             with collective_sizes() as sizes:
@@ -256,8 +225,8 @@ def test_passes_that_add_up_send_each_row_once():
 def test_an_own_loop_around_a_keras_model_equals_one_device():
     expected = on_one_device(training.ours)
     model, optimizer = training.new_model(), training.ours()
-    ids, targets = (torch.tensor(own_half(x)).split(BATCH // 2) for x in training.batches())
-    with two_processes():
+    ids, targets = (torch.tensor(own_part(x)).split(BATCH // 2) for x in training.batches())
+    with in_groups_of(2):
         wrapper = DistributedDataParallel(model)
         for x, y in zip(ids, targets, strict=True):
             wrapper.zero_grad()
@@ -271,7 +240,7 @@ def test_a_table_that_the_user_excludes_stays_local():
     scorer._ddp_params_and_buffers_to_ignore = [
         name for name, _ in scorer.named_parameters(remove_duplicate=False) if name != "gain"
     ]
-    with two_processes():
+    with in_groups_of(2):
         wrapper = DistributedDataParallel(scorer)
         wrapper(*call).backward()
     alone(*call).backward()
@@ -279,7 +248,7 @@ def test_a_table_that_the_user_excludes_stays_local():
 
 
 def test_join_is_refused_where_it_would_hang():
-    with two_processes():
+    with in_groups_of(2):
         wrapper = DistributedDataParallel(Scorer())
         with pytest.raises(RuntimeError, match="same number of batches"), wrapper.join():
             wrapper(SOME)
@@ -287,7 +256,7 @@ def test_join_is_refused_where_it_would_hang():
 
 def test_a_backward_pass_beside_the_wrapper_stays_local():
     scorer, calls = Scorer(), USES["uneven counts"]
-    with two_processes():
+    with in_groups_of(2):
         wrapper = DistributedDataParallel(scorer)
         wrapper(*calls[RANK]).backward()
         with collective_sizes() as sizes:
@@ -301,5 +270,5 @@ def test_a_backward_pass_beside_the_wrapper_stays_local():
 @stays_sparse
 def test_many_features_in_one_layer_equal_one_device():
     expected = on_one_device(training.ours, training.model_with_tables)
-    with two_processes():
+    with in_groups_of(2):
         training.check_training(Processes(), training.ours, expected, training.model_with_tables)

@@ -11,6 +11,7 @@ import pytest
 
 import keras_opt as ko
 from keras_opt._kernels.selection import selector
+from tests import models
 from tests.devices import training
 from tests.devices.training import (
     BATCH,
@@ -189,6 +190,12 @@ def test_the_kernels_run_on_shards(case):
         assert_close(stepped_table(rule, axes), expected)
 
 
+def test_a_16_bit_table_that_is_split_by_rows_is_rounded_as_on_one_device():
+    expected = stepped_table(ko.RowwiseAdagrad, dtype="bfloat16")
+    with model_parallel().running():
+        assert_same(stepped_table(ko.RowwiseAdagrad, BY_ROWS, "bfloat16"), expected)
+
+
 def test_an_eager_step_keeps_masters_on_shards():
     expected = stepped_table(ko.FusedAdam, dtype="bfloat16")
     with model_parallel().running():
@@ -197,7 +204,12 @@ def test_an_eager_step_keeps_masters_on_shards():
 
 BEYOND_KERNELS = {
     "columns": (ko.RowwiseAdagrad, BY_COLUMNS, "float32", "columns are split"),
-    "16-bit table": (ko.RowwiseAdagrad, BY_ROWS, "bfloat16", "rounded stochastically"),
+    "16-bit state": (
+        lambda: ko.FusedAdam(state_dtype="bfloat16"),
+        BY_COLUMNS,
+        "float32",
+        "rounded",
+    ),
     "8-bit state": (lambda: ko.FusedAdam(state_dtype="int8"), BY_ROWS, "float32", "rounded"),
 }
 
@@ -239,3 +251,65 @@ def test_many_features_in_one_layer_equal_one_device_with_the_table_split_by_row
         model = training.check_training(engine, training.ours, expected, new_model)
         assert_split_like_the_tables(model)
         assert_only_rows_travel(compiled_step(model))
+
+
+def on_devices(count):
+    devices = keras.distribution.list_devices()[:count]
+    return Mesh(keras.distribution.DataParallel(devices=devices))
+
+
+def share_of_state(model, alone):
+    held = (v.value.addressable_shards[0].data for v in model.optimizer.variables)
+    return training.bytes_of(held) / training.bytes_of(v.value for v in alone.optimizer.variables)
+
+
+def jitted_steps(model, steps):
+    optimizer = model.optimizer
+    optimizer.build(model.weights)
+    step, variables = jax.jit(optimizer.stateless_apply), [*model.weights, *optimizer.variables]
+    for n in steps:
+        grads = models.scaled(optimizer, models.draw(n, training.shapes_of(model)), model.weights)
+        weights, state = step(
+            [v.value for v in optimizer.variables], grads, [v.value for v in model.weights]
+        )
+        for variable, value in zip(variables, [*weights, *state], strict=True):
+            variable.assign(value)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("case", "path"),
+    [*((case, "fused") for case in training.SHARDED), ("8-bit state", "reference")],
+)
+def test_sharded_state_equals_one_device_and_resumes_on_fewer(case, path, tmp_path):
+    with PATHS[path]():
+        alone = jitted_steps(training.wide_model(case), range(6))
+    with on_devices(4).running(path):
+        model = jitted_steps(training.wide_model(case, shard_state=True), range(3))
+        model.save(tmp_path / "model.keras")
+        assert_close(training.outcome(jitted_steps(model, range(3, 6))), training.outcome(alone))
+        assert share_of_state(model, alone) <= 0.3
+    for engine in (on_devices(2).running(path), PATHS[path]()):
+        with engine:
+            loaded = jitted_steps(keras.saving.load_model(tmp_path / "model.keras"), range(3, 6))
+            assert_close(training.outcome(loaded), training.outcome(alone))
+
+
+def test_fit_keeps_the_state_sharded_and_the_average_is_whole():
+    alone = training.wide_model("wrapped")
+    training.OneDevice().fit(alone, *training.wide_batches())
+    with on_devices(4).running() as engine:
+        model = training.wide_model("wrapped", shard_state=True)
+        engine.fit(model, *training.wide_batches())
+        assert share_of_state(model, alone) <= 0.3
+        assert_close(model.weights, alone.weights, atol=2e-5)
+        assert_close(training.averages(model), training.averages(alone), atol=2e-5)
+
+
+@pytest.mark.uses_keras_ops
+@pytest.mark.parametrize("name", [name for name, entry in RULES.items() if entry.is_dense])
+def test_every_dense_rule_takes_shard_state(name):
+    alone = jitted_steps(models.make_model(RULES[name].make()), range(3))
+    with on_devices(4).running():
+        model = jitted_steps(models.make_model(RULES[name].make(shard_state=True)), range(3))
+        assert_close(training.outcome(model), training.outcome(alone), atol=2e-5)

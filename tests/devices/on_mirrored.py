@@ -140,3 +140,10 @@ def test_a_batch_of_padding_touches_no_row(real_rows, combiner):
 def test_many_features_in_one_layer_equal_one_device():
     expected = on_one_device(training.ours, training.model_with_tables)
     training.check_training(Mirrored(), training.ours, expected, training.model_with_tables)
+
+
+def test_shard_state_is_refused():
+    with STRATEGY.scope():
+        model = training.wide_model("masters", shard_state=True)
+        with pytest.raises(ValueError, match="not supported under a TensorFlow strategy"):
+            model.optimizer.build(model.weights)

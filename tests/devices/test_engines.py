@@ -79,7 +79,8 @@ def test_multi_worker_mirrored_strategy(tmp_path):
 
 
 @pytest.mark.only("torch", path="fused")
-def test_distributed_data_parallel(tmp_path):
+@pytest.mark.parametrize(("name", "processes"), [("on_ddp.py", 2), ("on_sharded_ddp.py", 4)])
+def test_distributed_data_parallel(name, processes, tmp_path):
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     settings = {"KERAS_TORCH_DEVICE": "cpu", "GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
-    assert run_together("on_ddp.py", tmp_path, processes=2, **settings) == [0, 0]
+    assert run_together(name, tmp_path, processes, **settings) == [0] * processes

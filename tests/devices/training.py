@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import keras_opt as ko
+from tests import models
 from tests.rules.table import RULES
 from tests.support import ROOT, assert_close, assert_same, reference_path, snapshot
 
@@ -198,3 +199,60 @@ def check_rule(engine, entry, alone):
     model = trained_with(engine, entry)
     assert_close(everything(model), everything(alone))
     assert_replicas_agree(engine, model)
+
+
+# Nestings for `shard_state`, each with the type of the model's variables.
+SHARDED = {
+    "wrapped": (
+        lambda **given: ko.FP16Optimizer(
+            ko.ExponentialAverage(
+                ko.Lookahead(ko.FusedAdam(0.01, global_clipnorm=0.05, **given), k=2), 0.5
+            )
+        ),
+        "float32",
+    ),
+    "accumulating": (
+        lambda **given: ko.FusedSGD(0.1, 0.9, gradient_accumulation_steps=2, use_ema=True, **given),
+        "float32",
+    ),
+    "sums": (lambda **given: ko.FusedLamb(0.01, **given), "float32"),
+    "8-bit state": (lambda **given: ko.FusedAdam(0.01, state_dtype="int8", **given), "float32"),
+    "16-bit": (
+        lambda **given: ko.FusedAdam(0.01, state_dtype="bfloat16", master_weights=False, **given),
+        "bfloat16",
+    ),
+    "masters": (lambda **given: ko.FusedAdam(0.01, **given), "bfloat16"),
+}
+
+
+def wide_model(case, **arguments):
+    """Its variables divide evenly, unevenly, and not at all."""
+    nesting, dtype = SHARDED[case]
+    layers = [keras.layers.Dense(width, "tanh", dtype=dtype) for width in (128, 201, 1)]
+    model = seeded(keras.Sequential([keras.Input((64,)), *layers]), 0)
+    model.compile(nesting(**arguments), "mse")
+    return model
+
+
+def take_steps(model, steps):
+    """With the same gradients on any number of devices, so that roundings fall the same way."""
+    models.train(model.optimizer, model.weights, [models.draw(n, shapes_of(model)) for n in steps])
+    return model
+
+
+def shapes_of(model):
+    return [variable.shape for variable in model.weights]
+
+
+def outcome(model):
+    slots = (model.optimizer.state_of(variable).values() for variable in model.weights)
+    return snapshot([*model.weights, *(slot for each in slots for slot in each)])
+
+
+def wide_batches():
+    x = np.random.default_rng(0).normal(0, 0.3, (STEPS * BATCH, 64)).astype("float32")
+    return x, np.sin(x[:, :1])
+
+
+def bytes_of(arrays):
+    return sum(array.nbytes for array in arrays)

@@ -1,4 +1,4 @@
-"""The pooled lookup against keras.ops, at sizes that span many warps, on a real or simulated GPU."""
+"""The pooled lookup against keras.ops, over many warps of a real or simulated GPU."""
 
 import keras
 import numpy as np

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 import keras_opt as ko
 from tests import support
-from tests.support import assert_close, assert_same, snapshot, to_numpy, variable
+from tests.support import assert_close, assert_same, snapshot, tensor, to_numpy, variable
+from tests.tables.numpy_rules import Rows
 from tests.tables.recipes import (
     ADAGRAD,
     ENSEMBLE,

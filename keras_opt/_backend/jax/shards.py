@@ -14,7 +14,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from keras import Variable
 
 from keras_opt import _keras
-from keras_opt._backend.common import Rows
+from keras_opt._backend.common import Rows, wrapped_to_int32
 
 _WHOLE = PartitionSpec()
 
@@ -74,8 +74,13 @@ def sum_over_shards(variable: Variable, gradient: Tensor, of: Callable[[Tensor],
     )(gradient)
 
 
-def update_each(state: Sequence[Variable], gradient: Any, update: Callable[[Any], None]) -> None:
-    """Calls `update` with a shard's gradient, while `state`, weights first, holds that shard."""
+def update_each(
+    state: Sequence[Variable], gradient: Any, update: Callable[[Any, Tensor], None]
+) -> None:
+    """Calls `update` while `state`, weights first, holds one shard.
+
+    It gets that shard's gradient, and for a variable that is split by rows the shard's offset.
+    """
     sharding = _sharding(state[0])
     specs = [_spec(variable) for variable in state]
     is_rows = isinstance(gradient, Rows)
@@ -92,7 +97,9 @@ def update_each(state: Sequence[Variable], gradient: Any, update: Callable[[Any]
         with _keras.nested_stateless_scope():
             for variable, value in zip(state, values, strict=True):
                 _keras.assign_any_shape(variable, value)
-            update(own)
+            axes = _mesh_axes(sharding.spec[0])
+            place = jax.lax.axis_index(axes) if axes else jnp.int32(0)
+            update(own, place * wrapped_to_int32(values[0].size))
             return [variable.value for variable in state]
 
     results = jax.shard_map(

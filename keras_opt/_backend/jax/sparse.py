@@ -9,8 +9,8 @@ gradients of several lookups meet in our backward pass and not in JAX's addition
 
 import functools
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.extend
@@ -27,8 +27,6 @@ from keras_opt._backend.common import Check, Found, Rows, Usage, check_id_range,
 from keras_opt._backend.jax import id_check
 from keras_opt._backend.jax.tensors import is_traced, ops, read, would_be_frozen
 from keras_opt._keras import callers
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class _ByIdentity:
@@ -50,11 +48,6 @@ _FEWEST_ROWS = 16
 
 _notes = _ByIdentity()
 _newest_link = _ByIdentity()
-
-
-def lookup_function(function: _Function) -> _Function:
-    """Decorates a lookup, to keep compilers that read Python's source out of it."""
-    return function
 
 
 def is_exporting(ids: Tensor) -> bool:

@@ -55,6 +55,11 @@ def step_function(function: _Function) -> _Function:
     return function
 
 
+def uncompiled(function: _Function) -> _Function:
+    """Decorates a function to keep compilers that read Python's source out of it."""
+    return function
+
+
 def is_traced(tensor: Tensor) -> bool:
     """Whether it is part of a step that will run later, and so has no value yet."""
     return isinstance(tensor, jax.core.Tracer)

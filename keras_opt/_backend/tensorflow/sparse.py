@@ -1,7 +1,7 @@
 """Lookups and sparse gradients on TensorFlow."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import tensorflow as tf
 from keras import Variable
@@ -22,18 +22,12 @@ from keras_opt._backend.common import (
 from keras_opt._backend.tensorflow.tensors import after, is_under_xla, local, ops, read, with_filler
 from keras_opt._keras import callers
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-
 # XLA needs fixed shapes, so there an id is left out by moving it past every table. XLA's scatters
 # drop such an id, and its gathers read the last row.
 _LEFT_OUT = 2**31 - 1
 
 # XLA also drops assertions. Instead it counts here how often each of a lookup's checks has failed.
 _failures: dict[tuple[Check, ...], tf.Variable] = {}
-
-
-def lookup_function(function: _Function) -> _Function:
-    return tf.autograph.experimental.do_not_convert(function)
 
 
 def is_exporting(ids: Tensor) -> bool:
@@ -72,7 +66,7 @@ class _RowSlices(tf.IndexedSlices):
         if name not in ("_values", "_indices", "_dense_shape"):
             raise AttributeError(name)
         # The first reader may be inside a conditional, whose tensors no other could use.
-        values = self.rows.values
+        values: tf.Tensor = self.rows.values
         with values.graph.as_default() if tf.is_symbolic_tensor(values) else tf.init_scope():
             slices = sparse_for_stock(self.rows, tuple(self.table.shape))
             if tf.distribute.get_strategy().num_replicas_in_sync > 1:

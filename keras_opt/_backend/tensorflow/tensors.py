@@ -38,6 +38,10 @@ def step_function(function: _Function) -> _Function:
     return tf.autograph.experimental.do_not_convert(function)
 
 
+def uncompiled(function: _Function) -> _Function:
+    return tf.autograph.experimental.do_not_convert(function)
+
+
 def is_traced(tensor: Tensor) -> bool:
     return not tf.executing_eagerly()
 

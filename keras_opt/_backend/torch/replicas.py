@@ -148,9 +148,8 @@ class _Exchange:
         # Padding stays behind, and so do the rows of values that are other tables'.
         is_kept = rows.ids < len(table)
         used, sources = torch.unique(rows.sources[is_kept], return_inverse=True)
-        return kind, Rows(
-            rows.ids[is_kept].long(), rows.values[used], sources, rows.scales[is_kept]
-        )
+        ids = ops.cast(rows.ids[is_kept], "int64")
+        return kind, Rows(ids, rows.values[used], sources, rows.scales[is_kept])
 
     def _dense_mean(self, table: Tensor) -> Tensor:
         own = torch.zeros_like(table) if table.grad is None else table.grad.to_dense()

@@ -1,7 +1,7 @@
 """Lookups and sparse gradients on torch."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from keras import Variable
@@ -14,7 +14,6 @@ from keras_opt._backend.torch.tensors import read, writable
 
 replicas.watch_for_wrappers()
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # The first problem that a lookup could not raise, by its device and its checks.
 _problems: dict[tuple[Any, tuple[Check, ...]], Tensor] = {}
@@ -23,10 +22,6 @@ _problems: dict[tuple[Any, tuple[Check, ...]], Tensor] = {}
 def _drops_bad_ids(ids: Tensor) -> bool:
     """To raise at once, each lookup would wait for the GPU; its own assertion would kill it."""
     return ids.is_cuda
-
-
-def lookup_function(function: _Function) -> _Function:
-    return torch.compiler.disable(function)
 
 
 def is_exporting(ids: Tensor) -> bool:

@@ -82,6 +82,10 @@ def step_function(function: _Function) -> _Function:
     return torch.no_grad()(function)
 
 
+def uncompiled(function: _Function) -> _Function:
+    return torch.compiler.disable(function)
+
+
 def is_traced(tensor: Tensor) -> bool:
     return torch.compiler.is_compiling()
 
@@ -181,7 +185,7 @@ def read(variable: Variable) -> Tensor:
 
 
 def write(variable: Variable, value: Any) -> None:
-    if _keras.stateless_scope():
+    if _keras.stateless_scope() or not isinstance(variable, Variable):
         variable.assign(value)
     elif isinstance(value, torch.Tensor):
         _keras.storage(variable).copy_(value)

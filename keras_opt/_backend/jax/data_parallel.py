@@ -1,0 +1,69 @@
+"""The devices along a mesh's batch axis, for `shard_state`.
+
+A share is one array with the pieces of all devices, which is split so that each holds its own.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import keras
+from jax import Array as Tensor
+from jax.sharding import NamedSharding, PartitionSpec
+
+
+@dataclasses.dataclass(frozen=True)
+class Devices:
+    WORKS_IN_PLACE: ClassVar[bool] = False
+
+    mesh: keras.distribution.DeviceMesh
+    axis: str
+
+    @property
+    def count(self) -> int:
+        return self.mesh.shape[self.mesh.axis_names.index(self.axis)]
+
+    @property
+    def layout(self) -> Any:
+        """That of a variable which holds a share."""
+        return keras.distribution.TensorLayout([self.axis], self.mesh)
+
+    def share_length(self, piece: int) -> int:
+        return self.count * piece
+
+    def _placed(self, value: Any, *axes: str) -> Any:
+        sharding = NamedSharding(self.mesh.backend_mesh, PartitionSpec(*axes))
+        return jax.lax.with_sharding_constraint(value, sharding)
+
+    def share_of(self, flat: Tensor, piece: int) -> Tensor:
+        return self._placed(jnp.pad(flat, (0, self.count * piece - len(flat))), self.axis)
+
+    def gathered(self, shares: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Each with all its pieces on every device, and still padded."""
+        return self._placed(shares)
+
+    def total(self, share: Tensor) -> Tensor:
+        """The sum of pieces that each have a first axis of length 1."""
+        return share.sum(axis=0)
+
+    def run(self, body: Callable[..., list[Tensor]], *shares: Any) -> list[Tensor]:
+        """Calls `body` on each device, with its place and its pieces. Returns shares."""
+        spec = PartitionSpec(self.axis)
+        return jax.shard_map(
+            lambda *pieces: body(jax.lax.axis_index(self.axis), *pieces),
+            mesh=self.mesh.backend_mesh,
+            in_specs=spec,
+            out_specs=spec,
+            check_vma=False,
+        )(*shares)
+
+
+def devices() -> Devices | None:
+    """None unless several devices share each batch."""
+    distribution = keras.distribution.distribution()
+    if distribution is None or distribution.batch_dim_name is None:
+        return None
+    found = Devices(distribution.device_mesh, distribution.batch_dim_name)
+    return found if found.count > 1 else None

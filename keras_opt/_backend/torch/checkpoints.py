@@ -1,0 +1,17 @@
+"""Makes the `state_dict` of one of torch's optimizers. It serves every backend."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def as_tensor(array: Any) -> torch.Tensor:
+    return torch.from_numpy(np.array(array, "float32", order="C"))
+
+
+def param_group(optimizer: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """With all the keys that this version of torch expects, and no parameters yet."""
+    made = getattr(torch.optim, optimizer)([torch.zeros(1, 1)], **arguments)
+    return {**made.param_groups[0], "params": []}

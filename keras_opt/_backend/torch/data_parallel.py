@@ -1,0 +1,63 @@
+"""The processes of DistributedDataParallel, for `shard_state`. A share is one process's piece."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar
+
+import keras
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+_BUCKET_VALUES = 2**23  # small tensors share a collective, up to so many values after it
+
+
+@dataclasses.dataclass(frozen=True)
+class Devices:
+    WORKS_IN_PLACE: ClassVar[bool] = True
+    layout: ClassVar[None] = None
+
+    group: Any
+    count: int
+    place: int
+
+    def share_length(self, piece: int) -> int:
+        return piece
+
+    def share_of(self, flat: Tensor, piece: int) -> Tensor:
+        own = flat.detach()[self.place * piece :][:piece]
+        return own if len(own) == piece else torch.cat([own, own.new_zeros(piece - len(own))])
+
+    def gathered(self, shares: Sequence[Tensor]) -> Iterator[Tensor]:
+        """One bucket at a time, so that the weights are never held twice."""
+        ends = itertools.accumulate(self.count * len(share) for share in shares)
+        keyed = [
+            ((share.dtype, end // _BUCKET_VALUES), share)
+            for share, end in zip(shares, ends, strict=True)
+        ]
+        for _, members in itertools.groupby(keyed, key=lambda pair: pair[0]):
+            bucket = [share.detach() for _, share in members]
+            own = torch.cat(bucket)
+            received = own.new_empty((self.count, len(own)))
+            # As bytes, since not every backend has a collective for every type.
+            dist.all_gather(list(received.view(torch.uint8)), own.view(torch.uint8), self.group)
+            yield from (part.reshape(-1) for part in received.split([*map(len, bucket)], dim=1))
+
+    def total(self, share: Tensor) -> Tensor:
+        total = share[0].clone()
+        dist.all_reduce(total, group=self.group)
+        return total
+
+    def run(self, body: Callable[..., list[Tensor]], *shares: Any) -> list[Tensor]:
+        return body(self.place, *shares)
+
+
+def devices() -> Devices | None:
+    if not (dist.is_available() and dist.is_initialized()):
+        return None
+    group, distribution = None, keras.distribution.distribution()
+    if distribution is not None:  # as `fit` finds the group for its wrapper
+        group = distribution.device_mesh.backend_mesh.get_group(distribution.batch_dim_name)
+    count = dist.get_world_size(group)
+    return Devices(group, count, dist.get_rank(group)) if count > 1 else None

@@ -1,0 +1,165 @@
+"""Shows the averaged weights to validation and to the other callbacks."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+
+from keras_opt import _keras
+from keras_opt._backend import tensors
+from keras_opt._base.averaging import Average
+from keras_opt._base.optimizer import outermost_of_ours
+from keras_opt._keras import callers
+from keras_opt._types import KerasOptimizer, Tensor, Variable
+from keras_opt._weights import refresh_batch_norm
+
+
+class UseAverage(keras.callbacks.Callback):
+    """Lets validation, checkpoints and early stopping see the averaged weights.
+
+    Training goes on from its own weights, also after loading a checkpoint that was written under
+    this callback. `fit` ends with the average in the model, and a later `fit` with this callback
+    goes on from the training weights again. Its place among the callbacks makes no difference.
+
+    >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+    >>> model.compile(ko.ExponentialAverage(ko.FusedAdam()), "mse")
+    >>> x, y = np.ones((8, 2)), np.ones((8, 1))
+    >>> history = model.fit(x, y, callbacks=[ko.callbacks.UseAverage()], verbose=0)
+
+    Args:
+        optimizer: The one whose average is shown, if the model has several, as a GAN does. None
+            means `model.optimizer`.
+        refresh_on: Inputs, as for `refresh_batch_norm`, on which the average gets normalization
+            statistics of its own. Training keeps its own. They are for the innermost model that has
+            all averaged variables. Without them, a model with batch normalization gets a warning,
+            since the statistics of the training weights can make the average look much worse.
+    """
+
+    def __init__(self, optimizer: KerasOptimizer = None, refresh_on: Any = None) -> None:
+        super().__init__()
+        if not isinstance(optimizer, keras.optimizers.Optimizer | None):
+            raise ValueError(
+                f"`optimizer` must be an optimizer. Received: optimizer={optimizer!r}."
+            )
+        if isinstance(refresh_on, Iterator):
+            raise ValueError(
+                "`refresh_on` is read after each epoch, and an iterator is used up after the "
+                "first. Pass arrays, a dataset, or a list of batches."
+            )
+        self._chosen, self._refresh_on, self._has_warned = optimizer, refresh_on, False
+        # Validation and the end of its epoch show the same average, and share one refresh.
+        self._refreshed: list[tuple[Variable, Tensor]] = []
+        self._refreshed_at: list[int] = []
+        self._to_hide: list[Average] = []
+
+    def set_model(self, model: keras.Model) -> None:
+        super().set_model(model)
+        self._averages()
+        self._refreshed = []
+        # The weights must be swapped before any other callback looks at them.
+        callbacks = callers.move_to_front(self)
+        for callback in callbacks.callbacks if callbacks else ():
+            if (
+                isinstance(callback, keras.callbacks.ModelCheckpoint)
+                and callback.save_freq != "epoch"
+            ):
+                showing = functools.partial(self._showing_to, callback, callbacks)
+                _keras.around_saving(callback, showing)
+
+    def _optimizer(self) -> KerasOptimizer:
+        model = self.model  # on JAX, this puts the values back into the variables
+        return self._chosen or getattr(model, "optimizer", None)
+
+    def _averages(self) -> list[Average]:
+        parts = [part for part in outermost_of_ours(self._optimizer()) if part._averages()]
+        if not parts:
+            raise ValueError(
+                "UseAverage found no average in the model's optimizer. Wrap it in "
+                "keras_opt.ExponentialAverage, StochasticWeightAverage or ModelAverage, or use "
+                "ScheduleFreeAdamW. If the model has several optimizers, pass one as `optimizer`."
+            )
+        return [average for part in parts if part.built for average in part._averages()]
+
+    def _build_if_loaded(self) -> None:
+        # Keras builds the optimizer late or never, and a file's average and parked weights wait.
+        optimizer = self._optimizer()
+        is_waiting = any(part._state.pending for part in outermost_of_ours(optimizer))
+        is_the_models = optimizer is getattr(self.model, "optimizer", None)
+        if is_waiting and self.model.built and is_the_models:
+            optimizer.build(self.model.trainable_variables)
+        for part in outermost_of_ours(optimizer):
+            if part.built:
+                part._plan()  # which checks restored state against the weights, before they change
+
+    def _show(self) -> list[Average]:
+        """Returns those that were not shown before."""
+        self._build_if_loaded()
+        shown = [average for average in self._averages() if average.show()]
+        if shown:
+            self._give_statistics(shown)
+        return shown
+
+    def _give_statistics(self, averages: list[Average]) -> None:
+        wanted = {id(p.variable) for average in averages for p in average.parameters}
+        models = [x for x in _keras.sublayers(self.model) if isinstance(x, keras.Model)]
+        owners = [each for each in models if wanted <= set(map(id, each.weights))]
+        owner = min(owners, key=lambda each: len(each.weights), default=self.model)
+        statistics = _keras.statistics_of(owner)
+        if self._refresh_on is None:
+            if statistics and not self._has_warned:
+                self._has_warned = True
+                warnings.warn(
+                    f"The average of '{owner.name}' is evaluated with the batch normalization "
+                    "statistics of the training weights, which can make it look much worse than it "
+                    "is. Pass some training inputs: `UseAverage(refresh_on=x)`.",
+                    stacklevel=2,
+                )
+            return
+        calls = [average.calls() for average in averages]
+        if self._refreshed and calls == self._refreshed_at:
+            averages[0].park_statistics(statistics)
+            for variable, value in self._refreshed:
+                tensors.assign(variable, value)
+        else:
+            refresh_batch_norm(owner, self._refresh_on)
+            self._refreshed = [(v, tensors.copy(tensors.read(v))) for v in statistics]
+            self._refreshed_at = calls
+
+    @contextlib.contextmanager
+    def _showing_to(self, checkpoint: Any, callbacks: Any) -> Iterator[None]:
+        if checkpoint.params is not callbacks.params:  # it serves a later `fit`, without us
+            yield
+            return
+        self.on_test_begin()
+        try:
+            yield
+        finally:
+            self.on_test_end()
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._build_if_loaded()
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        for average in self._averages():
+            if not average.error.forbids_steps:
+                average.hide()
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._show()
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self._show()
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        self._to_hide = self._show()
+
+    def on_test_end(self, logs: Any = None) -> None:
+        _keras.sync_state(self.model)
+        while self._to_hide:
+            self._to_hide.pop().hide()
+
+    on_predict_begin = on_test_begin
+    on_predict_end = on_test_end

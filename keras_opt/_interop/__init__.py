@@ -1,0 +1,1 @@
+"""Checkpoints of torch's optimizers, in both directions."""

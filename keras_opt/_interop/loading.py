@@ -1,0 +1,183 @@
+"""Reads a checkpoint of one of torch's optimizers into the rule of the same name."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from itertools import compress
+from typing import Any
+
+import numpy as np
+
+from keras_opt._backend import tensors
+from keras_opt._base.base_rule import BaseRule
+from keras_opt._base.variable_state import as_array
+from keras_opt._interop.twins import flipped, key_in_torch, rule_for, twin_of
+from keras_opt._kernels.slots import Slot
+from keras_opt._types import KerasOptimizer, Variable
+
+_MAXIMA = "max_exp_avg_sq"
+
+
+def load_torch_state(
+    optimizer: KerasOptimizer,
+    state_dict: Mapping[str, Any],
+    variables: Sequence[Variable],
+    transpose: str | None = None,
+) -> None:
+    """Resumes from a checkpoint of one of torch's optimizers, or of DeepSpeed's FusedAdam.
+
+    It takes every rule that torch has: `FusedAdam` (for Adam and AdamW), `RAdam`, `FusedSGD`,
+    `FusedRMSprop`, `FusedAdagrad`, `FusedAdafactor`, `FusedMuon`, `LazyAdam` (for SparseAdam),
+    `SparseAdagrad` and `SparseSGD`. For `FusedMuon`, call it with torch's `Muon`, then its `AdamW`.
+
+    It reads the moments and step counts, also where DeepSpeed kept one count per group, and sets
+    `iterations` to the largest. torch's SGD and Muon do not count, so assign that yourself if a
+    schedule needs it. Hyper-parameters and the model's weights are not read. A checkpoint that does
+    not fit changes nothing.
+
+    >>> w, optimizer = keras.Variable([1.0]), ko.FusedAdam()
+    >>> entry = {"step": 7, "exp_avg": np.ones(1), "exp_avg_sq": np.ones(1)}
+    >>> state_dict = {"state": {0: entry}, "param_groups": [{"params": [0]}]}
+    >>> ko.interop.load_torch_state(optimizer, state_dict, [w])
+    >>> int(optimizer.iterations.numpy())
+    7
+
+    Args:
+        optimizer: One of those rules, or a nesting with one. If unbuilt, it is built here.
+        state_dict: What the torch optimizer's `state_dict()` returned.
+        variables: One for each parameter, in the order of the checkpoint's groups. Frozen ones are
+            passed over. You may also leave out all those that the checkpoint has no state for.
+        transpose: A pattern for the paths of matrices that torch stores the other way round, as it
+            does those of `Linear`. Pass "" if there are none; with None, a square matrix gets a
+            warning. Permute the moments of other shapes, such as a convolution's, yourself.
+    """
+    variables = list(variables)
+    rule = rule_for(optimizer, variables)
+    entries = _entries(state_dict, variables)
+    variables, entries = _without_frozen(rule, variables, entries)
+    if optimizer.built:
+        _check_known(rule, variables)
+    rows = zip(
+        variables, entries, _slots(rule, variables), flipped(variables, transpose), strict=True
+    )
+    states = [
+        _state(rule, variable, *entry, slots, flips) for variable, entry, slots, flips in rows
+    ]
+    square = [v.path for v in variables if len(v.shape) == 2 and v.shape[0] == v.shape[1] > 1]
+    if square and transpose is None:
+        warnings.warn(
+            f"'{square[0]}' is square, so its shape cannot show whether torch transposed it, "
+            "as Linear does. Pass `transpose`: a pattern for such matrices, or '' for none.",
+            stacklevel=2,
+        )
+    if not optimizer.built:
+        optimizer.build(variables)
+        _check_known(rule, variables)
+    for variable, state in zip(variables, states, strict=True):
+        rule.set_state_of(variable, state)
+    if any(t for _, t in entries) or not any(entry for entry, _ in entries):
+        rule._resume_at(max(tensors.fetch(rule._state["steps"]), default=0))
+
+
+def _slots(rule: BaseRule, variables: Sequence[Variable]) -> list[Mapping[str, Slot]]:
+    """Those that each variable has, or will have once the rule is built."""
+    if rule.built:
+        found = (rule._rule_of(variable)[1].all_slots for variable in variables)
+        return [{name: stored.slot for name, stored in each.items()} for each in found]
+    pairs = zip(
+        rule._matcher.selected(variables, rule._kinds_of(variables)), variables, strict=True
+    )
+    return [rule._as_seen_by(membership)._storage(tuple(v.shape)).slots for membership, v in pairs]
+
+
+def _check_known(rule: BaseRule, variables: Sequence[Variable]) -> None:
+    known = {id(parameter.variable) for parameter in rule._state.parameters}
+    for variable in variables:
+        if id(variable) not in known:
+            raise ValueError(
+                f"Unknown variable: '{variable.path}' is not one that the {rule._kind} trains. "
+                "Build the optimizer for all variables, and pass those of the checkpoint here."
+            )
+
+
+def _entries(state_dict: Any, variables: Sequence[Variable]) -> list[tuple[Any, int]]:
+    """Each parameter's entry, or None if it never had a gradient, and its step count."""
+    if not isinstance(state_dict, Mapping) or not {"state", "param_groups"} <= state_dict.keys():
+        received = list(state_dict)[:5] if isinstance(state_dict, Mapping) else type(state_dict)
+        raise ValueError(
+            "`state_dict` must have the keys 'state' and 'param_groups', as a torch optimizer's "
+            f"`state_dict()` has. Received: {received}."
+        )
+    state, entries = state_dict["state"], []
+    for group in state_dict["param_groups"]:
+        # A checkpoint that went through JSON has strings for keys.
+        found = [state.get(key, state.get(str(key))) or None for key in group["params"]]
+        steps = [int(entry.get("step", 0)) if entry else 0 for entry in found]
+        # DeepSpeed kept one count per group at first, and later only that of its last tensor.
+        shared = max([int(group.get("step", 0)), *steps])
+        entries += [(e, (t or shared) if e else 0) for e, t in zip(found, steps, strict=True)]
+    with_state = [(entry, t) for entry, t in entries if entry]
+    if len(with_state) == len(variables):
+        return with_state
+    if len(entries) != len(variables):
+        extra = variables[len(entries) :]
+        first = f"; '{extra[0].path}' is the first without one" if extra else ""
+        raise ValueError(
+            f"The checkpoint has {len(entries)} parameters for {len(variables)} variables{first}. "
+            "Pass one variable for each. A ZeRO checkpoint must be unflattened first."
+        )
+    return entries
+
+
+def _without_frozen(
+    rule: BaseRule, variables: Sequence[Variable], entries: Sequence[tuple[Any, int]]
+) -> tuple[list[Variable], list[tuple[Any, int]]]:
+    known = {id(parameter.variable) for parameter in rule._state.parameters}
+    is_kept = [variable.trainable or id(variable) in known for variable in variables]
+    rows = zip(variables, entries, is_kept, strict=True)
+    if dropped := [variable.path for variable, (entry, _), kept in rows if entry and not kept]:
+        warnings.warn(
+            f"'{dropped[0]}' is frozen, so the checkpoint's state for it is dropped.", stacklevel=3
+        )
+    return list(compress(variables, is_kept)), list(compress(entries, is_kept))
+
+
+def _state(
+    rule: BaseRule, variable: Variable, entry: Any, t: int, slots: Mapping[str, Slot], flips: bool
+) -> dict[str, Any]:
+    twin, state = twin_of(rule, slots), {}
+    for name, slot in slots.items():
+        shape = slot.shape or tuple(variable.shape)
+        if entry is None or name not in twin.slots:
+            state[name] = np.full(shape, slot.start, "float32")
+            continue
+        key = key_in_torch(twin, name, flips)
+        if key == _MAXIMA and entry.get(key) is None:
+            key = twin.slots["v"]
+        if entry.get(key) is None:
+            raise ValueError(
+                f"The checkpoint's entry for '{variable.path}' has no '{key}', so it is not that "
+                f"of torch's {twin.optimizer} with these arguments. It has the keys {list(entry)}."
+            )
+        state[name] = array = as_array(entry[key]).T if flips else as_array(entry[key])
+        if array.shape != shape:
+            raise ValueError(
+                f"'{variable.path}' has shape {shape}, but the checkpoint's '{key}' has shape "
+                f"{array.shape}{' once transposed' if flips else ''}. {_advice(shape, array.shape)}"
+            )
+    for name, key in twin.slots.items() if entry else ():
+        if name not in slots and entry.get(key) is not None:
+            fix = "`amsgrad=True`" if key == _MAXIMA else "the original's arguments"
+            warnings.warn(
+                f"The checkpoint holds '{key}', which this {rule._kind} does not use, so its steps "
+                f"will differ from the original's. Make it with {fix}.",
+                stacklevel=4,
+            )
+    return {**state, "steps": t if twin.counts_steps else int(entry is not None)}
+
+
+def _advice(shape: tuple[int, ...], found: tuple[int, ...]) -> str:
+    if sorted(shape) != sorted(found):
+        return "Pass `variables` in torch's order."
+    if len(shape) == 2:
+        return "Change `transpose`."
+    return "Permute its moments' axes in the checkpoint first, as you did those of the weights."

@@ -1,0 +1,100 @@
+"""Writes the state of one of our rules as torch's optimizer of the same name would."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from keras_opt._base.base_rule import BaseRule
+from keras_opt._base.matching import Membership
+from keras_opt._interop.twins import Twin, flipped, key_in_torch, rule_for, twin_of
+from keras_opt._kernels.values import Decay
+from keras_opt._types import KerasOptimizer, Variable
+
+
+def to_torch_state(
+    optimizer: KerasOptimizer, variables: Sequence[Variable], transpose: str | None = None
+) -> dict[str, Any]:
+    """A `state_dict` for torch's optimizer, from which it goes on. It needs torch on any backend.
+
+    It takes the rules that `load_torch_state` takes. The `param_groups` have the present rate and
+    arguments. There is one for each run of `variables` that are treated alike, and torch's
+    optimizer must be made with the same groups. For `FusedMuon`, call it once with the matrices,
+    for torch's `Muon`, and once with the rest, for its `AdamW`. A wrapper's state is left out.
+
+    >>> w, optimizer = keras.Variable([1.0]), ko.FusedAdam(beta_1=0.5)
+    >>> optimizer.apply([np.array([4.0])], [w])
+    >>> ko.interop.to_torch_state(optimizer, [w])["state"][0]["exp_avg"].tolist()
+    [2.0]
+
+    Args:
+        optimizer: One of those rules, or a nesting with one. It must be built.
+        variables: One for each of torch's parameters, in their order. A frozen one gets no state.
+        transpose: A pattern for the paths of matrices that torch stores the other way round.
+    """
+    from keras_opt._backend.torch import checkpoints  # the backend in use may be another
+
+    variables = list(variables)
+    rule = rule_for(optimizer, variables)
+    known = rule._plan().positions
+    state: dict[int, dict[str, Any]] = {}
+    groups: list[dict[str, Any]] = []
+    last: tuple[Twin, dict[str, Any]] | None = None
+    frozen: list[int] = []
+    for i, (variable, flips) in enumerate(
+        zip(variables, flipped(variables, transpose), strict=True)
+    ):
+        if not variable.trainable and id(variable) not in known:
+            (groups[-1]["params"] if groups else frozen).append(i)
+            continue
+        slots, (_, parameter) = rule.state_of(variable), rule._rule_of(variable)
+        steps, twin = slots.pop("steps"), twin_of(rule, slots)
+        if last and last[0] is not twin:
+            raise ValueError(
+                f"In torch, '{variable.path}' belongs to {twin.optimizer} and those before it to "
+                f"{last[0].optimizer}. Call `to_torch_state` once for each of the two."
+            )
+        own = twin, _arguments(rule, twin, rule._matcher.memberships[parameter.index])
+        if own != last:
+            groups.append(checkpoints.param_group(twin.optimizer, own[1]))
+            groups[-1]["params"], last, frozen = frozen, own, []
+        groups[-1]["params"].append(i)
+        # Adagrad has state from the start, and makes none later.
+        if (steps or twin.optimizer == "Adagrad") and slots:
+            state[i] = {
+                key_in_torch(twin, name, flips): checkpoints.as_tensor(x.T if flips else x)
+                for name, x in slots.items()
+                if name in twin.slots
+            }
+            if twin.counts_steps:
+                is_plain = twin.optimizer == "SparseAdam"
+                state[i]["step"] = steps if is_plain else checkpoints.as_tensor(steps)
+    return {"state": state, "param_groups": groups}
+
+
+def _arguments(rule: BaseRule, twin: Twin, membership: Membership) -> dict[str, Any]:
+    own, scheduled = rule._as_seen_by(membership), rule._values_of(rule._schedules())
+
+    def now(value: Any) -> Any:
+        return float(scheduled[value.detail]) if isinstance(value, Decay) else value
+
+    for name, assumed in twin.assumed.items():
+        if (value := now(getattr(own, name))) != assumed:
+            warnings.warn(
+                f"torch's {twin.optimizer} has nothing like `{name}={value}`, so its steps will "
+                "differ from this optimizer's.",
+                stacklevel=3,
+            )
+    rate = float(rule._current_rate()) * rule._options(membership).rate_scale
+    arguments: dict[str, Any] = {
+        "lr": rate * (own.adam_lr_ratio if twin.optimizer == "AdamW" else 1)
+    }
+    if twin.has_decay:
+        arguments["weight_decay"] = now(rule._decay_of(membership))
+    for theirs, ours in twin.arguments.items():
+        values = tuple(
+            now(getattr(own, name)) for name in ([ours] if isinstance(ours, str) else ours)
+        )
+        arguments[theirs] = values[0] if isinstance(ours, str) else values
+    if twin.optimizer == "Adafactor":  # its floor is for the root of what ours is added to
+        arguments["eps"] = own.epsilon_1**0.5, own.epsilon_2
+    return arguments

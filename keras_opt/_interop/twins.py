@@ -1,0 +1,116 @@
+"""What `torch.optim` calls the state and the arguments of each rule that it has too."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from keras_opt import _checks
+from keras_opt._base import groups
+from keras_opt._base.base_rule import BaseRule
+from keras_opt._base.optimizer import all_of_ours
+from keras_opt._types import KerasOptimizer, Variable
+
+
+class Twin(NamedTuple):
+    optimizer: str
+    slots: Mapping[str, str]  # by our name
+    # By torch's name, ours, or several of ours that it takes as a tuple.
+    arguments: Mapping[str, str | tuple[str, ...]] = {}
+    assumed: Mapping[str, Any] = {}  # our arguments that torch has no other value for
+    counts_steps: bool = True
+    has_decay: bool = True
+
+
+_MOMENTS = {"m": "exp_avg", "v": "exp_avg_sq"}
+_BETAS: Mapping[str, Any] = {"betas": ("beta_1", "beta_2"), "eps": "epsilon"}
+_COUPLED = {"decoupled_weight_decay": False}
+_ADAGRAD = {
+    "lr_decay": "learning_rate_decay",
+    "initial_accumulator_value": "initial_accumulator_value",
+    "eps": "epsilon",
+}
+_TWINS = {
+    "FusedAdam": Twin(
+        "Adam",
+        {**_MOMENTS, "vmax": "max_exp_avg_sq"},
+        {**_BETAS, "amsgrad": "amsgrad", "decoupled_weight_decay": "adam_w_mode"},
+        {"bias_correction": True, "cautious": False},
+    ),
+    "RAdam": Twin(
+        "RAdam", _MOMENTS, {**_BETAS, "decoupled_weight_decay": "decoupled_weight_decay"}
+    ),
+    "FusedSGD": Twin(
+        "SGD",
+        {"b": "momentum_buffer"},
+        {"momentum": "momentum", "dampening": "dampening", "nesterov": "nesterov"},
+        _COUPLED,
+        counts_steps=False,
+    ),
+    "FusedRMSprop": Twin(
+        "RMSprop",
+        {"v": "square_avg", "a": "grad_avg", "b": "momentum_buffer"},
+        {"alpha": "rho", "eps": "epsilon", "momentum": "momentum", "centered": "centered"},
+        _COUPLED,
+    ),
+    "FusedAdagrad": Twin("Adagrad", {"s": "sum"}, _ADAGRAD, _COUPLED),
+    "FusedAdafactor": Twin(
+        "Adafactor",
+        {"rows": "row_var", "columns": "col_var", "v": "variance"},
+        {"beta2_decay": "beta_2_decay", "eps": ("epsilon_1", "epsilon_2"), "d": "clip_threshold"},
+        # Its decay is not scaled by the size of the weights, as ours is.
+        {"beta_1": None, "relative_step": True, "scale_parameter": True, "weight_decay": 0.0},
+    ),
+    "FusedMuon": Twin(
+        "Muon",
+        {"m": "momentum_buffer"},
+        {
+            **{"momentum": "momentum", "nesterov": "nesterov", "ns_steps": "ns_steps"},
+            **{"ns_coefficients": ("muon_a", "muon_b", "muon_c"), "eps": "ns_epsilon"},
+            "adjust_lr_fn": "adjust_lr",
+        },
+        counts_steps=False,
+    ),
+    "LazyAdam": Twin("SparseAdam", _MOMENTS, _BETAS, has_decay=False),
+    "SparseAdagrad": Twin("Adagrad", {"s": "sum"}, _ADAGRAD),
+    "SparseSGD": Twin("SGD", {}, counts_steps=False),
+}
+# In torch, what Muon leaves to AdamW has an optimizer of its own.
+_BESIDE_MUON = Twin("AdamW", _MOMENTS, {"betas": ("adam_beta_1", "adam_beta_2"), "eps": "epsilon"})
+
+
+def twin_of(rule: BaseRule, slots: Mapping[str, object]) -> Twin:
+    """For a variable with these slots."""
+    return _BESIDE_MUON if rule._kind == "FusedMuon" and "v" in slots else _TWINS[rule._kind]
+
+
+def rule_for(optimizer: KerasOptimizer, variables: Sequence[Variable]) -> BaseRule:
+    """The one in the nesting that torch has too. Of several, the one that trains `variables`."""
+    rules = [x for x in all_of_ours(optimizer) if isinstance(x, BaseRule) and x._kind in _TWINS]
+    wanted = set(map(id, variables))
+    trainers = [rule for rule in rules if not wanted.isdisjoint(map(id, rule._state.owners))]
+    if len(found := trainers if len(rules) > 1 else rules) != 1:
+        raise ValueError(
+            f"`optimizer` must be one of keras_opt's {', '.join(_TWINS)}, or hold exactly one that "
+            f"is built for `variables`. Received: a {type(optimizer).__name__} with "
+            f"{len(found) or len(rules)}."
+        )
+    return found[0]
+
+
+def flipped(variables: Sequence[Variable], transpose: str | None) -> list[bool]:
+    """Which of them torch stores the other way round."""
+    if not transpose:
+        return [False] * len(variables)
+    pattern = _checks.pattern("transpose", transpose)
+    matches = [len(v.shape) == 2 and bool(re.search(pattern, v.path)) for v in variables]
+    if not any(matches):
+        matrices = [v for v in variables if len(v.shape) == 2]
+        if not matrices:
+            raise ValueError(f"`transpose` is for matrices only. Received: {pattern!r}. Pass ''.")
+        raise groups.no_match("transpose", pattern, matrices)
+    return matches
+
+
+def key_in_torch(twin: Twin, slot: str, flips: bool) -> str:
+    """A transposed matrix has its rows where the columns were."""
+    return twin.slots[{"rows": "columns", "columns": "rows"}.get(slot, slot) if flips else slot]
