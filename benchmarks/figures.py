@@ -204,6 +204,13 @@ PARTS = {
             "stack", "many", against("torch_fused", {"torch": 0.5}), against("keras", compiled(1.0))
         ),
     ),
+    "recipe": (
+        step_job(
+            "adam",
+            "big",
+            Figure("12 groups and 3 schedules / plain", "recipe", "ours", everywhere(1.1)),
+        ),
+    ),
     "rules": (
         rule_job("sgd", "SGD with momentum", NEAR_TORCHS_FUSED),
         rule_job("rmsprop", "RMSprop"),

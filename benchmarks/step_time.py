@@ -16,6 +16,7 @@ from collections.abc import Callable, Sequence
 import keras
 import torch
 
+import keras_opt as ko
 from benchmarks import release
 from benchmarks.keras_steps import (
     AVERAGE_DECAY,
@@ -107,12 +108,34 @@ def our_step(**options: object) -> Callable[[str, Shapes], Step]:
     return lambda work, shapes: keras_step(our_optimizer(work, **options), shapes)
 
 
+def recipe_step(work: str, shapes: Shapes) -> Step:
+    """Twelve groups, and schedules for the rate, the decay and `beta_1`."""
+    falling = keras.optimizers.schedules.PolynomialDecay
+    places: dict[int, int] = {}
+
+    def in_part(i: int) -> Callable[[keras.Variable], bool]:
+        return lambda variable: places.setdefault(id(variable), len(places)) % 11 == i
+
+    groups = [
+        ko.Group(lambda variable: variable.ndim == 1, weight_decay=0.0),
+        *ko.layerwise_decay(map(in_part, range(11)), 0.9),
+    ]
+    rule = ko.FusedAdam(
+        keras.optimizers.schedules.CosineDecay(1e-3, 1000),
+        beta_1=falling(0.95, 1000, 0.85),
+        weight_decay=falling(WEIGHT_DECAY, 1000, 0.1),
+        groups=groups,
+    )
+    return keras_step(rule, shapes)
+
+
 CONTENDERS = {
     "ours": our_step(),
     "release": lambda work, shapes: our_step(ko=release.package())(work, shapes),
     "bfloat16_state": our_step(state_dtype="bfloat16"),
     "int8_state": our_step(state_dtype="int8"),
     "lookahead": our_step(lookahead=True),
+    "recipe": recipe_step,
     "keras": lambda work, shapes: keras_step(stock_optimizer(work), shapes),
     "empty_call": lambda work, shapes: keras_step(Idle(our_optimizer(work)), shapes),
     "torch_fused": lambda work, shapes: fused_step(work, torch_parameters(shapes)),

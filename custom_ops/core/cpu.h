@@ -30,6 +30,18 @@ struct CompiledLoop {
 
 // All that were registered for the program of a trace's elements, or of its rows.
 std::vector<CompiledLoop> loops_for(const Program& program);
+
+// The one that computes in T with these small slots, or null if it was not compiled.
+template <class Function, class T>
+Function find_loop(const std::vector<CompiledLoop>& loops, unsigned small_slots = 0) {
+  for (const CompiledLoop& each : loops) {
+    if (each.is_float64 == std::is_same_v<T, double> && each.small_slots == small_slots) {
+      return reinterpret_cast<Function>(each.function);
+    }
+  }
+  return nullptr;
+}
+
 void count_interpreted_chunk();
 
 enum class InstructionSet { kBaseline, kAvx2, kAvx512 };

@@ -24,17 +24,6 @@ struct Shared {
       first_copy += copies_of(wrapper.action);
     }
   }
-
-  // Null if none was compiled.
-  template <class T>
-  Loop<T> loop(unsigned small_slots) const {
-    for (const CompiledLoop& each : loops) {
-      if (each.is_float64 == std::is_same_v<T, double> && each.small_slots == small_slots) {
-        return reinterpret_cast<Loop<T>>(each.function);
-      }
-    }
-    return nullptr;
-  }
 };
 
 // One variable's update, a block at a time.
@@ -92,7 +81,7 @@ class BlockUpdate {
       block_.noise[k] = Noise(target_.variable, step_.t, Noise::kFirstSlot + k,
                               control_.offset(target_.variable));
     }
-    loop_ = shared.loop<T>(small_slots_);
+    loop_ = find_loop<Loop<T>, T>(shared.loops, small_slots_);
     if (loop_) return;
     count_interpreted_chunk();
     const int64_t longest = std::min(kBlock, target_.weights.size);
@@ -201,6 +190,11 @@ class BlockUpdate {
   std::optional<Interpreter<T>> interpreter_;
 };
 
+bool takes_step(const Update& update, const Target& target) {
+  const Buffer& steps = update.control.steps;
+  return integer_at(steps.data, steps.dtype, target.variable) > 0;
+}
+
 template <class T>
 void update_chunk(const Shared& shared, const Chunk& chunk) {
   BlockUpdate<T> blocks(shared, shared.update.targets[chunk.item]);
@@ -230,8 +224,7 @@ void sum_dense(const Update& call, const Buffer& result, Executor executor) {
   Chunks chunks;
   for (size_t i = 0; i < call.targets.size(); ++i) {
     const Target& target = call.targets[i];
-    const bool has_step = integer_at(steps.data, steps.dtype, target.variable) > 0;
-    if (has_step) chunks.add(i, target.gradient.values.size);
+    if (takes_step(call, target)) chunks.add(i, target.gradient.values.size);
   }
   std::vector<std::array<double, kMaxSums>> parts(chunks.all().size());
   chunks.run(executor, [&](const Chunk& chunk, int64_t index) {
@@ -258,14 +251,11 @@ void sum_dense(const Update& call, const Buffer& result, Executor executor) {
 void update_dense(const Update& update, Executor executor) {
   static_assert(Chunks::kValuesPerChunk % kBlock == 0 && kBlock % int8::kBlock == 0);
   const Shared shared(update);
-  const Buffer& steps = update.control.steps;
   Chunks chunks;
   for (size_t i = 0; i < update.targets.size(); ++i) {
     const Target& target = update.targets[i];
-    const bool has_step = integer_at(steps.data, steps.dtype, target.variable) > 0;
-    if (!shared.wrappers.empty() || (has_step && (target.master || target.gradient.values.size))) {
-      chunks.add(i, target.weights.size);
-    }
+    const bool moves = takes_step(update, target) && (target.master || target.gradient.values.size);
+    if (moves || !shared.wrappers.empty()) chunks.add(i, target.weights.size);
   }
   chunks.run(executor, [&](const Chunk& chunk, int64_t) {
     const bool is_double = update.targets[chunk.item].weights.dtype == DType::kFloat64;

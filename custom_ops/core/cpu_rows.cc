@@ -106,12 +106,7 @@ void update_chunk(const Update& update, const Table& table, Phase phase,
   const RowProgram& program = update.trace.rows[phase];
   const double* numbers = table.numbers.data() + kPhases;
   const int64_t width = width_of(target);
-  RowLoop<T> loop = nullptr;
-  for (const CompiledLoop& each : loops) {
-    if (each.is_float64 == std::is_same_v<T, double>) {
-      loop = reinterpret_cast<RowLoop<T>>(each.function);
-    }
-  }
+  const RowLoop<T> loop = find_loop<RowLoop<T>, T>(loops);
   std::optional<RowInterpreter<T>> interpreter;
   if (!loop) {
     count_interpreted_chunk();

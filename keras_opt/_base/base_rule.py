@@ -91,14 +91,16 @@ class BaseRule(RuleArguments):
     def _treatment_of(self, parameter: Parameter) -> Treatment:
         membership, found = self._matcher.memberships[parameter.index], self._schedules()
         options, decay = self._matcher.options(membership), self._decay_of(membership)
-        rate = float(self._current_rate()) * options.pop("learning_rate_scale", 1.0)
+        rate, scale = float(self._current_rate()), options.pop("learning_rate_scale", 1.0)
+        # A warm-up starts at 0, where a product would hide the groups' scales.
+        scaled = f"{number(scale)} x {number(rate, True)}" if scale != 1 else number(rate, True)
         is_scheduled = isinstance(decay, Decay)
         decay = self._values_of(found)[decay.detail] if isinstance(decay, Decay) else decay  # type: ignore[call-overload]
         small = [slot.values.dtype for slot in parameter.slots if slot.is_small]
         state = next(iter(small), parameter.wide_dtype if parameter.all_slots else "none")
         return Treatment(
             self._kind,
-            number(rate, callable(_keras.rate_source(self))),
+            scaled if callable(_keras.rate_source(self)) else number(rate * scale),
             number(float(decay), is_scheduled),
             state + (", sharded" if parameter.spread else ""),
             {name: x for name, x in options.items() if name not in ("weight_decay", "state_dtype")},

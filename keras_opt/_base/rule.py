@@ -98,10 +98,11 @@ class Rule(BaseRule):
                     f"{cls.__name__} declares the argument `{name}`, and an optimizer has its own "
                     "use for that name. Choose another."
                 )
-        rate = cls._arguments["learning_rate"]  # a range that it is given is for a number
-        cls._arguments["learning_rate"] = dataclasses.replace(
-            rate, check=lambda name, value: value if callable(value) else rate.check(name, value)
-        )
+        rate = cls._arguments["learning_rate"]
+        if rate != super(cls, cls)._arguments["learning_rate"]:  # its own range is for numbers only
+            cls._arguments["learning_rate"] = dataclasses.replace(
+                rate, check=lambda name, x: x if callable(x) else rate.check(name, x)
+            )
         bases = (base for base in cls.__mro__[1:] if issubclass(base, Rule) and base is not Rule)
         if "update" in vars(cls) and not any(map(_is_built_in, bases)):
             cls._kind = cls.__name__

@@ -143,7 +143,7 @@ def test_many_features_in_one_layer_equal_one_device():
 
 
 def test_shard_state_is_refused():
-    with STRATEGY.scope():
+    with Mirrored.strategy.scope():
         model = training.wide_model("masters", shard_state=True)
         with pytest.raises(ValueError, match="not supported under a TensorFlow strategy"):
             model.optimizer.build(model.weights)

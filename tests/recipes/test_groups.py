@@ -152,8 +152,7 @@ def test_a_bad_group_is_refused(make, message):
     model = new_model()
     before = snapshot(model.weights)
     with pytest.raises(ValueError, match=message):
-        optimizer = sgd(make())
-        optimizer.apply([tensor(np.ones(v.shape)) for v in model.weights], model.weights)
+        sgd(make()).apply([tensor(np.ones(v.shape)) for v in model.weights], model.weights)
     assert_same(model.weights, before)
 
 

@@ -18,10 +18,12 @@ import numpy as np
 
 import keras_opt as ko
 from tests import models, runs
+from tests.recipes import recipe
 from tests.rules.table import RULES
 from tests.support import BACKEND, reference_path, snapshot
 
 PATHS = {"fused": contextlib.nullcontext, "reference": reference_path}
+MAKERS = {name: entry.make for name, entry in RULES.items()} | {"recipe": recipe.ours}
 BATCH, BATCHES = 4, 5
 READS_RULES_FROM = {"torch": "jax", "jax": "tensorflow", "tensorflow": "torch"}
 
@@ -63,7 +65,7 @@ def stop_run(name, stem):
 
 
 def stop_rule(name, file):
-    model = models.make_model(RULES[name].make())
+    model = models.make_model(MAKERS[name]())
     models.train(model.optimizer, model.weights, models.gradients(4))
     model.save(file)
     return finish_rule(model)
@@ -76,7 +78,7 @@ def finish_rule(model):
 
 def stop(folder):
     endings = {"fit": fit()}
-    endings |= {name: stop_rule(name, folder / f"{BACKEND}-{name}.keras") for name in RULES}
+    endings |= {name: stop_rule(name, folder / f"{BACKEND}-{name}.keras") for name in MAKERS}
     for path, context in PATHS.items():
         with context():
             for name in runs.RUNS:
@@ -107,7 +109,7 @@ def resume(folder):
     others = sorted({file.stem for file in folder.glob("*.stop")} - {BACKEND})
     routes += [(backend, "fused", "keras", "fused") for backend in others]
     endings = {"fit": fit(keras.callbacks.BackupAndRestore(folder / BACKEND))}
-    for name in RULES:
+    for name in MAKERS:
         writer = READS_RULES_FROM[BACKEND]
         endings[name, writer] = finish_rule(load(name, folder / f"{writer}-{name}.keras"))
     for route in routes:

@@ -9,9 +9,8 @@ import sys
 
 import pytest
 
-from tests.rules.table import RULES
 from tests.runs import RUNS
-from tests.saving.resume_child import READS_RULES_FROM
+from tests.saving.resume_child import MAKERS, READS_RULES_FROM
 from tests.support import ROOT, assert_close, assert_same
 
 pytestmark = [pytest.mark.once, pytest.mark.slow]
@@ -83,7 +82,7 @@ def test_the_other_path_goes_on_within_rounding(name, backend, first, then, unbr
     assert_close(got["outcome"], unbroken[backend][name, first]["outcome"])
 
 
-@pytest.mark.parametrize("name", RULES)
+@pytest.mark.parametrize("name", MAKERS)
 @pytest.mark.parametrize(("reader", "writer"), READS_RULES_FROM.items())
 def test_every_rule_goes_on_under_another_backend(name, writer, reader, unbroken, resumed):
     assert_close(resumed[reader][name, writer], unbroken[writer][name])
