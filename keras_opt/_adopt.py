@@ -1,4 +1,4 @@
-"""Takes over the run of one of Keras's own optimizers."""
+"""Replaces a stock Keras optimizer with the matching keras_opt rule, keeping its state."""
 
 import math
 import warnings
@@ -24,8 +24,8 @@ from keras_opt._wrappers.fp16 import FP16Optimizer
 
 class _Twin(NamedTuple):
     rule: type[Rule]
-    arguments: tuple[str, ...]  # that mean the same in both
-    slots: Mapping[str, str]  # by our name, the stock optimizer's attribute
+    arguments: tuple[str, ...]  # the arguments that mean the same in both optimizers
+    slots: Mapping[str, str]  # our slot name -> the stock optimizer's attribute
 
 
 _ADAM = _Twin(
@@ -54,12 +54,15 @@ _SHARED_ARGUMENTS = (
 
 
 def adopt(model: keras.Model, **changes: Any) -> KerasOptimizer:
-    """Replaces a compiled model's stock Adam, AdamW, SGD, RMSprop, Adagrad or Lion by ours.
+    """Replaces a compiled model's stock optimizer with the matching keras_opt rule.
 
-    The run goes on: arguments, schedule, exclusions from decay, counts, moments, accumulated
-    gradients and the average of `use_ema`. Keras's loss scaler becomes an `FP16Optimizer` with the
-    same scale. Where the formulas differ, a warning says how, and by how much the next step would.
-    It returns the new optimizer, which is also `model.optimizer`.
+    It accepts Keras's Adam, AdamW, SGD, RMSprop, Adagrad and Lion. Training continues where it left
+    off: the new optimizer gets the arguments, schedule, weight decay exclusions, step counts,
+    moments, accumulated gradients and `use_ema` average of the old one. Keras's
+    `LossScaleOptimizer` becomes an `FP16Optimizer` with the same scale.
+
+    Where the two formulas differ, a warning describes the difference and estimates how much it
+    changes the next step. Returns the new optimizer, which is also set as `model.optimizer`.
 
     >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
     >>> model.compile(keras.optimizers.Lion(), "mse")
@@ -70,16 +73,16 @@ def adopt(model: keras.Model, **changes: Any) -> KerasOptimizer:
 
     Args:
         model: A compiled model. To adopt a saved run, load it first with the stock optimizer.
-        **changes: Arguments of the new rule, such as `state_dtype="int8"`.
+        **changes: Arguments to set on the new rule, such as `state_dtype="int8"`.
     """
     outer: Any = getattr(model, "optimizer", None) if isinstance(model, keras.Model) else None
     stock = outer.inner_optimizer if is_stock_scaler(outer) else outer
     twin = _TWINS.get(type(stock).__name__)
     if twin is None or not type(stock).__module__.startswith("keras."):
         raise ValueError(
-            f"`adopt` takes a model that is compiled with Keras's own {', '.join(_TWINS)}. "
-            f"Received: {'no optimizer' if stock is None else type(stock).__name__}. Between two "
-            "keras_opt optimizers, use `keras_opt.carry_state`."
+            f"`adopt` needs a model that is compiled with one of Keras's own {', '.join(_TWINS)}. "
+            f"Received: {'no optimizer' if stock is None else type(stock).__name__}. To move state "
+            "between two keras_opt optimizers, use `keras_opt.carry_state`."
         )
     _keras.sync_state(model)
     rule = twin.rule(**_arguments(stock, twin) | changes)
@@ -108,7 +111,7 @@ def _arguments(stock: KerasOptimizer, twin: _Twin) -> dict[str, Any]:
         arguments["decoupled_weight_decay"] = True
     if twin.rule is FusedSGD:
         arguments["nesterov"] &= bool(stock.momentum)
-    if twin.rule is FusedAdagrad:  # Keras has `epsilon` under the root, as part of the sum
+    if twin.rule is FusedAdagrad:  # Keras adds `epsilon` to the sum, inside the square root
         arguments["initial_accumulator_value"] += stock.epsilon
     if not stock.use_ema:
         arguments["ema_overwrite_frequency"] = None
@@ -137,7 +140,8 @@ def _take_state(stock: KerasOptimizer, rule: Rule, twin: _Twin, calls: int, upda
     for parameter in state.parameters if updates else ():
         key, names = id(parameter.variable), parameter.all_slots
         slots = {name: _as_array(theirs[name][key]) for name in names if key in theirs[name]}
-        if "b" in slots:  # Keras keeps the rate inside it, and in SGD the sign of the step too
+        # Keras's momentum includes the learning rate, and in SGD also the minus sign.
+        if "b" in slots:
             slots["b"] *= (-1 if twin.rule is FusedSGD else 1) / (last_rate or math.inf)
         if "s" in slots:
             slots["s"] += stock.epsilon
@@ -169,31 +173,39 @@ def _differences(stock: KerasOptimizer, rule: Rule, updates: int) -> list[str]:
             lambda v: (np.sqrt(v) + stock.epsilon * root) / (np.sqrt(v) + stock.epsilon),
         )
         found.append(
-            "It adds `epsilon` after the bias correction, and Keras before. That matters only "
-            f"where gradients are about as small as `epsilon`, and fades with the steps.{size}"
+            "It adds `epsilon` after the bias correction, while Keras adds it before. That matters "
+            "only where gradients are about as small as `epsilon`, and the difference fades as "
+            f"training goes on.{size}"
         )
     if isinstance(rule, FusedRMSprop):
         size = _change_of_step(
             stock, rule, lambda v: (np.sqrt(v) + stock.epsilon) / np.sqrt(v + stock.epsilon)
         )
         found.append(
-            "It adds `epsilon` to the root, and Keras under it. So gradients below about "
-            f"{math.sqrt(stock.epsilon):.0e} get longer steps.{size}"
+            "It adds `epsilon` outside the square root, while Keras adds it inside. So gradients "
+            f"below about {math.sqrt(stock.epsilon):.0e} get longer steps.{size}"
         )
     if isinstance(rule, FusedSGD | FusedRMSprop) and stock.momentum:
         found.append(
-            "It multiplies the momentum by the present rate, and Keras each gradient by the rate "
-            "of its own step. The two agree as long as the rate stays the same."
+            "It multiplies the whole momentum by the current learning rate, while Keras multiplies "
+            "each gradient by the rate of its own step. The two agree as long as the rate stays "
+            "the same."
         )
     if stock.use_ema and stock.gradient_accumulation_steps:
-        found.append("Its `use_ema` takes a sample after each update, and Keras's after each call.")
+        found.append(
+            "Its `use_ema` takes a sample after each update, while Keras takes one after each "
+            "call, including calls that only accumulate."
+        )
     return found
 
 
 def _change_of_step(
     stock: KerasOptimizer, rule: Rule, ratio_of_divisors: Callable[[np.ndarray], np.ndarray]
 ) -> str:
-    """From the second moments as they are. An element counts by the length of its step."""
+    """A sentence on how much the step changes, or "" if there are no moments to judge by.
+
+    It is estimated from the current second moments, with each element weighted by its step size.
+    """
     moments = _keras.stock_slots(stock, "_velocities") if stock.built else {}
     firsts = _keras.stock_slots(stock, "_momentums") if isinstance(rule, FusedAdam) else {}
     gap = length = 0.0

@@ -1,4 +1,4 @@
-"""Moves state from one optimizer to another that trains partly the same variables."""
+"""Copies state between two optimizers that have some variables in common."""
 
 import contextlib
 import itertools
@@ -26,16 +26,18 @@ def carry_state(
 ) -> None:
     """Builds `new_optimizer` for `variables`, with the state that `old_optimizer` has for them.
 
-    Use it after unfreezing layers. A shared variable keeps its moments, master, averages and step
-    count. A new one starts as if its gradient had been None so far. `iterations` and the loss scale
-    go on; the learning rate and the other arguments are the new optimizer's. If `UseAverage` has
-    left the average in the model, the next `fit` under it still goes on from the training weights.
+    Use it after unfreezing layers. A variable that both optimizers train keeps its moments, master
+    weights, averages and step count. A new variable starts as if its gradient had been None so far.
+    `iterations` and the loss scale carry over; the learning rate and the other arguments are the
+    new optimizer's. If `UseAverage` has left the average in the model, the next `fit` with that
+    callback still resumes from the training weights.
 
-    A table of another model takes the state of the old one with its name, for the rows that both
-    have. Copy its values in first.
+    An embedding table of another model gets the state of the old table with the same name, for the
+    rows that both have. Copy the old table's values into it first.
 
-    The two must have the same kind of rule, and not a stock one, which has one count for all
-    variables. Wrappers may differ: those in both keep their state.
+    Both optimizers must use the same kind of rule. It cannot be a stock Keras optimizer, because
+    that has one step count for all variables. The wrappers may differ, and a wrapper that is in
+    both keeps its state.
 
     >>> head, body = keras.Variable([1.0]), keras.Variable([1.0])
     >>> old, new = ko.FusedAdam(), ko.FusedAdam(1e-4)
@@ -45,11 +47,11 @@ def carry_state(
     1
 
     Args:
-        old_optimizer: The optimizer that has trained so far. It is left as it is.
-        new_optimizer: One that has taken no step.
-        variables: All the variables that the new one is to train.
-        restart_schedule: Whether `iterations`, and with it every schedule and `use_ema`, starts
-            from 0 again. Each variable keeps its own count.
+        old_optimizer: The optimizer that has trained so far. It is not changed.
+        new_optimizer: An optimizer that has not taken a step yet.
+        variables: All the variables that `new_optimizer` will train.
+        restart_schedule: Whether to reset `iterations` to 0, which restarts every schedule and
+            `use_ema`. Each variable keeps its own step count either way.
     """
     for name, optimizer in (("old_optimizer", old_optimizer), ("new_optimizer", new_optimizer)):
         if not isinstance(optimizer, keras.optimizers.Optimizer):
@@ -61,8 +63,8 @@ def carry_state(
     old, new = _without_stock_scaler(old_optimizer), _without_stock_scaler(new_optimizer)
     if not isinstance(old, Optimizer) or not old.built:
         raise ValueError(
-            "`old_optimizer` must be one of keras_opt's, and built. "
-            f"Received: {'' if old.built else 'an unbuilt '}{type(old).__name__}."
+            "`old_optimizer` must be a built keras_opt optimizer. Received: "
+            f"{'' if old.built else 'an unbuilt '}{type(old).__name__}."
         )
     if new.built and set(map(id, _keras.built_variables(new))) != set(map(id, variables)):
         raise ValueError("`new_optimizer` is built for other variables already. Pass a fresh one.")
@@ -91,7 +93,7 @@ def carry_state(
             row_state.restart_rows(new._ours(), table, np.arange(origin.shape[0], table.shape[0]))
     for rule in (each for each in new._ours() if restart_schedule and isinstance(each, BaseRule)):
         calls, period = rule._state.calls, rule.gradient_accumulation_steps or 1
-        tensors.assign(calls, tensors.fetch(calls) % period)  # an accumulation goes on
+        tensors.assign(calls, tensors.fetch(calls) % period)  # keep a partial accumulation
     if old is not old_optimizer and new is not new_optimizer and old_optimizer.built:
         for name in ("dynamic_scale", "step_counter"):
             tensors.assign(getattr(new_optimizer, name), tensors.read(getattr(old_optimizer, name)))
@@ -102,10 +104,13 @@ def _without_stock_scaler(optimizer: KerasOptimizer) -> KerasOptimizer:
 
 
 def _paired(old: Optimizer, new: KerasOptimizer) -> Iterator[tuple[Optimizer, Optimizer]]:
-    """The rules that correspond, and then the wrappers that do."""
+    """Yields the matching (old, new) pairs: first the rules, then the wrappers."""
     nestings = list(old._nesting()), list(new._nesting()) if isinstance(new, Optimizer) else [new]
     if not set(map(id, nestings[0])).isdisjoint(map(id, nestings[1])):
-        raise ValueError("`new_optimizer` must not be, or hold, a part of `old_optimizer`.")
+        raise ValueError(
+            "`new_optimizer` must not be, or hold, a part of `old_optimizer`. Create a new "
+            "optimizer for every level of the nesting."
+        )
     old_rules, new_rules = ([o for o in each if not isinstance(o, Wrapper)] for each in nestings)
     old_kinds, new_kinds = (" and ".join(map(_describe, each)) for each in (old_rules, new_rules))
     if old_kinds != new_kinds:
@@ -132,7 +137,7 @@ def _describe(rule: KerasOptimizer) -> str:
 
 
 def _check_same_slots(old: State, new: State) -> None:
-    """Groups can give one variable other slots than the rest of its rule has."""
+    """Checks each variable, because a group can give it different slots from the others."""
     by_id = {id(parameter.variable): parameter for parameter in old.parameters}
     sources = {key: by_id.get(id(origin)) for key, origin in new.origins_in(old).items()}
     for parameter in new.parameters:
@@ -142,14 +147,15 @@ def _check_same_slots(old: State, new: State) -> None:
         )
         if before != after:
             raise ValueError(
-                f"State cannot be carried for '{parameter.variable.path}', from {before} to "
-                f"{after}. Give its group the same arguments in both optimizers."
+                f"State cannot be carried for '{parameter.variable.path}': its slots are {before} "
+                f"in the old optimizer and {after} in the new one. Give its group the same "
+                "arguments in both optimizers."
             )
 
 
 @contextlib.contextmanager
 def _training_weights(states: Sequence[tuple[State, State]]) -> Iterator[None]:
-    """Hides the averages that are shown. Afterwards both optimizers show them."""
+    """Swaps the training weights in for the block. Both optimizers then show their average."""
     averages = [(old.average, new.average) for old, new in states]
     shown = [(a, b, a.parked_weights()) for a, b in averages if a and b and a.is_shown()]
     for old, _, _ in shown:
@@ -164,7 +170,7 @@ def _training_weights(states: Sequence[tuple[State, State]]) -> Iterator[None]:
 
 
 def _carry_masters(old: State, new: State) -> None:
-    """Also from a variable that had none, or that was written from outside."""
+    """Sets the new masters, even where the old one is missing or the variable was overwritten."""
     sources = {id(parameter.variable): parameter for parameter in old.parameters}
     for parameter in new.parameters:
         if parameter.master is not None and (source := sources.get(id(parameter.variable))):

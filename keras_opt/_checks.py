@@ -40,11 +40,15 @@ def our_names_for(other_name: str, own: Container[str]) -> list[str]:
 
 
 def no_others(kind: str, unknown: Mapping[str, object], own: Container[str], advice: str) -> None:
-    """Refuses `unknown` arguments. `advice` is for one that is no other name for one in `own`."""
+    """Raises if there are `unknown` arguments.
+
+    If one is another library's name for an argument in `own`, the error gives our name. Otherwise
+    it gives `advice`.
+    """
     for key, value in unknown.items():
         meant = our_names_for(key, own)
         hint = f"Use {' and '.join(meant)}." if meant else advice
-        if key == "decay" and meant:  # in old Keras it lowered the learning rate
+        if key == "decay" and meant:  # in old Keras, `decay` lowered the learning rate
             hint = "Use weight_decay, or a schedule as learning_rate."
         raise ValueError(f"{kind} has no argument `{key}`. Received: {key}={value!r}. {hint}")
 
@@ -63,13 +67,13 @@ def _ends(interval: str) -> tuple[float, float]:
 
 
 def _as_number(value: Any) -> object:
-    """Takes the number out of an array, a tensor or a variable that holds only one."""
+    """Converts a scalar array, tensor or variable to a float. Other values pass through."""
     is_array = isinstance(value, keras.Variable | np.ndarray) or keras.ops.is_tensor(value)
     return float(value) if is_array and len(value.shape) == 0 else value
 
 
 def number(name: str, value: Any, interval: str = "[0, inf)") -> float:
-    """`interval` is written as in mathematics: a round bracket leaves its end out."""
+    """Checks a real number. In `interval`, a round bracket excludes its endpoint."""
     low, high = _ends(interval)
     value = _as_number(value)
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
@@ -82,7 +86,7 @@ def number(name: str, value: Any, interval: str = "[0, inf)") -> float:
 
 
 def integer(name: str, value: Any, interval: str = "[1, inf)") -> int:
-    """`interval` includes each end that is finite."""
+    """Checks an integer. The finite endpoints of `interval` are always included."""
     # Counts are int32 on two backends.
     low, high = (int(np.clip(end, -(2**31), 2**31 - 1)) for end in _ends(interval))
     is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
@@ -114,7 +118,7 @@ def pattern(name: str, value: Any) -> str:
 
 
 def listed(names: Iterable[object]) -> str:
-    """For a message: the first few."""
+    """Formats the first three distinct names for a message, and counts the rest."""
     distinct = list(dict.fromkeys(names))
     more = f" and {len(distinct) - 3} more" if len(distinct) > 3 else ""
     return ", ".join(map(repr, distinct[:3])) + more or "none"
@@ -123,4 +127,4 @@ def listed(names: Iterable[object]) -> str:
 def known(kind: str, name: Any, names: Collection[str]) -> str:
     if isinstance(name, str) and name in names:
         return name
-    raise ValueError(f"Unknown {kind} {name!r}. There are {listed(names)}.")
+    raise ValueError(f"Unknown {kind} {name!r}. Known names: {listed(names)}.")

@@ -1,4 +1,4 @@
-"""Which path the rules take, and what their state costs."""
+"""Reports on which kernels the rules use, and on the memory that their state takes."""
 
 import collections
 import math
@@ -19,9 +19,9 @@ from keras_opt._types import KerasOptimizer, Tensor, Variable
 
 
 def kernel_report() -> str:
-    """Says which path each rule takes on this backend and device, and why.
+    """Returns a report of whether each rule runs a fused kernel or `keras.ops`, and why.
 
-    `python -m keras_opt` prints it.
+    The report is for the current backend and device. `python -m keras_opt` prints it.
 
     >>> "FusedAdam: " in ko.kernel_report()
     True
@@ -31,7 +31,8 @@ def kernel_report() -> str:
     choices = {}
     for rule in _built_in.rules():
         update = Update(rule._formula(PROBE_SHAPE, has_decay=False), ())
-        # Checking every rule would take a minute on a GPU, so a rule's own check is left to it.
+        # Checking every rule's kernel would take a minute on a GPU, so each is checked on first
+        # use.
         choices[rule.name] = selector.choose([variable], [update], checks_formulas=False)
     lines += [f"{name}: {_describe(choice)}" for name, choice in sorted(choices.items())]
     fused = [choice for choice in choices.values() if choice.path]
@@ -53,7 +54,9 @@ def _describe(choice: Choice) -> str:
 
 
 def memory_report(optimizer: KerasOptimizer) -> dict[str, int]:
-    """The bytes that a built optimizer holds, by kind of state. They add up to all of it.
+    """Returns the bytes of state that an optimizer holds, by category, such as "moments".
+
+    The categories add up to all of its state.
 
     >>> optimizer = ko.ExponentialAverage(ko.FusedAdam())
     >>> optimizer.build([keras.Variable(np.zeros(100, "float32"))])

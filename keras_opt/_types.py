@@ -1,11 +1,11 @@
-"""What this package uses of the frameworks' objects. Keras ships no types, so these describe it."""
+"""Types for annotations. Keras ships none, so these describe the parts that we use."""
 
 from collections.abc import Callable
 from typing import Any, Protocol, TypeAlias
 
 
 class Tensor:
-    """Stands for a tensor of the backend in use, in annotations. It is never made."""
+    """A tensor of the current backend. It is for annotations only and is never instantiated."""
 
     shape: tuple[int, ...]
     ndim: int
@@ -52,13 +52,14 @@ class Variable(Protocol):
     def numpy(self) -> Any: ...
 
 
-# A step decides with Python's numbers where reading a value is free, and with tensors elsewhere.
+# A step computes with Python numbers where reading a value is free, and with tensors elsewhere.
 Scalar: TypeAlias = float | Tensor
 Flag: TypeAlias = bool | Tensor
 
 # Any `keras.optimizers.Optimizer`. Their attributes differ from class to class.
 KerasOptimizer: TypeAlias = Any
-# A number, a `LearningRateSchedule`, or a callable of no arguments. Read back, it is a variable.
+# A number, a `LearningRateSchedule`, or a callable of no arguments. A number is read back as a
+# variable.
 LearningRate: TypeAlias = Any
 # A config, as `get_config` returns it.
 Config: TypeAlias = dict[str, Any]

@@ -17,7 +17,7 @@ from keras_opt._types import Tensor, Variable
 
 
 class _Moments:
-    """The mean and variance of all batches together, merged as by Chan, Golub and LeVeque."""
+    """The mean and variance over all batches, merged with Chan, Golub and LeVeque's formula."""
 
     def __init__(self) -> None:
         self.count = 0.0
@@ -39,9 +39,10 @@ def refresh_batch_norm(model: keras.Model, x: Any, batch_size: int = 32) -> None
     """Recomputes the statistics of batch normalization for the current weights.
 
     Averaged weights need this, since the stored statistics belong to the training weights. The new
-    ones are the mean and variance over all of `x`, with no trace of the old. Frozen layers and all
-    other state, such as dropout's seeds, stay as they are. If the model is showing an average, the
-    old statistics come back with the training weights.
+    statistics are the mean and variance over all of `x`, and replace the old ones completely.
+    Frozen layers and all other state, such as dropout's seeds, are not changed. If the model
+    currently holds an average, as inside `averaged()`, the old statistics are restored together
+    with the training weights.
 
     >>> model = keras.Sequential([keras.Input((1,)), keras.layers.BatchNormalization()])
     >>> ko.refresh_batch_norm(model, np.array([[1.0], [2.0], [6.0]]), batch_size=2)
@@ -49,10 +50,10 @@ def refresh_batch_norm(model: keras.Model, x: Any, batch_size: int = 32) -> None
     [3.0]
 
     Args:
-        model: The model.
+        model: The model whose `BatchNormalization` layers are refreshed.
         x: Arrays or tensors as for `predict`, or a finite iterable of batches. A batch that is a
             tuple is `(inputs, targets, ...)`, as for `fit`.
-        batch_size: The size of the batches into which arrays are cut.
+        batch_size: The batch size to use if `x` is given as arrays.
     """
     batch_size = _checks.integer("batch_size", batch_size)
     _keras.sync_state(model)
@@ -69,7 +70,7 @@ def refresh_batch_norm(model: keras.Model, x: Any, batch_size: int = 32) -> None
     with contextlib.ExitStack() as observers:
         for layer, moments in found:
             observers.enter_context(_keras.observing_moments(layer, moments.add))
-        # In this scope the layers' own updates go nowhere, so an error leaves the model as it was.
+        # This scope discards the layers' own updates, so an error leaves the model unchanged.
         observers.enter_context(keras.StatelessScope())
         for batch in _batches(x, batch_size, model):
             tensors.step_function(functools.partial(model, training=True))(batch)
@@ -121,12 +122,13 @@ def _as_input(values: Any) -> Tensor:
 
 
 class TargetNetwork:
-    """Keeps a target model trailing an online one, normalization statistics included.
+    """Moves a target model's weights and normalization statistics toward an online model's.
 
         target += tau * (online - target)
 
-    The target keeps the weights it has until the first update; copy them first for the usual start.
-    A 16-bit target is followed in float32, so that a small `tau` is not lost to rounding.
+    The constructor does not change the target. To start the two models equal, as is usual, copy the
+    online weights into the target first. A 16-bit target is tracked in a float32 copy, so that a
+    small `tau` is not lost to rounding.
 
     >>> online = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
     >>> target = keras.models.clone_model(online)
@@ -138,7 +140,8 @@ class TargetNetwork:
         online: The model that is trained.
         target: A model with weights of the same shapes.
         tau: How far an update moves the target, in [0, 1].
-        every: The calls of `update()` between two moves. Call it after each training step.
+        every: The target moves once in this many calls of `update()`. Call `update()` after each
+            training step.
 
     State:
         4 bytes for each 16-bit parameter of the target.
@@ -159,7 +162,7 @@ class TargetNetwork:
 
     @tensors.step_function
     def update(self) -> None:
-        """Call it after each training step, eagerly or in a `tf.function`."""
+        """Moves the target if it is due. Call after each step, eagerly or in a `tf.function`."""
         _keras.sync_state(self.online)
         _keras.sync_state(self.target)
         calls = tensors.known(tensors.read(self._calls)) + 1

@@ -1,1 +1,1 @@
-"""What the objects of a user are: the base classes, their arguments, state and files."""
+"""The base classes of the optimizers, with their arguments, state, saving and loading."""

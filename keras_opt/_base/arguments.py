@@ -17,16 +17,16 @@ import keras
 
 from keras_opt import _checks
 
-Check: TypeAlias = Callable[[str, Any], object]  # from a name and a value to the value to keep
+Check: TypeAlias = Callable[[str, Any], object]  # (name, value) -> the value to store
 
 REQUIRED = inspect.Parameter.empty
 
 
 class Place(enum.Enum):
-    """Where an argument stands in the constructor's signature."""
+    """Where an argument goes in the constructor's signature."""
 
-    IN_ORDER = enum.auto()  # that of the declarations, those of a base class first
-    LAST = enum.auto()  # after those, for what a base adds to every subclass
+    IN_ORDER = enum.auto()  # in declaration order, base classes first
+    LAST = enum.auto()  # after those; for arguments that a base class adds to every subclass
     KEYWORDS = enum.auto()  # inside **kwargs
 
 
@@ -34,9 +34,10 @@ class Place(enum.Enum):
 class Argument:
     default: object
     check: Check
-    is_fixed: bool = False  # whether it is read only when the optimizer is made or built
+    is_fixed: bool = False  # whether it cannot change once the optimizer is built
     place: Place = Place.IN_ORDER
-    inherits_check: bool = False  # from a base class's argument of the same name, if there is one
+    # Whether it uses the check of a base class's argument of the same name, if there is one.
+    inherits_check: bool = False
 
 
 def argument(
@@ -55,12 +56,13 @@ def argument(
     0.9
 
     Args:
-        default: It also gives the type: a flag, an integer, a real number, or with None a real
-            number that may be left out.
-        allowed: An interval such as "[0, 1)", a tuple of choices, or a function from a name and a
-            value to the value to keep. By default, what a base class allows under that name, or
-            else any finite number that is not negative unless the default is.
-        fixed: Whether it can no longer change once the optimizer is built.
+        default: The default value, which also sets the type: bool, int or float. None means an
+            optional float.
+        allowed: An interval such as "[0, 1)", a tuple of choices, or a function `check(name,
+            value)` that returns the value to store. If left out, the argument accepts what a base
+            class's argument of the same name accepts. If there is none, it accepts any finite
+            number, but a negative one only if the default is negative.
+        fixed: If True, the argument cannot change once the optimizer is built.
     """
     check: Check
     if callable(allowed):
@@ -111,7 +113,10 @@ def is_optimizer(name: str, value: object) -> object:
 
 
 def take_declarations(cls: type, inherited: Mapping[str, Argument]) -> dict[str, Argument]:
-    """All arguments of `cls`. Its own are taken off it, or they would hide properties."""
+    """Returns all arguments of `cls`, inherited ones included.
+
+    It deletes the declarations from the class, where they would hide properties of the same name.
+    """
     arguments = dict(inherited)
     for name, declared in list(vars(cls).items()):
         if name in arguments and isinstance(declared, numbers.Real | str):  # only a new default
@@ -128,7 +133,7 @@ def take_declarations(cls: type, inherited: Mapping[str, Argument]) -> dict[str,
 
 
 def signature_of(arguments: Mapping[str, Argument]) -> inspect.Signature:
-    """That of `__init__`."""
+    """The signature of an `__init__` that takes `arguments`."""
     Parameter = inspect.Parameter
     named = [
         Parameter(name, Parameter.POSITIONAL_OR_KEYWORD, default=declared.default)

@@ -1,4 +1,8 @@
-"""Puts an average into the variables, and the training weights back."""
+"""Swaps averaged weights into the model's variables, and the training weights back.
+
+An average is "shown" while the variables hold it. The training weights are then "parked": set aside
+in a copy until they are restored.
+"""
 
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -12,7 +16,7 @@ from keras_opt._step.deferred_error import DeferredError
 from keras_opt._step.interrupts import uninterrupted
 from keras_opt._types import Tensor, Variable
 
-PARKED = "parked_"  # in a saved file, followed by the variable's number
+PARKED = "parked_"  # prefix of an entry in a saved file; the variable's index follows
 
 # Each parameter's average, which is None before the first sample.
 Averages: TypeAlias = Sequence[Tensor | None]
@@ -24,8 +28,8 @@ _all: "weakref.WeakSet[Average]" = weakref.WeakSet()
 class Average:
     """One optimizer's average. While it is shown, the training weights are parked here.
 
-    It may stay shown after `fit`, or in a loaded model. Whatever the user then does to the
-    variables, by training or by assigning, makes those the training weights.
+    The average may stay shown after `fit`, or in a loaded model. If the user then changes the
+    variables, by training or by assigning to them, their new values become the training weights.
     """
 
     def __init__(
@@ -37,10 +41,11 @@ class Average:
         warn_if_unsound: Callable[[], None],
         when_replaced: Callable[[list[Parameter]], None] | None,
     ) -> None:
-        """`calls` moves with every update, and the build fills `parameters`.
+        """`calls` advances with every update. `parameters` is filled when the optimizer is built.
 
-        `when_replaced` is told of those whose shown average the user has overwritten, as
-        `EarlyStopping` does. An average that is computed from the weights must then start there.
+        `when_replaced` is called with the parameters that the user overwrote while the average was
+        shown, as `EarlyStopping` does. An average that is computed from the weights must then
+        restart from the new values.
         """
         self.parameters, self._when_replaced = parameters, when_replaced
         self._calls, self._values, self._warn_if_unsound = calls, values, warn_if_unsound
@@ -58,7 +63,7 @@ class Average:
         _all.add(self)
 
     def calls(self) -> int:
-        """While this stays, so does the average."""
+        """The optimizer's call count. The average changes only when this does."""
         return tensors.fetch(self._calls)
 
     def is_shown(self) -> bool:
@@ -91,7 +96,7 @@ class Average:
         self._parked, self._parked_at, self._statistics = [], None, {}
 
     def show(self) -> bool:
-        """Returns whether it had to."""
+        """Swaps the average in. Returns False if it was already shown."""
         if self.is_shown():
             return False
         self._warn_if_unsound()
@@ -103,7 +108,7 @@ class Average:
         return True
 
     def show_anew(self, except_for: Iterable[Parameter] = ()) -> None:
-        """The training weights are parked already."""
+        """Writes the average to the variables again. The training weights must be parked."""
         left_out = {id(parameter.variable) for parameter in except_for}
         pairs = zip(self.parameters, self._values(), strict=True)
         self._assign([None if id(p.variable) in left_out else value for p, value in pairs])
@@ -114,7 +119,7 @@ class Average:
                 tensors.assign(parameter.variable, ops.cast(value, parameter.dtype))
 
     def park_statistics(self, variables: Iterable[Variable]) -> None:
-        """They get their present values back along with the training weights."""
+        """Saves the values of `variables`, to restore them along with the training weights."""
         for variable in variables:
             if id(variable) not in self._statistics:
                 self._statistics[id(variable)] = variable, tensors.copy(tensors.read(variable))
@@ -131,7 +136,7 @@ class Average:
     def keep(self) -> dict[int, Tensor]:
         """Makes the average the training weights. Returns them by the id of their variable."""
         self._warn_if_unsound()
-        self.is_shown()  # which forgets parked weights that are stale
+        self.is_shown()  # called for its side effect: it drops stale parked weights
         values, kept = self._values(), {}
         self._forget()
         for parameter, value in zip(self.parameters, values, strict=True):
@@ -140,12 +145,12 @@ class Average:
         return kept
 
     def training_weights(self, parameter: Parameter) -> Tensor:
-        """For an average that is computed from them, also while it is shown."""
+        """The training weights of `parameter`, whether or not the average is shown."""
         parked = self._parked[parameter.index] if self._parked else None
         return parameter.current(None if parked is None else tensors.as_tensor(parked))
 
     def parked_weights(self) -> list[Values]:
-        """Empty unless the average is shown."""
+        """The parked training weights, or an empty list if the average is not shown."""
         pairs = zip(self.parameters, self._parked, strict=True) if self.is_shown() else ()
         return [tensors.read(parameter.variable) if x is None else x for parameter, x in pairs]
 
@@ -153,24 +158,28 @@ class Average:
         return {f"{PARKED}{i}": value for i, value in enumerate(self.parked_weights())}
 
     def load_parked(self, weights: Sequence[Values | None]) -> None:
-        """Takes the training weights of a run that was saved with its average shown, if it was."""
+        """Sets the parked weights from a file. `weights` is empty if no average was shown."""
         self._forget()
         self._parked = list(weights)
 
     def park(self, i: int, weights: Values) -> None:
-        """As `load_parked`, one variable at a time."""
+        """Like `load_parked`, but for the parameter at index `i` only."""
         self._parked = self._parked or [None] * len(self.parameters)
         self._parked[i] = tensors.copy(tensors.as_tensor(weights))
 
 
 def shown_in(variables: Iterable[Variable]) -> list[Average]:
-    """The averages that any of `variables` holds now."""
+    """The averages that are currently shown in any of `variables`."""
     ids = set(map(id, variables))
     sharing = (a for a in list(_all) if any(id(p.variable) in ids for p in a.parameters))
     return [average for average in sharing if average.is_shown()]
 
 
 def _holds(parameter: Parameter, value: Tensor) -> bool:
-    """A NaN in `value` counts as held, or a spoiled average would lose the training weights."""
+    """Whether the variable equals `value`, rounded to the variable's dtype.
+
+    A NaN in `value` counts as equal. Otherwise an average with a NaN would look overwritten, and
+    the parked training weights would be dropped.
+    """
     weights, rounded = tensors.read(parameter.variable), ops.cast(value, parameter.dtype)
     return not bool(ops.any((weights != rounded) & (rounded == rounded)))

@@ -30,7 +30,7 @@ from keras_opt._step.counters import Counters
 from keras_opt._step.plan import Enclosure, Partition, RulePlan, WrapperPlan
 from keras_opt._types import Flag, Variable
 
-# For questions about a rule's state that come before there is any variable.
+# A dummy shape, for inspecting a rule's slots before it has any variable.
 PROBE_SHAPE = (2, 2)
 
 
@@ -38,21 +38,22 @@ Case: TypeAlias = tuple[Membership, tuple[int, ...]]  # all that a variable's fo
 
 
 class Storage(NamedTuple):
-    """How a rule keeps one variable."""
+    """How a rule stores the state of one variable."""
 
     slots: Mapping[str, Slot]
-    state_dtype: str = "float32"  # of the slots that may be small
-    has_master: bool = False  # if it is a 16-bit variable
-    rounds_stochastically: bool = False  # likewise, if it has no master
+    state_dtype: str = "float32"  # applies to the slots that are declared `small`
+    has_master: bool = False  # applies only to a 16-bit variable
+    rounds_stochastically: bool = False  # applies only to a 16-bit variable without a master
 
 
 class BaseRule(RuleArguments):
-    """Turns gradients into new weights. `Rule` and `RowRule` say how to give the formula."""
+    """Turns gradients into new weights. `Rule` and `RowRule` define how a formula is written."""
 
     _is_row_wise: ClassVar[bool]
     _accumulator: Accumulator | None = None
 
-    # What subclasses supply. The first three are called on a stand-in from `_as_seen_by`.
+    # What subclasses supply. The first three are called on the per-group copy of the rule that
+    # `_as_seen_by` returns.
 
     def _storage(self, shape: tuple[int, ...]) -> Storage:
         raise NotImplementedError
@@ -64,18 +65,18 @@ class BaseRule(RuleArguments):
         return self.weight_decay
 
     def _kinds_of(self, variables: Sequence[Variable]) -> Sequence[int]:
-        """The `kind` of each one's membership."""
+        """The `Membership.kind` of each variable."""
         return [0] * len(variables)
 
     def _check_paths(self, variables: Sequence[Variable]) -> None:
         """Raises or warns if the rule finds none of the variables that an argument names."""
 
     def _slot_category(self, name: str, slot: Slot) -> str:
-        """Under which heading the memory report lists it."""
+        """The slot's category in the memory report."""
         return "moments"
 
     def _devices(self) -> Any:
-        """Those that share its state, if any do."""
+        """The devices that its state is sharded over, or None."""
         return None
 
     # What groups and exclusions decide.
@@ -92,7 +93,8 @@ class BaseRule(RuleArguments):
         membership, found = self._matcher.memberships[parameter.index], self._schedules()
         options, decay = self._matcher.options(membership), self._decay_of(membership)
         rate, scale = float(self._current_rate()), options.pop("learning_rate_scale", 1.0)
-        # A warm-up starts at 0, where a product would hide the groups' scales.
+        # Show scale and rate apart: a warm-up starts at 0, where their product would hide the
+        # scale.
         scaled = f"{number(scale)} x {number(rate, True)}" if scale != 1 else number(rate, True)
         is_scheduled = isinstance(decay, Decay)
         decay = self._values_of(found)[decay.detail] if isinstance(decay, Decay) else decay  # type: ignore[call-overload]
@@ -141,7 +143,8 @@ class BaseRule(RuleArguments):
             storage = self._as_seen_by(membership)._storage(tuple(variable.shape))
             master, spread = None, _spread_of(devices, variable, storage)
             if allows_masters and storage.has_master and variable.dtype in formats.NARROW:
-                # It starts at zero. The first update finds the variable written from outside.
+                # The master starts at zero. The first update sees that it does not match the
+                # variable, and copies the variable into it.
                 master = state.add_for(variable, "master", i, "masters", "float32", spread=spread)
             slots = [self._add_slot(trained, i, name, storage, spread) for name in storage.slots]
             state.parameters.append(
@@ -154,7 +157,10 @@ class BaseRule(RuleArguments):
                 state.add_for(p.variable, "ema", p.index, "averages", p.wide_dtype, spread=p.spread)
 
     def _shares_exclusions(self) -> bool:
-        """A wrapper of two optimizers hands them to both, and one may have no use for them."""
+        """Whether an enclosing wrapper passes its decay exclusions to several optimizers.
+
+        If so, it is not a mistake that they match none of this rule's variables.
+        """
         holders = list(self._state.holders)
         for holder in holders:
             holders += holder._state.holders
@@ -239,7 +245,7 @@ class BaseRule(RuleArguments):
         return formulas
 
     def _updates(self) -> list[Update]:
-        """There is a formula for each group and shape. Equal ones share one update."""
+        """Traces a formula for each group and shape. Equal formulas share one `Update`."""
         options = [self._options(each) for each in dict.fromkeys(self._matcher.memberships)]
         alike = self._alike()
         sharing: dict[tuple[Formula, bool], list[Parameter]] = {}
@@ -282,7 +288,7 @@ class BaseRule(RuleArguments):
             for parameter in self._state.parameters:
                 parameter.assign(tensors.read(averages[id(parameter.variable)]))
 
-    # State from elsewhere.
+    # State that is loaded, or carried over from another optimizer.
 
     def _identity(self) -> Identity:
         period = self.gradient_accumulation_steps
@@ -318,7 +324,7 @@ class BaseRule(RuleArguments):
             self._use_new_arguments()
 
     def _resume_at(self, updates: int) -> None:
-        """Sets the counts to the end of an update, and starts `use_ema` at the present weights."""
+        """Sets the counters to `updates` whole updates, and restarts `use_ema` at the weights."""
         tensors.assign(self._state.calls, updates * (self.gradient_accumulation_steps or 1))
         self._start_afresh(self._state.parameters)
         if self._accumulator:
@@ -341,7 +347,7 @@ class BaseRule(RuleArguments):
 
 
 def _spread_of(devices: Any, variable: Variable, storage: Storage) -> Spread | None:
-    """State is split like its variable already, if that is split."""
+    """How to shard the state. None if the variable is sharded, as its state then follows it."""
     has_blocks = storage.state_dtype == "int8" and any(x.small for x in storage.slots.values())
     size = 0 if devices is None or shards.split_axes(variable) else math.prod(variable.shape)
     return Spread.of(devices, size, formats.INT8_BLOCK if has_blocks else 1)
@@ -362,6 +368,6 @@ def _check_same_state(parameter: Parameter, slots: Mapping[str, Slot]) -> None:
 
 def _needs_other_state(what: str) -> ValueError:
     return ValueError(
-        f"{what} once the optimizer is built. Make a new one; `keras_opt.carry_state` can keep "
-        "the state of the old."
+        f"{what} once the optimizer is built. Create a new optimizer, and use "
+        "`keras_opt.carry_state` to keep the old one's state."
     )

@@ -1,4 +1,4 @@
-"""An optimizer that is constructed, checked and serialized by the arguments that it declares."""
+"""Builds an optimizer's constructor, checks and config from the arguments that it declares."""
 
 import contextvars
 import dataclasses
@@ -15,11 +15,12 @@ from keras_opt._base.saving import FORMAT_VERSION, check_version
 from keras_opt._base.schedules import OrSchedule, serialized
 from keras_opt._types import Config
 
-# Keras's methods are called by name and not through `super()`. A wrapper may also have
-# LossScaleOptimizer among its bases, only so that `compile` sees that the loss is scaled already.
+# Keras's methods are called on this class and not through `super()`, which could reach
+# LossScaleOptimizer. A wrapper has that base only so that `compile` does not scale the loss again.
 KerasBase: Any = keras.optimizers.Optimizer
 
-# Set while a config is read whose arguments were set one by one, and do not go together.
+# Set while loading a config marked "any_combination": its arguments were changed one at a time
+# after construction, to a combination that the constructor would refuse.
 _takes_any_combination = contextvars.ContextVar("takes_any_combination", default=False)
 
 
@@ -27,7 +28,7 @@ class Configurable(KerasBase):
     _arguments: ClassVar[dict[str, Argument]] = {}
     _kind: ClassVar[str] = ""  # names the class in saved files; a user's subclass inherits it
     _advice_on_unknown_arguments: ClassVar[str] = "Leave it out."
-    _is_in_compiled_step = False  # whether a trace has frozen its arguments
+    _is_in_compiled_step = False  # whether a compiled step holds its arguments as constants
 
     def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
@@ -45,14 +46,14 @@ class Configurable(KerasBase):
             cls.__init__ = init  # type: ignore[method-assign]
 
     def __init__(self, *_: Any, **given: Any) -> None:
-        """Each subclass has a signature of its own, which passes all arguments on by name."""
+        """Called by each subclass's generated `__init__`, with all arguments by name."""
         unknown = {key: value for key, value in given.items() if key not in self._arguments}
         _checks.no_others(self._kind, unknown, self._arguments, self._advice_on_unknown_arguments)
         values = {
             name: declared.check(name, given.get(name, declared.default))
             for name, declared in self._arguments.items()
         }
-        # A callable makes Keras create no variable for the rate.
+        # Passing a callable stops Keras from creating a learning rate variable.
         KerasBase.__init__(self, learning_rate=_no_rate, name=values.pop("name"))
         self._take_arguments(values)
         if not _takes_any_combination.get():
@@ -78,19 +79,19 @@ class Configurable(KerasBase):
             setattr(self, name, value)
 
     def _check_combination(self) -> None:
-        """Raises if arguments that are each in range do not go together."""
+        """Raises if arguments that are each valid conflict with one another."""
 
     def _set_up(self) -> None:
         """The rest of the constructor."""
 
     def _use_new_arguments(self) -> None:
-        """Makes later steps use the arguments as they are now, or raises if they cannot."""
+        """Makes later steps use the current arguments, or raises if that is not possible."""
 
     # Setting an argument later.
 
     def __setattr__(self, name: str, value: object) -> None:
         is_public = "_is_constructed" in vars(self) and not name.startswith("_")
-        # A property, as `learning_rate` is, does its own checking.
+        # A property, such as `learning_rate`, does its own checking.
         if not is_public or name in ("name", "built") or hasattr(type(self), name):
             KerasBase.__setattr__(self, name, value)
         elif name in self._arguments:
@@ -102,7 +103,7 @@ class Configurable(KerasBase):
         return set(self._arguments)
 
     def _set_other(self, name: str, value: object) -> None:
-        """An attribute that is no argument of this optimizer."""
+        """Sets an attribute that is not one of this optimizer's arguments."""
         meant = _checks.our_names_for(name, self._setting_names())
         if meant and type(self).__module__ == "keras_opt":  # a subclass may have its own use for it
             warnings.warn(
@@ -119,9 +120,9 @@ class Configurable(KerasBase):
             warn_that_it_is_fixed(name, old)
             return
         self._change_arguments(functools.partial(KerasBase.__setattr__, self, name), old, new)
-        # No error, since a program may be on its way to a good combination.
+        # Only warn: the caller may be about to set another argument that resolves the conflict.
         if problem := self._bad_combination():
-            warnings.warn(f"`{name}` is set, but: {problem}", stacklevel=3)
+            warnings.warn(f"`{name}` is set, but conflicts: {problem}", stacklevel=3)
         self._warn_if_compiled(name)
 
     def _change_arguments(self, assign: Callable[[Any], None], old: object, new: object) -> None:
@@ -143,9 +144,10 @@ class Configurable(KerasBase):
     def _warn_if_compiled(self, name: str) -> None:
         if self._is_in_compiled_step:
             warnings.warn(
-                f"A step that was compiled with the old `{name}` keeps it: only a number as "
-                "`learning_rate` can change in a compiled step. Under `fit`, call "
-                "`model.make_train_function(force=True)`. In your own loop, compile it again.",
+                f"A step that is already compiled keeps the old `{name}`: only a numeric "
+                "`learning_rate` can change in a compiled step. With `fit`, call "
+                "`model.make_train_function(force=True)`. In your own loop, compile the step "
+                "again.",
                 stacklevel=4,
             )
 
@@ -175,7 +177,7 @@ class Configurable(KerasBase):
 
 
 def _with_objects(value: Any, custom_objects: Any) -> Any:
-    """`value`, with each serialized Keras object in it made anew."""
+    """Returns `value` with every serialized Keras object in it deserialized."""
     if isinstance(value, dict) and "class_name" in value:
         return keras.saving.deserialize_keras_object(value, custom_objects)
     if isinstance(value, dict):

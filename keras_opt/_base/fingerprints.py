@@ -1,7 +1,7 @@
-"""Tells which variable saved state was made for, by the values that were saved with it.
+"""Matches saved optimizer state to variables, by a checksum of each variable's values.
 
-A position changes when other layers are frozen, and a path when a model is built again. The values
-come back from the file as they were.
+A variable's position changes when other layers are frozen, and its path changes when the model is
+built again. Its values are the one thing that loading restores exactly.
 """
 
 import collections
@@ -19,11 +19,11 @@ from keras_opt._types import Variable
 class SavedVariable(NamedTuple):
     fingerprint: str
     path: str
-    entries: dict[str, str]  # the name in the file of each role of state that it has
+    entries: dict[str, str]  # role of the state, such as "m" -> its name in the file
 
 
 def fingerprint(variable: Variable) -> str:
-    """A checksum of its shape and of all its values. It is part of the saved format."""
+    """A checksum of the variable's shape and values. It is part of the saved format."""
     checksum = zlib.crc32(repr(tuple(map(int, variable.shape))).encode())
     for part in pieces.of(variable):
         with np.errstate(over="ignore"):
@@ -33,7 +33,7 @@ def fingerprint(variable: Variable) -> str:
 
 
 def places_of(variables: Sequence[Variable], saved: Sequence[SavedVariable]) -> list[int | None]:
-    """Where each variable stands in `saved`, or None if its values are not among them."""
+    """The index of each variable in `saved`, or None if no fingerprint there matches."""
     own = [fingerprint(variable) for variable in variables]
     if own == [each.fingerprint for each in saved]:
         return list(range(len(own)))
@@ -41,7 +41,7 @@ def places_of(variables: Sequence[Variable], saved: Sequence[SavedVariable]) -> 
     for place, each in enumerate(saved):
         free[each.fingerprint].append(place)
 
-    # Equal values, such as zeros, are told apart by the path if they can be, and else by order.
+    # Variables with equal values, such as zeros, are matched by path first and then by order.
     places: list[int | None] = [None] * len(own)
     for needs_path in (True, False):
         for i, variable in enumerate(variables):

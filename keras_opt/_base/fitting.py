@@ -1,4 +1,4 @@
-"""Works out what a file would do to one optimizer, or why it does not fit. It changes nothing."""
+"""Checks that saved state fits an optimizer, and works out what to assign. Assigns nothing."""
 
 import dataclasses
 import re
@@ -26,15 +26,15 @@ class Misfit(ValueError):
 
 @dataclasses.dataclass(frozen=True)
 class Fit:
-    values: Mapping[str, np.ndarray]  # by the entry's name here. The others start anew
-    # For each of `State.owners`, its place in the file, or None if the file has no state for it.
+    values: Mapping[str, np.ndarray]  # by the optimizer's entry name; other entries are reset
+    # For each of `State.owners`, its index in the file, or None if the file has no state for it.
     places: Sequence[int | None]
     parked: Sequence[np.ndarray | None] = ()  # for each parameter, if an average was shown
-    unused: Sequence[str] = ()  # the paths of variables that only the file has state for
+    unused: Sequence[str] = ()  # paths of saved variables that the optimizer does not have
 
 
 def fit_before_build(state: State, identity: Identity, saved: Saved) -> Fit:
-    """The numbers that exist already, so that `iterations` and the like read true."""
+    """Fits only the scalars that exist before the build, so that `iterations` is already right."""
     return Fit(_checked(state, identity, {n: x for n, x in saved.values.items() if n in state}), ())
 
 
@@ -73,7 +73,11 @@ def fit(state: State, identity: Identity, saved: Saved) -> Fit:
 
 
 def _fit_by_position(state: State, identity: Identity, saved: Saved) -> Fit:
-    """For format 1, for a file from before the build, and for an optimizer with only numbers."""
+    """Matches entries by position, for a file that has no fingerprints.
+
+    That is a file in format 1, one saved before the build, or one of an optimizer whose state is
+    only scalars.
+    """
     _check_inner(identity, saved, has_same_variables=True)
     # A file from before the build lacks all that the build adds.
     expected = set(state.entries)
@@ -100,7 +104,7 @@ def _check_inner(identity: Identity, saved: Saved, has_same_variables: bool) -> 
         for each in (ours, theirs)
     ]
     if theirs and kinds[0] != kinds[1]:
-        raise Misfit(identity.kind, f"it holds {ours}, and the file's held {theirs}")
+        raise Misfit(identity.kind, f"it wraps {ours}, but the saved one wrapped {theirs}")
 
 
 def _check_names(state: State, identity: Identity, ours: set[str], theirs: set[str]) -> None:

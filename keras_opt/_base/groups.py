@@ -1,4 +1,4 @@
-"""A rule's groups: how a user gives them, their checks, and the list that a user may edit."""
+"""Parameter groups: the public `Group`, its checks, and the editable `optimizer.groups` list."""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -11,26 +11,28 @@ from keras_opt._base.arguments import Check
 from keras_opt._base.selector import Selector
 from keras_opt._types import Variable
 
-# A group inside a rule: its options, with a pattern under "match" or a `Selector` under "select".
+# How a rule stores a group: its options, plus a pattern under "match" or a `Selector` under
+# "select".
 Options: TypeAlias = dict[str, Any]
 
 
 class Group:
     """Options for some of a rule's variables, for its `groups` argument.
 
-    Each option of a variable comes from the first group that selects it and sets that option. So
-    groups combine: one can lower the rate of the body while another spares all biases their decay.
-    `optimizer.summary()` shows the outcome.
+    For each option, a variable takes the value from the first group that selects it and sets that
+    option. So groups combine: one can lower the learning rate of the model's body while another
+    turns off weight decay for all biases. `optimizer.summary()` shows the result.
 
     >>> body = keras.layers.Dense(4, name="body")
     >>> groups = [ko.no_decay(), ko.Group(body, learning_rate_scale=0.1, beta_2=0.99)]
     >>> optimizer = ko.FusedAdam(3e-4, weight_decay=0.1, groups=groups)
 
     Args:
-        select: A regular expression to find in `variable.path`, a layer, a variable, a function
-            from a variable to whether it belongs, or a list of those. What it has selected is
-            saved with the optimizer.
-        **options: `learning_rate_scale`, and any of the rule's own arguments but the rate.
+        select: The variables of the group: a regular expression to search for in `variable.path`, a
+            layer, a variable, a function that takes a variable and returns whether it belongs, or a
+            list of those. The resulting selection is saved with the optimizer.
+        **options: `learning_rate_scale`, and any of the rule's own arguments except
+            `learning_rate`.
     """
 
     def __init__(self, select: Any, **options: Any) -> None:
@@ -46,8 +48,8 @@ class Group:
 def no_decay() -> Group:
     """A group without weight decay, for biases and for the scales and offsets of normalization.
 
-    It goes by the names that Keras gives to those variables, whatever their layers are called:
-    `bias`, `gamma`, `beta` and `scale`, and any that ends in `_bias`.
+    It selects variables by the names that Keras gives them, whatever their layers are called:
+    `bias`, `gamma`, `beta`, `scale`, and any name that ends in `_bias`.
 
     >>> optimizer = ko.FusedAdam(weight_decay=0.1, groups=[ko.no_decay()])
     """
@@ -62,9 +64,10 @@ def layerwise_decay(layers: Iterable[Any], decay: float) -> list[Group]:
     [0.25, 0.5, 1.0]
 
     Args:
-        layers: From the input to the output. Each is a layer, or anything else that a `Group` can
-            select, such as a list of the layers of one block. One without weights still counts.
-        decay: The factor from one layer's rate to that of the layer before it.
+        layers: The layers, in order from the input to the output. Each item is a layer or anything
+            else that a `Group` can select, such as a list of the layers of one block. A layer
+            without weights still counts as one step of decay.
+        decay: Each layer's learning rate is this factor times that of the layer after it.
     """
     decay = _checks.number("decay", decay, "(0, 1]")
     if isinstance(layers, str | keras.Layer) or not (layers := list(layers)):
@@ -77,7 +80,7 @@ def layerwise_decay(layers: Iterable[Any], decay: float) -> list[Group]:
 
 
 def checked_groups(groups: object, options: Mapping[str, Check]) -> list[Options]:
-    """`options` has the check of each thing that a group may set."""
+    """Checks `groups` and converts them to dicts. `options` has a check for each allowed key."""
     if groups is None:
         return []
     if not isinstance(groups, list | tuple) or not all(
@@ -113,7 +116,7 @@ def no_match(name: str, pattern: str, variables: Sequence[Variable]) -> ValueErr
 def editable(
     get: Callable[[], list[Options]], put: Callable[[list[Options]], None]
 ) -> list[Options]:
-    """A copy of the groups that passes each edit on, as torch's `param_groups` would take it."""
+    """A copy of the groups that calls `put` after each edit, to act like torch's `param_groups`."""
     edited = _EditableList(get())
 
     def watch_groups() -> None:
@@ -127,7 +130,7 @@ def editable(
         watch_groups()
 
     def take_group(i: int, own: Any) -> None:
-        """Only what has changed, since another copy may have been edited meanwhile."""
+        """Applies only the changed keys, since another copy may have been edited meanwhile."""
         groups, before, own.before = list(get()), own.before, dict(own)
         if i < len(groups):
             kept = {key: x for key, x in groups[i].items() if key in own or key not in before}

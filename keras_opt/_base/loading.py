@@ -1,4 +1,4 @@
-"""Loads a file into a whole nesting, or into none of it.
+"""Loads a file into all optimizers of a nesting, or into none of them if any part does not fit.
 
 Keras hands each optimizer its part of a file in turn, and may do so before it has loaded the
 weights. So the parts are collected, and nothing changes until Keras is done and all of them fit.
@@ -40,7 +40,7 @@ class Loadable(Protocol):
 
 
 def receive(optimizer: Loadable, nesting: Sequence[KerasOptimizer], file: File) -> None:
-    """Takes the part of a file that Keras hands to `optimizer`, the first of its `nesting`."""
+    """Receives the part of a file that Keras passes to `optimizer`, the first in `nesting`."""
     if load := _loads.get(id(optimizer)):
         load.take(optimizer, file)
     elif keras_load := callers.file_load():
@@ -55,7 +55,10 @@ def receive(optimizer: Loadable, nesting: Sequence[KerasOptimizer], file: File) 
 
 
 def finish_pending(optimizers: Sequence[Loadable]) -> None:
-    """Applies what has waited for the build. What does not fit waits on, to be refused again."""
+    """Applies state that was loaded before the build.
+
+    State that does not fit stays pending, so every later attempt raises the same error.
+    """
     for each in optimizers:
         _check_restored(each)
     waiting = [(each, each._state.pending) for each in optimizers if each._state.pending]
@@ -77,7 +80,10 @@ def finish_pending(optimizers: Sequence[Loadable]) -> None:
 
 
 def _check_restored(optimizer: Loadable) -> None:
-    """State that a checkpoint restored by position is loaded again, if it was for other values."""
+    """Checks state that a framework's checkpoint restored by position.
+
+    If its fingerprints do not match the variables, it is queued to be loaded again by fingerprint.
+    """
     state = optimizer._state
     owners, state.restored_owners = state.restored_owners, None
     if owners is not None:
@@ -116,7 +122,7 @@ class _Load:
             return
         try:
             entries = _checked_entries(optimizer, file)
-        except Exception:  # Keras collects it, and goes on
+        except Exception:  # Keras records the error and continues with the other objects
             self._is_refused = True
             raise
         self._parts.append(_Part(optimizer, entries, self._stock_entries))
@@ -136,7 +142,8 @@ class _Load:
                 raise
             self._is_refused = True
             warnings.warn(f"{error} The optimizer keeps its moments.", stacklevel=2)
-        if stands and self._is_refused:  # the weights are new, and the copies of the old must go
+        # The weights have changed, so slow weights and averages of the old ones are stale.
+        if stands and self._is_refused:
             restart_copies(filter(stock.is_ours, self._members))
 
 
@@ -148,12 +155,13 @@ def _checked_entries(optimizer: Loadable, file: File) -> Entries:
     entries, kind = _entries_of(file), optimizer._identity().kind
     if entries and not entries.keys() >= set(saving.HEADER):
         problem = (
-            "the file's was not written by keras_opt. To go on from a run of one of Keras's own "
-            "optimizers, load it with that one, and then call `keras_opt.adopt(model)`"
+            "the file's optimizer state was not written by keras_opt. To continue a run of a stock "
+            "Keras optimizer, load the file with that optimizer, and then call "
+            "`keras_opt.adopt(model)`"
         )
         raise Misfit(kind, problem)
     if entries and (saved_kind := saving.read(entries).identity.kind) != kind:
-        raise Misfit(kind, f"the file's is that of a {saved_kind}")
+        raise Misfit(kind, f"the file holds the state of a {saved_kind}")
     return entries
 
 
@@ -166,7 +174,7 @@ def restart_copies(optimizers: Iterable[Loadable]) -> None:
 def _apply(parts: Sequence[_Part], may_skip: bool = False) -> None:
     with tensors.creating_state(None):
         changes = [_Change(part, may_skip) for part in parts if part.entries]
-        # Warnings come first, so that a program that makes errors of them has changed nothing.
+        # Warn first, so that nothing has changed if the program turns warnings into errors.
         _warn_of_gaps(parts, changes)
         with uninterrupted():
             for change in changes:
@@ -177,7 +185,7 @@ def _apply(parts: Sequence[_Part], may_skip: bool = False) -> None:
 
 
 class _Change:
-    """What one part will do to its optimizer. Making it raises if the part does not fit."""
+    """The assignments that one part will make. The constructor raises if the part does not fit."""
 
     def __init__(self, part: _Part, may_skip: bool) -> None:
         self.part, self.may_skip = part, may_skip
@@ -189,7 +197,7 @@ class _Change:
         )
         places = dict(zip(map(id, self.state.owners), self.fit.places, strict=False))
         self.new = [p for p in self.state.parameters if places[id(p.variable)] is None]
-        # A stock optimizer's entries are numbered, so it needs the same variables in their order.
+        # A stock optimizer saves by position, so it needs the same variables in the same order.
         self.stock = [each for each in self.state.stock.values() if each.has_order(places)]
         for each in self.stock:
             if problem := each.misfit(part.stock):
@@ -230,26 +238,31 @@ def _warn_of_gaps(parts: Sequence[_Part], changes: Sequence[_Change]) -> None:
         )
     if new := [p.variable.path for change in changes for p in change.new]:
         notes.append(
-            f"The file's optimizer state was not made for the values in {_checks.listed(new)}, "
-            "whose state starts afresh. That happens if they were frozen or absent when it was "
-            "saved, if they were not loaded or have changed since, and to LoRA's adapters, which "
-            "Keras merges when it saves."
+            "The file has no optimizer state that matches the current values of "
+            f"{_checks.listed(new)}, so their state starts afresh. This happens to variables that "
+            "were frozen or absent when the file was saved, to variables that were not loaded or "
+            "have changed since, and to LoRA's adapters, which Keras merges when it saves."
         )
     elif unused := [path for change in changes for path in change.fit.unused]:
         paths = _checks.listed(unused)
-        notes.append(f"The file's optimizer state for {paths} is dropped, as that is not trained.")
+        notes.append(
+            f"The file's optimizer state for {paths} is dropped, because this optimizer does not "
+            "train those variables."
+        )
     for change in changes:
         notes += (
             f"The stock optimizer '{each.optimizer.name}' was saved for other variables, so only "
-            "its count and rate are known to be right. For a clean start, compile with a new one."
+            "its step count and learning rate are known to be right. For a clean start, compile "
+            "with a new optimizer."
             for each in change.state.stock.values()
             if each not in change.stock
         )
         then, now = change.saved.identity.accumulation_steps, change.identity.accumulation_steps
         if then and now and then != now:
             notes.append(
-                f"The file was saved with gradient_accumulation_steps={then}, and the optimizer "
-                f"has {now}, so `iterations` and the next update are off. Use the same."
+                f"The file was saved with gradient_accumulation_steps={then}, but the optimizer "
+                f"has {now}, so `iterations` and the next update will be wrong. Create the "
+                "optimizer with the same value as the file."
             )
     if notes:
         warnings.warn(" ".join(notes), stacklevel=2)

@@ -18,21 +18,25 @@ from keras_opt._types import Config, Variable
 
 
 class Membership(NamedTuple):
-    # Those that select it, up to the first dict, which sets every option.
+    # The indices of the groups that select the variable. The list ends at the first group given as
+    # a dict, because a dict sets every option.
     groups: tuple[int, ...] = ()
     decays: bool = True
-    # What the rule makes of the variable's path and shape: whether it is a table with two halves,
-    # or how Muon folds it.
+    # A code that the rule derives from the variable's path and shape: whether it is a table with a
+    # fast and a slow half, or how Muon reshapes it into a matrix.
     kind: int = 0
 
 
 class _Outcome(NamedTuple):
     shape: list[int]
-    path: str | None  # format 1 has none
+    path: str | None  # None in a config of format 1
     membership: Membership
 
     def is_for(self, variable: Variable, ignoring_numbers: bool = False) -> bool:
-        """Loading a model can put a prefix before a path, and renumber names such as `dense_1`."""
+        """Whether this outcome was saved for `variable`, judging by shape and path.
+
+        Loading a model can put a prefix before a path, and renumber names such as `dense_1`.
+        """
         if self.shape != list(variable.shape) or self.path is None:
             return self.shape == list(variable.shape) and ignoring_numbers
         paths = [f"/{path}" for path in (self.path, variable.path)]
@@ -46,8 +50,8 @@ class Matcher:
     def __init__(self, groups: list[Options]) -> None:
         self.groups = groups
         self._variables: Sequence[Variable] = ()
-        self._outcomes: list[_Outcome] = []  # of the variables, once they are known
-        self._from_config: list[_Outcome] = []  # until a file has shown whose they are
+        self._outcomes: list[_Outcome] = []  # one for each variable, once they are known
+        self._from_config: list[_Outcome] = []  # kept until a loaded file matches them to variables
         self._excluded: list[object] = []
         self._excluded_names: list[str] = []
 
@@ -60,7 +64,7 @@ class Matcher:
         return bool(self._from_config)
 
     def options(self, membership: Membership) -> Options:
-        """Each from the first group that sets it."""
+        """A variable's options, each taken from the first of its groups that sets it."""
         chain = (options_of(self.groups[i]) for i in reversed(membership.groups))
         return {name: value for options in chain for name, value in options.items()}
 
@@ -110,7 +114,7 @@ class Matcher:
                     error = no_match(f"groups[{i}]", pattern, variables)
                     if not saved:
                         raise error
-                    warnings.warn(str(error), stacklevel=2)  # a model frozen in part must load
+                    warnings.warn(str(error), stacklevel=2)  # a partly frozen model must still load
         return memberships
 
     def warn_of_idle_groups(self) -> None:
@@ -123,8 +127,9 @@ class Matcher:
             reason = "it selects no variable that the optimizer trains. Are its layers frozen?"
             if any(_selector_of(group).picks(self._variables)):
                 reason = (
-                    "earlier groups set its options for all that it selects, and a dict sets every "
-                    "option. Move it to the front, or write those as keras_opt.Group."
+                    "earlier groups already set its options for every variable that it selects. A "
+                    "group given as a dict counts as setting every option. Move this group to the "
+                    "front, or write the earlier ones as keras_opt.Group."
                 )
             warnings.warn(f"`groups[{i}]` can never apply: {reason}", stacklevel=2)
 
@@ -136,7 +141,7 @@ class Matcher:
     def correct(
         self, variables: Sequence[Variable], places: Sequence[int | None], kinds: Sequence[int]
     ) -> None:
-        """The file that came with the config has shown where each variable stood in it."""
+        """Reassigns the config's outcomes, now that a file gives each variable's saved index."""
         saved, self._from_config, memberships = self._from_config, [], []
         anew = self.selected(variables, kinds)
         for i, (variable, place) in enumerate(zip(variables, places, strict=True)):
@@ -196,12 +201,12 @@ def _selector_of(group: Options) -> Selector:
 
 
 def _patterns(groups: Sequence[Options]) -> list[str | list[str]]:
-    """What shows whether a config's groups are still those that its outcomes came from."""
+    """The groups' patterns. They are saved with the outcomes, to detect edits to the config."""
     return [group["match"] if "match" in group else [*group["select"].patterns] for group in groups]
 
 
 def _as_list(membership: Membership) -> list[object]:
-    """In a config, no group is None and a single one is its number."""
+    """The config form of a membership. Its groups are None, a single index, or a list."""
     groups, decays, kind = membership
     return [[*groups] if len(groups) > 1 else next(iter(groups), None), decays, kind]
 

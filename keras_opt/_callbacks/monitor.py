@@ -1,4 +1,4 @@
-"""Puts an optimizer's figures into each epoch's logs."""
+"""A callback that adds the optimizer's metrics to each epoch's logs."""
 
 import warnings
 from typing import Any
@@ -14,13 +14,14 @@ from keras_opt._keras import callers
 class Monitor(keras.callbacks.Callback):
     """Adds `learning_rate`, `gradient_norm`, `loss_scale` and `skipped_steps` to each epoch's logs.
 
-    So the progress bar, `History`, `CSVLogger` and `TensorBoard` show them, wherever it stands
-    among the callbacks. Each is the value at the end of the epoch. To have a norm, the optimizer
-    measures its gradients from now on, which takes one more pass unless it does so already. A stock
-    optimizer has no norm, and Keras's own loss scaler does not count what it skips.
+    The progress bar, `History`, `CSVLogger` and `TensorBoard` then show them, wherever this
+    callback is in the list. Each is the value at the end of the epoch. To report the norm, the
+    callback makes the optimizer measure its gradients from then on. That costs one more pass over
+    the gradients, unless the optimizer already measures them. A stock optimizer reports no
+    `gradient_norm`, and Keras's own loss scaler reports no `skipped_steps`.
 
-    A skipped batch changes no weight, but it has passed through batch normalization. If that has
-    left statistics that are not finite, a warning names the repair.
+    A skipped batch changes no trainable weight, but it still updates the statistics of batch
+    normalization. If those are no longer finite, the callback warns and says how to repair them.
 
     >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
     >>> model.compile(ko.FusedAdam(0.5, skip_nonfinite=True), "mse")
@@ -32,7 +33,7 @@ class Monitor(keras.callbacks.Callback):
 
     def set_model(self, model: keras.Model) -> None:
         super().set_model(model)
-        callers.move_to_front(self)  # the others must find the figures in the logs
+        callers.move_to_front(self)  # the other callbacks must see these values in the logs
         for part in outermost_of_ours(getattr(model, "optimizer", None)):
             if not part._state.always_measures:
                 was_measuring, part._state.always_measures = part._norm() is not None, True

@@ -1,4 +1,4 @@
-"""Shows the averaged weights to validation and to the other callbacks."""
+"""A callback that swaps the averaged weights in for validation and for other callbacks."""
 
 import contextlib
 import functools
@@ -20,9 +20,10 @@ from keras_opt._weights import refresh_batch_norm
 class UseAverage(keras.callbacks.Callback):
     """Lets validation, checkpoints and early stopping see the averaged weights.
 
-    Training goes on from its own weights, also after loading a checkpoint that was written under
-    this callback. `fit` ends with the average in the model, and a later `fit` with this callback
-    goes on from the training weights again. Its place among the callbacks makes no difference.
+    Training itself always uses the training weights, even after loading a checkpoint that was saved
+    with this callback. `fit` ends with the average in the model, and a later `fit` with this
+    callback resumes from the training weights. Its position in the list of callbacks does not
+    matter.
 
     >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
     >>> model.compile(ko.ExponentialAverage(ko.FusedAdam()), "mse")
@@ -30,12 +31,13 @@ class UseAverage(keras.callbacks.Callback):
     >>> history = model.fit(x, y, callbacks=[ko.callbacks.UseAverage()], verbose=0)
 
     Args:
-        optimizer: The one whose average is shown, if the model has several, as a GAN does. None
+        optimizer: The optimizer whose average to use, if the model has several, as a GAN does. None
             means `model.optimizer`.
-        refresh_on: Inputs, as for `refresh_batch_norm`, on which the average gets normalization
-            statistics of its own. Training keeps its own. They are for the innermost model that has
-            all averaged variables. Without them, a model with batch normalization gets a warning,
-            since the statistics of the training weights can make the average look much worse.
+        refresh_on: Inputs, as for `refresh_batch_norm`, on which to recompute the batch
+            normalization statistics for the averaged weights. Training keeps its own statistics.
+            The inputs are passed to the innermost model that contains all averaged variables.
+            Without them, a model with batch normalization gets a warning, since the statistics of
+            the training weights can make the average look much worse than it is.
     """
 
     def __init__(self, optimizer: KerasOptimizer = None, refresh_on: Any = None) -> None:
@@ -50,7 +52,7 @@ class UseAverage(keras.callbacks.Callback):
                 "first. Pass arrays, a dataset, or a list of batches."
             )
         self._chosen, self._refresh_on, self._has_warned = optimizer, refresh_on, False
-        # Validation and the end of its epoch show the same average, and share one refresh.
+        # Validation and `on_epoch_end` use the same average, so the statistics are computed once.
         self._refreshed: list[tuple[Variable, Tensor]] = []
         self._refreshed_at: list[int] = []
         self._to_hide: list[Average] = []
@@ -70,7 +72,7 @@ class UseAverage(keras.callbacks.Callback):
                 _keras.around_saving(callback, showing)
 
     def _optimizer(self) -> KerasOptimizer:
-        model = self.model  # on JAX, this puts the values back into the variables
+        model = self.model  # on JAX, reading `self.model` copies `fit`'s values into the variables
         return self._chosen or getattr(model, "optimizer", None)
 
     def _averages(self) -> list[Average]:
@@ -84,7 +86,8 @@ class UseAverage(keras.callbacks.Callback):
         return [average for part in parts if part.built for average in part._averages()]
 
     def _build_if_loaded(self) -> None:
-        # Keras builds the optimizer late or never, and a file's average and parked weights wait.
+        # A loaded average and its training weights are applied only when the optimizer is built,
+        # which Keras does late or never.
         optimizer = self._optimizer()
         is_waiting = any(part._state.pending for part in outermost_of_ours(optimizer))
         is_the_models = optimizer is getattr(self.model, "optimizer", None)
@@ -92,10 +95,10 @@ class UseAverage(keras.callbacks.Callback):
             optimizer.build(self.model.trainable_variables)
         for part in outermost_of_ours(optimizer):
             if part.built:
-                part._plan()  # which checks restored state against the weights, before they change
+                part._plan()  # checks restored state against the weights, before we swap them
 
     def _show(self) -> list[Average]:
-        """Returns those that were not shown before."""
+        """Swaps the averages in. Returns those that were not already shown."""
         self._build_if_loaded()
         shown = [average for average in self._averages() if average.show()]
         if shown:
@@ -130,7 +133,7 @@ class UseAverage(keras.callbacks.Callback):
 
     @contextlib.contextmanager
     def _showing_to(self, checkpoint: Any, callbacks: Any) -> Iterator[None]:
-        if checkpoint.params is not callbacks.params:  # it serves a later `fit`, without us
+        if checkpoint.params is not callbacks.params:  # reused in a `fit` without this callback
             yield
             return
         self.on_test_begin()

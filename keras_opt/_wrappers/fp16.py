@@ -18,8 +18,9 @@ from keras_opt._step.deferred_error import DeferredError
 from keras_opt._step.plan import ScalerPlan
 from keras_opt._types import Flag, KerasOptimizer, Tensor, Variable
 
-# Nothing in bfloat16 or float32 overflows in time to stop the scale, and near 2^127 its inverse is
-# flushed to zero. This is far more than float16 needs, and leaves gradients of up to 2^88 finite.
+# Gradients in bfloat16 or float32 overflow too late to stop the scale from growing, and near 2^127
+# its inverse is flushed to zero. This cap is far more than float16 needs, and leaves gradients of
+# up to 2^88 finite.
 _LARGEST_SCALE = 2.0**40
 _SMALLEST_SCALE = 1e-37  # its inverse must be finite, whatever `min_loss_scale` allows
 
@@ -28,15 +29,15 @@ _SMALLEST_SCALE = 1e-37  # its inverse must be finite, whatever `min_loss_scale`
 class FP16Optimizer(Wrapper, keras.optimizers.LossScaleOptimizer):
     """Trains 16-bit and `mixed_float16` models with a dynamic loss scale, as fairseq does.
 
-    The inner optimizer gets unscaled float32 gradients, and 16-bit variables get float32 masters.
-    A call overflows if any gradient holds an inf or a NaN. Every level of the nesting skips it, so
-    the place of this wrapper makes no difference.
+    The inner optimizer gets unscaled float32 gradients, and 16-bit variables get float32 master
+    weights. A call overflows if any gradient holds an inf or a NaN. Every optimizer in the nesting
+    skips such a call, so it does not matter where in the nesting this wrapper is.
 
         scale *= scale_factor       after every scale_window calls in a row without overflow
         scale /= scale_factor       on an overflow, if overflows / calls >= tolerance
 
-    The scale never exceeds 2^40. One that falls to `min_loss_scale` raises FloatingPointError,
-    and the model keeps its last good weights.
+    The scale never exceeds 2^40. If it falls to `min_loss_scale`, the optimizer raises
+    FloatingPointError, and the model keeps its last good weights.
 
     >>> w = keras.Variable([1.0], dtype="float16")
     >>> optimizer = ko.FP16Optimizer(ko.FusedAdam())
@@ -46,20 +47,22 @@ class FP16Optimizer(Wrapper, keras.optimizers.LossScaleOptimizer):
 
     Args:
         inner_optimizer: Any Keras optimizer with no loss scale of its own.
-        init_scale: The first scale.
-        scale_factor: What the scale is multiplied or divided by.
-        scale_window: The calls between two growths, accumulating ones included.
-        tolerance: The share of overflows that lowers the scale. Calls are counted since it last
-            moved, and overflows since it last fell.
+        init_scale: The initial loss scale.
+        scale_factor: The factor by which the scale grows or shrinks.
+        scale_window: The scale grows after this many calls in a row without an overflow. Calls that
+            only accumulate gradients count too.
+        tolerance: An overflow lowers the scale only if at least this fraction of calls has
+            overflowed. Calls are counted since the scale last changed, and overflows since it was
+            last lowered.
         threshold: If set, overflows do not lower the scale below this.
-        min_loss_scale: Training stops when the scale falls to this.
-        memory_efficient: Whether the whole nesting does without masters. Tiny updates are then lost
-            to rounding, and a stock optimizer cannot train 16-bit variables.
+        min_loss_scale: Training stops with an error when the scale falls to this value.
+        memory_efficient: If True, no optimizer in the nesting keeps master weights. Tiny updates
+            are then lost to rounding, and a stock optimizer cannot train 16-bit variables.
         name: The optimizer's name.
 
     State:
-        4 bytes a parameter for the masters of a stock optimizer's 16-bit variables. Our dense
-        rules keep their own, and the row-wise rules have none.
+        With a stock optimizer inside, 4 bytes per 16-bit parameter for the master weights.
+        keras_opt's dense rules keep their own master weights, and the row-wise rules have none.
 
     Reference:
         Micikevicius et al., "Mixed Precision Training" (2018).
@@ -81,7 +84,7 @@ class FP16Optimizer(Wrapper, keras.optimizers.LossScaleOptimizer):
 
     def _set_up(self) -> None:
         state = self._state
-        # Here and not in `build`, since TensorFlow scales the first loss before it builds.
+        # Created here and not in `build`, since TensorFlow scales the first loss before it builds.
         self._loss_scale = state.add_number("scale", "float32", self._first_scale())
         self._skipped = state.add_number("skipped_steps", "int")
         self._age = state.add_number("calls_since_rescale", "int")
@@ -109,7 +112,7 @@ class FP16Optimizer(Wrapper, keras.optimizers.LossScaleOptimizer):
             tensors.assign(self._loss_scale, self._first_scale())
 
     def _start_afresh(self, parameters: Sequence[Parameter]) -> None:
-        """Called after every load, which may bring a scale from before there was a ceiling."""
+        """Caps the scale after a load, since a file from an older version may hold a larger one."""
         if tensors.fetch(self._loss_scale) > _LARGEST_SCALE:
             tensors.assign(self._loss_scale, _LARGEST_SCALE)
 
@@ -117,9 +120,10 @@ class FP16Optimizer(Wrapper, keras.optimizers.LossScaleOptimizer):
         scale = tensors.read(self._loss_scale)
         if tensors.would_be_frozen(scale):
             warnings.warn(
-                "`scale_loss` or `loss_scale` is used under `jax.jit`, which keeps the scale as it "
-                "is now, so the gradients will be wrong once it moves. Pass the optimizer's state "
-                "into the function, and call `optimizer.stateless_scale_loss(state, loss)`.",
+                "`scale_loss` or `loss_scale` is used under `jax.jit`, which compiles the current "
+                "scale in as a constant, so the gradients will be wrong once the scale changes. "
+                "Pass the optimizer's state into the function, and call "
+                "`optimizer.stateless_scale_loss(state, loss)`.",
                 stacklevel=2,
             )
         return tensors.copy(scale)
@@ -129,7 +133,7 @@ class FP16Optimizer(Wrapper, keras.optimizers.LossScaleOptimizer):
         return ScalerPlan(self._loss_scale, self._adjust_scale, self._state.errors[0], state)
 
     def _scaled(self, loss: Tensor) -> Tensor:
-        # In float32: a float16 loss times the scale would overflow where its gradients do not.
+        # Scale in float32: a scaled float16 loss can overflow even when its gradients do not.
         loss = tensors.as_tensor(loss)
         dtype = wide_dtype(dtype_of(loss))
         return ops.cast(loss, dtype) * ops.cast(self._current_scale(), dtype)
@@ -164,7 +168,7 @@ class FP16Optimizer(Wrapper, keras.optimizers.LossScaleOptimizer):
         return True
 
     def _check_masters(self, optimizer: KerasOptimizer, variables: list[Variable]) -> None:
-        """Raises if `optimizer`, a rule or a stock one, cannot train these with this scaler."""
+        """Raises if `optimizer`, a rule or a stock one, cannot train `variables` in this scaler."""
         narrow = [v for v in variables if v.dtype in NARROW and not v.overwrite_with_gradient]
         if not narrow:
             return
@@ -180,8 +184,8 @@ class FP16Optimizer(Wrapper, keras.optimizers.LossScaleOptimizer):
             is_too_late = any(v is narrow[0] for v in _keras.built_variables(optimizer))
         if is_too_late:
             raise ValueError(
-                f"The optimizer '{optimizer.name}' is built, so FP16Optimizer cannot decide "
-                "whether it has master weights. Wrap one that is not built yet."
+                f"The optimizer '{optimizer.name}' is built already, so FP16Optimizer can no "
+                "longer add or remove its master weights. Wrap an optimizer that is not built yet."
             )
 
     def _master_for(self, variable: Variable, stock: KerasOptimizer) -> Variable | None:

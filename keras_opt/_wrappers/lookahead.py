@@ -1,4 +1,4 @@
-"""Slow weights that pull the fast ones back every few updates."""
+"""Lookahead: slow weights that pull the fast weights back every few updates."""
 
 import keras
 
@@ -13,11 +13,12 @@ from keras_opt._types import Flag, KerasOptimizer, Tensor
 
 @keras.saving.register_keras_serializable("keras_opt")
 class Lookahead(Wrapper):
-    """Every `k` updates, moves slow weights toward the fast ones and restarts from there.
+    """Every `k` updates, moves slow weights toward the trained weights and continues from there.
 
         slow += alpha * (w - slow);  w = slow       if k divides u
 
-    The inner optimizer keeps its state. `averaged()` does not show the slow weights.
+    The inner optimizer's state is not reset when that happens. The slow weights do not count as an
+    average, so `averaged()` does not swap them in.
 
     >>> w = keras.Variable(0.0)
     >>> optimizer = ko.Lookahead(keras.optimizers.SGD(1.0), k=2)
@@ -29,9 +30,9 @@ class Lookahead(Wrapper):
     Args:
         inner_optimizer: Any Keras optimizer.
         alpha: How far the slow weights move, in [0, 1].
-        k: The updates between two moves.
-        slow_start: Where the slow weights start: "before_first_step" as in the paper, or
-            "after_first_step" as in Paddle.
+        k: The slow weights move once in this many updates.
+        slow_start: When the slow weights are first copied from the variables: "before_first_step"
+            as in the paper, or "after_first_step" as in Paddle.
         name: The optimizer's name.
 
     State:

@@ -15,13 +15,14 @@ from keras_opt._kernels.scalars import both, either, is_known, real, select
 from keras_opt._step.counters import Counters
 from keras_opt._types import Flag, KerasOptimizer, Scalar
 
-# A float32 sum of more terms than this loses too much of each.
+# A float32 sum of more terms than this rounds away too much of each new term, so the recent sum is
+# moved into a second one this often.
 _BANK_EVERY = 16384
 
 
 @keras.saving.register_keras_serializable("keras_opt")
 class ModelAverage(Wrapper):
-    """Keeps the mean of the weights over the open window and the last closed one, as Paddle does.
+    """Keeps the mean of the weights over the current and the previous window, as Paddle does.
 
         open += w;  n += 1
         if n >= min_average_window and n >= min(max_average_window, floor(u * average_window_rate)):
@@ -38,13 +39,14 @@ class ModelAverage(Wrapper):
 
     Args:
         inner_optimizer: Any Keras optimizer.
-        average_window_rate: The window's length as a share of all updates so far.
-        min_average_window: The shortest window.
-        max_average_window: The longest window.
+        average_window_rate: The window's length as a fraction of all updates so far.
+        min_average_window: The shortest window, in updates.
+        max_average_window: The longest window, in updates.
         name: The optimizer's name.
 
     State:
-        12 bytes a parameter, since the open sum is kept in two parts to stay accurate.
+        12 bytes a parameter: the previous window's sum, and the current window's sum, which is kept
+        in two parts for accuracy.
     """
 
     _action = Sum
@@ -78,13 +80,13 @@ class ModelAverage(Wrapper):
         return Sum(add=is_update, bank=both(is_update, u % _BANK_EVERY == 0), close=closes)
 
     def _share_of(self, updates: Scalar) -> Scalar:
-        """In float32, because the product's rounding decides where Paddle's windows end."""
+        """`updates * average_window_rate`, in float32 so that windows end where Paddle's do."""
         if is_known(updates):
             return float(np.float32(updates) * np.float32(self.average_window_rate))
         return real(updates) * self.average_window_rate
 
     def _repair(self) -> None:
-        # A sum with one term more than its count would scale the whole average.
+        # The sums may now hold one more sample than their count, which would bias the average.
         self._start_afresh(self._state.parameters)
         warnings.warn(
             f"A step was cut short while '{self.name}' was adding to its sums. Its average starts "

@@ -15,7 +15,7 @@ from keras_opt._kernels.scalars import both, dtype_of, is_known, never, real, se
 from keras_opt._step.counters import Counters
 from keras_opt._types import Flag, KerasOptimizer, Scalar
 
-# At this weight float32 loses a sample that lies within about 1% of the average.
+# At this weight, float32 rounds away a sample that is within about 1% of the average.
 _SMALLEST_SOUND_WEIGHT = 2.0**-17
 
 
@@ -29,7 +29,7 @@ class RunningAverage(Wrapper):
         self._state.keep_average(self._values, self._warn_if_stalled)
 
     def _weight_of_sample(self, n: Scalar) -> Scalar:
-        """With `n` samples before it, and `n` at least 1."""
+        """The weight of a new sample that follows `n` earlier ones, where `n` is at least 1."""
         raise NotImplementedError
 
     def _decide(self, is_update: Flag, counters: Counters, dtype: str) -> Blend:
@@ -66,7 +66,7 @@ class ExponentialAverage(RunningAverage):
 
         a += (1 - decay) * (w - a)      if u > start_step and every divides u
 
-    The first sample replaces `a`, so the initial weights leave no trace.
+    The first sample replaces `a`, so the initial weights are not part of the average.
 
     >>> w = keras.Variable(0.0)
     >>> optimizer = ko.ExponentialAverage(keras.optimizers.SGD(1.0), decay=0.5)
@@ -78,9 +78,9 @@ class ExponentialAverage(RunningAverage):
 
     Args:
         inner_optimizer: Any Keras optimizer.
-        decay: The weight of the old average, in [0, 1], or a schedule of that.
-        warmup: Whether the decay is at most `(1 + n) / (10 + n)` after `n` samples.
-        every: The updates between two samples.
+        decay: The weight of the old average: a number in [0, 1], or a schedule.
+        warmup: Whether to cap the decay at `(1 + n) / (10 + n)` after `n` samples.
+        every: A sample is taken once in this many updates.
         start_step: Samples are taken only after this many updates.
         name: The optimizer's name.
 
@@ -127,7 +127,7 @@ class StochasticWeightAverage(RunningAverage):
 
     Args:
         inner_optimizer: Any Keras optimizer.
-        every: The updates between two samples.
+        every: A sample is taken once in this many updates.
         start_step: Samples are taken only after this many updates.
         name: The optimizer's name.
 

@@ -18,12 +18,14 @@ from keras_opt._step import tables
 from keras_opt._step.plan import Enclosure, JointClip, Partition
 from keras_opt._types import Config, KerasOptimizer, Variable
 
-_OF_TABLE = "table_"  # and its name: the attribute, and so the part of a file, of its optimizer
+# Prefix of the attribute that holds a table's optimizer. Keras uses the attribute's name for that
+# optimizer's part of a saved file.
+_OF_TABLE = "table_"
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class _ByTable(Mapping[str, KerasOptimizer]):
-    """No dict, since Keras would save the entries of that by their position."""
+    """Optimizers by table name. Not a dict, since Keras would save a dict's entries by position."""
 
     optimizers: dict[str, KerasOptimizer]
 
@@ -48,13 +50,13 @@ def _one_or_one_for_each(name: str, value: object) -> object:
 
 @keras.saving.register_keras_serializable("keras_opt")
 class SparseDense(Wrapper):
-    """Gives the tables of keras_opt's embedding layers to `sparse`, and all else to `dense`.
+    """Trains the tables of keras_opt's embedding layers with `sparse`, and the rest with `dense`.
 
         g *= min(1, global_clipnorm / norm(the gradients of both))
 
-    The two are `.sparse` and `.dense`, and must agree in `gradient_accumulation_steps` and
-    `loss_scale_factor`. `learning_rate` reads that of `dense`. Setting it keeps the ratio that the
-    two were made with.
+    The two optimizers are available as `.sparse` and `.dense`. They must have the same
+    `gradient_accumulation_steps` and `loss_scale_factor`. Reading `learning_rate` gives the rate of
+    `dense`. Setting it changes both rates, and keeps the ratio that they were created with.
 
     >>> optimizer = ko.SparseDense(ko.RowwiseAdagrad(0.5), ko.FusedAdam(0.25))
     >>> optimizer.learning_rate = 0.125
@@ -62,14 +64,16 @@ class SparseDense(Wrapper):
     0.25
 
     Args:
-        sparse: The optimizer of the tables, usually a row-wise rule. Or a dict with one for each
-            table, by its name in `EmbeddingTables` or by the name of its `SparseEmbedding`.
+        sparse: The optimizer for the tables, usually a row-wise rule. It can also be a dict with an
+            optimizer for each table. The key is the table's name in `EmbeddingTables`, or the name
+            of its `SparseEmbedding` layer.
         dense: The optimizer of the other variables.
-        global_clipnorm: If set, clips one norm across both, before their own clipping.
+        global_clipnorm: If set, clips the global norm of all gradients, sparse and dense together,
+            before each optimizer's own clipping.
         name: The optimizer's name.
 
     State:
-        None beyond that of the two.
+        None beyond that of the inner optimizers.
     """
 
     sparse: KerasOptimizer = Argument(REQUIRED, _one_or_one_for_each, is_fixed=True)
@@ -84,7 +88,7 @@ class SparseDense(Wrapper):
         self._rates = types.SimpleNamespace(ratios=ratios)
 
     def _sharing(self) -> dict[str, list[str]]:
-        """With a dict as `sparse`: the tables of each optimizer, by the name of its attribute."""
+        """Maps each optimizer's attribute name to its tables, when `sparse` is a dict."""
         tables_by_id: dict[int, list[str]] = {}
         for name, optimizer in self.sparse.items():
             tables_by_id.setdefault(id(optimizer), []).append(name)
@@ -101,7 +105,7 @@ class SparseDense(Wrapper):
         Wrapper._adopt_inner(self)
 
     def _identity(self) -> Identity:
-        """Each table's optimizer checks its own part of a file, which may have other tables."""
+        """Omits the per-table optimizers: each checks its own state, and the tables may differ."""
         identity = Wrapper._identity(self)
         if isinstance(self.sparse, _ByTable) and identity.inner:
             return dataclasses.replace(identity, inner=f"a dict, {identity.inner.split(', ')[-1]}")
@@ -123,13 +127,14 @@ class SparseDense(Wrapper):
         for stock in (end for end in ends if not isinstance(end, Optimizer)):
             if is_stock_scaler(stock):
                 raise ValueError(
-                    "A LossScaleOptimizer would unscale only its own half of SparseDense. "
-                    "Use keras_opt.FP16Optimizer instead."
+                    "A LossScaleOptimizer inside SparseDense would unscale only the gradients of "
+                    "the optimizer that it wraps. Use keras_opt.FP16Optimizer instead."
                 )
             if self.global_clipnorm and stock.gradient_accumulation_steps:
                 raise ValueError(
-                    f"`global_clipnorm` cannot see the sums that stock optimizer '{stock.name}' "
-                    "accumulates. Use keras_opt.FusedAdam there, or clip in each half."
+                    "`global_clipnorm` cannot clip the gradients that the stock optimizer "
+                    f"'{stock.name}' accumulates internally. Replace it with a keras_opt rule such "
+                    "as keras_opt.FusedAdam, or set clipping on `sparse` and `dense` separately."
                 )
 
     def _shares(self, variables: list[Variable]) -> list[list[Variable]]:
@@ -157,7 +162,7 @@ class SparseDense(Wrapper):
         return [*([v for v in found if tables.name_of(v) in own] for own in sharing), others]
 
     def _partitions(self, enclosure: Enclosure) -> list[Partition]:
-        if self.global_clipnorm and not enclosure.joint_clip:  # of two, the outer one applies
+        if self.global_clipnorm and not enclosure.joint_clip:  # an outer SparseDense's limit wins
             enclosure = dataclasses.replace(enclosure, joint_clip=JointClip(self.global_clipnorm))
         return Wrapper._partitions(self, enclosure)
 
@@ -172,8 +177,9 @@ class SparseDense(Wrapper):
     def learning_rate(self, learning_rate: Any) -> None:
         if None in self._rates.ratios or callable(learning_rate):
             raise TypeError(
-                "SparseDense can keep the ratio of two rates only if both are numbers, and that of "
-                "`dense` is not 0. Set `optimizer.sparse.learning_rate` and `.dense.learning_rate`."
+                "SparseDense can set both learning rates at once only if both are numbers and the "
+                "rate of `dense` is not 0, because it keeps their ratio. Set "
+                "`optimizer.sparse.learning_rate` and `optimizer.dense.learning_rate` separately."
             )
         self.dense.learning_rate = learning_rate
         for inner, ratio in zip(self._inner()[:-1], self._rates.ratios, strict=True):
