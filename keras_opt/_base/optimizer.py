@@ -1,4 +1,4 @@
-"""The base of all our optimizers, and `apply`, through which every step comes."""
+"""The base class of all our optimizers. Every step goes through its `apply`."""
 
 import contextlib
 import functools
@@ -44,14 +44,14 @@ class Optimizer(Configurable):
         return ()
 
     def _check_variables(self, variables: list[Variable], scaler: "Optimizer | None") -> None:
-        """Raises what building would, so that a refused build leaves no state behind."""
+        """Raises the errors that building would raise, before any state is created."""
 
     def _create_state(self, variables: list[Variable], scaler: "Optimizer | None") -> None:
         """`scaler` is the nesting's loss scaler, which decides about master weights."""
         raise NotImplementedError
 
     def _partitions(self, enclosure: Enclosure) -> list[Partition]:
-        """Those of this optimizer, with the wrappers outside it given by `enclosure`."""
+        """This optimizer's partitions. `enclosure` describes the wrappers around it."""
         raise NotImplementedError
 
     def _scaler_plan(self) -> ScalerPlan:
@@ -65,13 +65,13 @@ class Optimizer(Configurable):
         return False
 
     def _forget_old_weights(self, kept: dict[int, Tensor]) -> None:
-        """Called when the average becomes the training weights, given by the variable's id."""
+        """Called when the average becomes the training weights. `kept` has them by variable id."""
 
     def _start_afresh(self, parameters: Sequence[Parameter]) -> None:
-        """Sets its copies of these variables as if they had always held their present values."""
+        """Resets its copies of these weights, as if the weights had never had other values."""
 
     def _multiples_of_weights(self) -> dict[str, int]:
-        """The roles of its copies. For a row that has always stood still, each is so many rows."""
+        """Its copies of the weights, by role, each as a multiple of a weight that never changed."""
         return {"master": 1}
 
     def _note_new_shapes(self) -> None:
@@ -80,14 +80,14 @@ class Optimizer(Configurable):
             parameter.note_shape()
 
     def _slow_weights(self) -> dict[int, Tensor]:
-        """Those that it has so far, by the id of their variable."""
+        """Its slow weights, if it has any yet, by the id of their variable."""
         return {}
 
     def _note_places_in_file(self, places: Sequence[int | None]) -> None:
-        """Learns where each of its variables stood in a file that it loads."""
+        """Called on loading with each variable's index in the file, or None if it is not there."""
 
     def _take_over(self, old: Self) -> None:
-        """Goes on from the state of `old`, an optimizer of the same kind."""
+        """Copies the state of `old`, an optimizer of the same kind."""
         raise NotImplementedError
 
     def _finalize(self) -> None:
@@ -120,7 +120,7 @@ class Optimizer(Configurable):
         return next((optimizer._state["gradient_norm"] for optimizer in measuring), None)
 
     def _skip_counts(self) -> list[Variable]:
-        """That of the loss scaler, or else those of the rules with `skip_nonfinite`."""
+        """The skip counter of the loss scaler, or else those of the rules with `skip_nonfinite`."""
         scaler = self._scaler()
         states = [each._state for each in ([scaler] if scaler else self._ours())]
         return [state["skipped_steps"] for state in states if "skipped_steps" in state]
@@ -159,7 +159,10 @@ class Optimizer(Configurable):
                 checkpoints.track_text(self, "owners", describe, self._expect_owners)
 
     def _expect_owners(self, owners: str) -> Callable[[], None]:
-        """Returns what checks them, since a step that is traced already makes no plan."""
+        """Records a checkpoint's fingerprints, and returns a function that checks them.
+
+        Making a plan would check them too, but a step that is already traced makes no new plan.
+        """
         unplanned = self._state.expect_owners(owners)
 
         def plan_again() -> None:
@@ -169,7 +172,7 @@ class Optimizer(Configurable):
         return plan_again
 
     def _adopt_order(self, variables: list[Variable]) -> None:
-        """Calls that name no variables take them in the order of the latest `build`."""
+        """Records a new order of the variables, for `apply` calls that pass only gradients."""
         built = _keras.built_variables(self)
         is_reordered = sorted(map(id, built)) == sorted(map(id, variables))
         if is_reordered and list(map(id, built)) != list(map(id, variables)):
@@ -178,10 +181,10 @@ class Optimizer(Configurable):
             self._use_new_arguments()
 
     def _publish_ema(self) -> None:
-        """Shows `SwapEMAWeights` the averages of `use_ema`, in the order of the variables."""
+        """Exposes the `use_ema` averages to Keras's `SwapEMAWeights`, in the variables' order."""
 
     def _plan(self) -> Plan:
-        """There is none, and so no step, for as long as loaded state does not fit."""
+        """Returns the plan, making it if needed. Raises as long as loaded state does not fit."""
         if self._state.plan is None:
             if not self.built:
                 raise ValueError(
@@ -207,7 +210,7 @@ class Optimizer(Configurable):
     def _use_new_arguments(self) -> None:
         holders = list(self._state.holders)
         if self.built:
-            plan = self._new_plan()  # which raises if the arguments need other state
+            plan = self._new_plan()  # raises if the new arguments need different state
             if self._state.plan is not None:
                 if not holders:
                     plan.choose_paths()
@@ -217,11 +220,11 @@ class Optimizer(Configurable):
 
     @property
     def variables(self) -> list[Variable]:
-        """All state, that of inner optimizers included."""
+        """All of the optimizer's state variables, including those of inner optimizers."""
         variables = self._all_variables()
         purpose = None if tensors.is_compiling() else callers.purpose_of_variables()
         if purpose is callers.Purpose.TRAIN_ON_JAX and self.built and (model := callers.model()):
-            # An error from the step itself would come too late, and lose the model's weights.
+            # Check now: on JAX, an error inside the step would leave the donated weights deleted.
             variable_lists.check_trained_by(model, self._plan().variables)
         if purpose is None or purpose is callers.Purpose.TRAIN_ON_JAX:
             return variables
@@ -241,7 +244,7 @@ class Optimizer(Configurable):
 
     @tensors.step_function
     def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
-        """Takes one step. A gradient of None means that its variable took no part."""
+        """Takes one step. Pass None as the gradient of a variable that should not be updated."""
         grads = list(grads)
         variables = None if trainable_variables is None else list(trainable_variables)
         if variables is not None:
@@ -271,7 +274,7 @@ class Optimizer(Configurable):
             if gradient is not None and not is_plain(gradient, shape):
                 grads[i] = gather(gradient, plan.variables[i])
                 examined += grads[i][:2] if isinstance(grads[i], Rows) else [grads[i]]
-        # A graph checks some of them only when it runs, and nothing may change before that.
+        # A graph checks some gradients only when it runs, and no state may change before that.
         with tensors.after(examined), contextlib.nullcontext() if is_traced else uninterrupted():
             step.run(plan, grads, self.loss_scale_factor or 1.0)
 
@@ -298,7 +301,11 @@ class Optimizer(Configurable):
             return [tensors.read(v) for v in weights], [tensors.read(v) for v in state]
 
     def _weights_of_caller(self) -> Sequence[Variable]:
-        """JAX's `fit` passes bare values. They are those of its model, whatever was built for."""
+        """The variables whose values were passed to `stateless_apply`.
+
+        JAX's `fit` passes the values of its model's trainable variables, even if the optimizer was
+        built for another list.
+        """
         built = self._plan().variables
         model = None if tensors.is_compiling() else callers.model("train_step")
         if model is None:
@@ -318,7 +325,7 @@ class Optimizer(Configurable):
             return self.scale_loss(loss)
 
     def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
-        """Called when `fit` ends. Raises what a compiled step had to leave unreported."""
+        """Called when `fit` ends. Raises any error that a compiled step could only record."""
         for optimizer in self._ours():
             optimizer._finalize()
         sparse.warn_of_dropped_ids()
@@ -329,7 +336,7 @@ class Optimizer(Configurable):
 
     @property
     def loss_scale(self) -> Tensor:
-        """What the loss is multiplied by now."""
+        """The current factor by which the loss is multiplied."""
         if scaler := self._scaler():
             return scaler._current_scale()
         for optimizer in self._nesting():
@@ -346,33 +353,38 @@ class Optimizer(Configurable):
 
     @property
     def gradient_norm(self) -> Tensor | None:
-        """The last update's global norm, unscaled and before clipping.
+        """The global norm of the last update's gradients, after unscaling and before clipping.
 
-        It takes a pass to measure, so it is None unless the nesting clips by norm, scales the loss
-        or skips, or `Monitor` has asked for it.
+        Measuring it costs a pass over the gradients, so it is None unless the optimizer, or one
+        inside it, clips by norm, is an `FP16Optimizer` or has `skip_nonfinite`, or the `Monitor`
+        callback is in use.
         """
         norm = self._norm()
         return None if norm is None else tensors.copy(tensors.read(norm))
 
     def summary(self, print_fn: Callable[[str], object] | None = None) -> None:
-        """Prints each set of variables that are treated alike, and how. It must be built."""
+        """Prints a table of the variables, grouped by rule, rate, weight decay and state.
+
+        The optimizer must be built.
+        """
         (print_fn or print)(summary.text(self._plan(), self._ours()))
 
     def _treatment_of(self, parameter: Parameter) -> Treatment:
-        """For a rule's own parameter."""
+        """How a rule treats one of its own parameters, for `summary`."""
         raise NotImplementedError
 
     # One variable's state.
 
     def state_of(self, variable: Variable) -> dict[str, Any]:
-        """A copy of the rule's state for `variable`, by slot, with its count of updates as "steps".
+        """Returns a copy of the rule's state for `variable`, as a dict by slot name.
 
-        The slots are float32 NumPy arrays however they are stored; a row's clocks are integers.
+        "steps" is the variable's count of updates. The slots are float32 NumPy arrays however they
+        are stored, except that per-row step counters are integers.
         """
         return variable_state.read(*self._rule_of(variable))
 
     def set_state_of(self, variable: Variable, state: Mapping[str, Any]) -> None:
-        """Writes the entries of `state`, which are named as by `state_of`. The others stay."""
+        """Sets the entries in `state`, named as in `state_of`. Other entries are not changed."""
         variable_state.write(*self._rule_of(variable), state)
 
     def _rule_of(self, variable: Variable) -> tuple[State, Parameter]:
@@ -394,7 +406,7 @@ class Optimizer(Configurable):
     def _required_averages(self) -> list[Average]:
         if averages := self._averages():
             if self.built or self._state.pending:
-                self._plan()  # a loaded average must not pass for one with no sample yet
+                self._plan()  # applies loaded state, or a loaded average would look empty
             return averages if self.built else []
         raise ValueError(
             f"The optimizer '{self.name}' keeps no average. Wrap it in ExponentialAverage, "
@@ -403,14 +415,15 @@ class Optimizer(Configurable):
         )
 
     def averaged(self) -> contextlib.AbstractContextManager[None]:
-        """A context in which the variables hold the outermost average.
+        """A context manager inside which the variables hold the averaged weights.
 
-        The training weights come back on the way out, also after an exception.
+        If there are several averages, it uses the outermost. The training weights are restored on
+        exit, even after an exception.
         """
         return _showing(self._required_averages(), self._state.model())
 
     def assign_average(self) -> None:
-        """Makes the outermost average the weights for good."""
+        """Permanently replaces the weights with the average, the outermost if there are several."""
         averages = self._required_averages()
         with uninterrupted():
             kept = {key: w for average in averages for key, w in average.keep().items()}
@@ -471,7 +484,7 @@ def _showing(averages: Sequence[Average], model: keras.Model | None) -> Iterator
             yield
         finally:
             leave()
-    except KeyboardInterrupt:  # it may have come while leaving
+    except KeyboardInterrupt:  # Ctrl-C may have interrupted `leave` itself
         leave()
         raise
 

@@ -1,4 +1,4 @@
-"""Reads, saves and loads a large variable a few rows at a time, so that it is never held twice."""
+"""Reads, saves and loads a large variable in chunks of rows, to avoid a full copy in memory."""
 
 import math
 from collections.abc import Iterator, Sequence

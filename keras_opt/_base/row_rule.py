@@ -27,7 +27,7 @@ __all__ = [
 
 
 class RowRule(BaseRule):
-    """It is written as a dense rule is, but `w` and `g` are one row, and so is what `ops` sums."""
+    """Like a dense rule, but `w` and `g` are one row, and the sums of `ops` are over that row."""
 
     _is_row_wise = True
 

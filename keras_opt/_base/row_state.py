@@ -39,7 +39,7 @@ def _entries(optimizer: Optimizer, table: Variable) -> list[Entry]:
 
 
 def _first_values(optimizer: Optimizer, entry: Entry, ids: np.ndarray) -> Tensor:
-    """For rows that have always held their present values."""
+    """The initial state of the rows `ids`, as if their weights had never had other values."""
     assert entry.owner is not None
     variable = entry.variable
     if (multiple := optimizer._multiples_of_weights().get(entry.role)) is not None:
@@ -54,14 +54,14 @@ def _first_values(optimizer: Optimizer, entry: Entry, ids: np.ndarray) -> Tensor
 def restart_rows(optimizers: Sequence[Optimizer], table: Variable, ids: np.ndarray) -> None:
     for optimizer in optimizers:
         entries = _entries(optimizer, table)
-        # The sum of a row that is marked as untouched is never read.
+        # The accumulated sum of a row that is marked untouched is never read, so it needs no reset.
         is_marked = any(entry.role == "touches" for entry in entries)
         for entry in (each for each in entries if not (is_marked and each.role == "sum")):
             storage.overwrite_rows(entry.variable, ids, _first_values(optimizer, entry, ids))
 
 
 def grow(optimizers: Sequence[Optimizer], table: Variable, old_rows: int) -> None:
-    """After the table has grown. `optimizers` has every level of each nesting."""
+    """Grows the state to match a grown table. `optimizers` lists every level of each nesting."""
     for optimizer in optimizers:
         for entry in _entries(optimizer, table):
             variable = entry.variable

@@ -25,7 +25,7 @@ from keras_opt._types import LearningRate, Tensor, Variable
 __all__ = ["LearningRate", "Rule", "Slot", "SlotValues", "StepInfo", "Value", "argument", "ops"]
 
 _STATE_DTYPES = ("float32", "bfloat16", "int8")
-# Configs and groups have these keys.
+# Keys of configs and groups, which a rule's argument may not use as its name.
 _TAKEN_NAMES = (
     "format_version",
     "any_combination",
@@ -39,8 +39,8 @@ _TAKEN_NAMES = (
 class Rule(BaseRule):
     """The base of a dense rule of your own. Declare its arguments, its `slots` and its `update`.
 
-    `update` is traced, and the trace becomes a kernel. The rule nests, saves and resumes as the
-    package's own do. [Writing a rule](writing-a-rule.md) explains each part.
+    `update` is traced, and the trace is compiled into a kernel. Your rule can be wrapped, saved and
+    resumed like the built-in ones. docs/writing-a-rule.md explains each part.
 
         w = update(w, g, s, h)
 
@@ -54,14 +54,15 @@ class Rule(BaseRule):
 
     Args:
         learning_rate: A number, a schedule, or a callable of no arguments.
-        weight_decay: What `update` gets as `h.decay`, but for groups and exclusions.
+        weight_decay: The value that `update` gets as `h.decay`, unless a group or
+            `exclude_from_weight_decay` overrides it for the variable.
         state_dtype: How the slots that are declared `small` are stored: "float32", "bfloat16" or
             "int8".
-        master_weights: Whether a 16-bit variable has a float32 master.
+        master_weights: Whether to keep float32 master weights for 16-bit variables.
         **kwargs: `groups`, and Keras's own optimizer arguments.
 
     State:
-        What `slots` declares.
+        The slots that the `slots` method declares.
     """
 
     _is_row_wise = False
@@ -78,28 +79,28 @@ class Rule(BaseRule):
         return {}
 
     def update(self, w: Value, g: Value, s: SlotValues, h: StepInfo) -> Value:
-        """The new weights from the weights `w` and their gradient `g`. It assigns to the slots."""
+        """Returns the new weights, given weights `w` and gradient `g`. Assign new state to `s`."""
         raise NotImplementedError
 
     def average(self, w: Value, s: SlotValues) -> Value:
-        """If a rule defines this, it is what `averaged()` shows in place of the weights `w`."""
+        """Optional. Returns the weights that `averaged()` swaps in, from `w` and the slots `s`."""
         raise NotImplementedError
 
     def _check_arguments(self) -> None:
-        """Raises if the rule's own arguments do not go together."""
+        """Raises if the rule's own arguments conflict with one another."""
 
-    # What the base makes of that.
+    # How the base class uses those methods.
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         for name in cls._arguments.keys() - Rule._arguments.keys():
             if name in _TAKEN_NAMES or name == "built" or name[0] == "_" or hasattr(Rule, name):
                 raise TypeError(
-                    f"{cls.__name__} declares the argument `{name}`, and an optimizer has its own "
-                    "use for that name. Choose another."
+                    f"{cls.__name__} declares the argument `{name}`, but that name is reserved by "
+                    "the optimizer base class. Choose another name."
                 )
         rate = cls._arguments["learning_rate"]
-        if rate != super(cls, cls)._arguments["learning_rate"]:  # its own range is for numbers only
+        if rate != super(cls, cls)._arguments["learning_rate"]:  # its range applies only to numbers
             cls._arguments["learning_rate"] = dataclasses.replace(
                 rate, check=lambda name, x: x if callable(x) else rate.check(name, x)
             )
@@ -118,7 +119,10 @@ class Rule(BaseRule):
             self._state.keep_average(self._average_values, when_replaced=self._restart_from_weights)
 
     def _change_arguments(self, assign: Callable[[Any], None], old: object, new: object) -> None:
-        """`average` may read them, and a shown average that no longer fits counts as replaced."""
+        """Also recomputes a shown average, which may depend on the arguments.
+
+        Otherwise the variables would no longer match it, and would look overwritten by the user.
+        """
         average = self._state.average
         is_shown = average and average.is_shown()
         BaseRule._change_arguments(self, assign, old, new)
@@ -132,7 +136,8 @@ class Rule(BaseRule):
     def _check_each_group(self) -> None:
         groups = self._matcher.groups
         rules = [self, *(self._as_seen_by(Membership((k,))) for k in range(len(groups)))]
-        # What a `Group` leaves open another may set, so those are checked as variables have them.
+        # Another group may set what a `Group` leaves unset, so Groups are checked only in the
+        # combinations that variables have. A dict sets every option, so it is checked alone.
         alone = [rule for group, rule in zip(groups, rules[1:], strict=True) if "match" in group]
         for rule in (self, *alone, *map(self._as_seen_by, set(self._matcher.memberships))):
             rule._check_arguments()
@@ -164,13 +169,13 @@ class Rule(BaseRule):
         if len({len(graph.totals) if graph else 0 for graph in graphs}) > 1:
             raise ValueError(
                 f"{self._kind} calls `ops.total` for some groups or shapes and not for others. "
-                "Call it outside the `if`, with 0 for a variable that is to add nothing."
+                "Call it outside the `if`, and pass 0 for a variable that should add nothing."
             )
         if len({graph.shared for graph in graphs if graph and graph.shared}) > 1:
             raise ValueError(
-                f"{self._kind} keeps numbers that all variables share, and their formula differs "
-                "between groups or shapes. Give the arguments that enter it to the optimizer, and "
-                "not to a group."
+                f"{self._kind} has slots that all variables share, but their formula differs "
+                "between groups or shapes. Pass the arguments that this formula uses to the "
+                "optimizer, and not to a group."
             )
         return formulas
 
@@ -180,7 +185,7 @@ class Rule(BaseRule):
         trained = [variable for variable in variables if not variable.overwrite_with_gradient]
         pairs = zip(self._memberships(trained), trained, strict=True)
         cases = {(membership, tuple(v.shape)): v for membership, v in pairs}
-        self._devices()  # for its error
+        self._devices()  # called only for the error that it may raise
         for membership, _ in cases:
             self._as_seen_by(membership)._check_arguments()
         for formula, variable in zip(self._formulas(list(cases)), cases.values(), strict=True):
@@ -189,7 +194,7 @@ class Rule(BaseRule):
         for case in cases if self._state.average else ():
             self._average_graph(*case)
 
-    # The evaluation point.
+    # The weights to evaluate with, for a rule that defines `average`.
 
     def _average_graph(self, membership: Membership, shape: Shape) -> Graph:
         rule = self._as_seen_by(membership)
@@ -231,7 +236,7 @@ def _is_built_in(cls: type) -> bool:
 
 
 def _check_state_dtype(name: str, rules: list[Rule]) -> None:
-    """`rules` share this `state_dtype`, which must make a difference to one of them."""
+    """Raises if the `state_dtype` that `rules` share has no effect on any of them."""
     slots = (slot for rule in rules for slot in rule._storage(PROBE_SHAPE).slots.values())
     if rules[0].state_dtype != "float32" and not any(slot.small for slot in slots):
         raise ValueError(

@@ -36,10 +36,10 @@ def _decay_or_none(name: str, value: object) -> float:
 
 
 class RuleArguments(Optimizer):
-    # Set on the stand-ins of `_as_seen_by`.
+    # Set on the per-group copies that `_as_seen_by` returns.
     _group: Mapping[str, Any] = types.MappingProxyType({})
     _variable_kind = 0
-    # Not among the declarations below, since the attributes of these names are properties.
+    # Declared here and not below, because the attributes with these names are properties.
     _arguments: ClassVar = {
         "learning_rate": argument(1e-3, _rate),
         "groups": _keyword(None, _checks.anything),  # checked once the other arguments are known
@@ -102,7 +102,7 @@ class RuleArguments(Optimizer):
         return calls // period if period and self.schedule_counts == "updates" else calls
 
     def _schedules(self) -> list[Any]:
-        """Those of its arguments and its groups', apart from the rate."""
+        """The schedules among its arguments and its groups' options, except the learning rate."""
         own = (vars(self).get(name) for name in self._arguments)
         given = (*own, *(value for group in self._matcher.groups for value in group.values()))
         return list({id(each): each for each in given if schedules.is_schedule(each)}.values())
@@ -146,8 +146,9 @@ class RuleArguments(Optimizer):
         is_schedule = schedules.is_schedule(source)
         if is_traced and not is_schedule and (is_known(rate) or not tensors.is_traced(rate)):
             warnings.warn(
-                "`learning_rate` is a callable, and a compiled step keeps what it returns now. Use "
-                "a LearningRateSchedule, or a number that you set between steps.",
+                "`learning_rate` is a callable, but a compiled step calls it only while compiling "
+                "and then keeps that value. Use a LearningRateSchedule, or a number that you set "
+                "between steps.",
                 stacklevel=2,
             )
 
@@ -164,9 +165,9 @@ class RuleArguments(Optimizer):
             return
         if self.built and self._fixed_options(new) != self._fixed_options(old):
             warnings.warn(
-                "Once the optimizer is built, its groups keep their patterns and their kind of "
-                "state, so this edit has no effect. Make a new optimizer, and keep the state with "
-                "`keras_opt.carry_state`.",
+                "This edit of `groups` has no effect: once the optimizer is built, the groups' "
+                "selection of variables and their kind of state cannot change. Create a new "
+                "optimizer, and keep the state with `keras_opt.carry_state`.",
                 stacklevel=2,
             )
             return
@@ -184,16 +185,19 @@ class RuleArguments(Optimizer):
     def exclude_from_weight_decay(
         self, var_list: Sequence[Variable] | None = None, var_names: Sequence[str] | None = None
     ) -> None:
-        """Exempts variables, and those whose `name` matches a pattern. The choice is saved."""
+        """Turns off weight decay for `var_list`, and for names that match one of `var_names`.
+
+        Call it before the optimizer is built. The exclusions are saved with the optimizer.
+        """
         if self.built:
             raise ValueError("Call `exclude_from_weight_decay` before the optimizer is built.")
         names = [var_names] if isinstance(var_names, str) else var_names or ()
         self._matcher.exclude(var_list or (), names)
 
     def _as_seen_by(self, membership: Membership) -> Self:
-        """A stand-in for this rule, with a variable's kind and the arguments of its groups.
+        """A shallow copy of this rule, with one variable's kind and its groups' arguments.
 
-        Each schedule among those is a placeholder, for a trace.
+        In the copy, each argument that is a schedule is replaced by a placeholder for tracing.
         """
         found, group = list(map(id, self._schedules())), self._matcher.options(membership)
         if not (membership.groups or membership.kind or found):

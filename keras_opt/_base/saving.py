@@ -1,4 +1,4 @@
-"""One optimizer's entries in a saved file. docs/saving.md describes the format."""
+"""One optimizer's entries in a saved file. docs/file-format.md describes the format."""
 
 import dataclasses
 import json
@@ -20,7 +20,8 @@ FORMAT_VERSION = 2
 _VERSION, _KIND, _IS_BUILT = HEADER = "format_version", "kind", "is_built"
 _INNER, _OWNERS, _PERIOD = _DESCRIPTIONS = "inner", "owners", "accumulation_steps"
 _OWNER = "owner_"
-# A schedule has no variable, and may have taken the place of a number or given way to one.
+# A schedule has no variable, and a run may switch between a schedule and a number, so the file and
+# the optimizer need not both have this entry.
 RATE = "learning_rate"
 # Entries that a file may have or lack. A run may turn `skip_nonfinite` on after a failure.
 OPTIONAL = {RATE, "skipped_steps"}
@@ -42,8 +43,8 @@ class Identity:
 
     kind: str
     is_built: bool
-    # The optimizers directly inside, once they are built. A stock one has its count of variables,
-    # since it would only warn of state that is not its own.
+    # The kinds of the optimizers directly inside, once they are built. A stock one is listed with
+    # its number of variables, because Keras itself only warns if that differs.
     inner: str = ""
     accumulation_steps: int | None = None
 
@@ -72,7 +73,8 @@ def check_version(version: int, what: str) -> None:
 def write(state: State, identity: Identity, file: File) -> None:
     entries: dict[str, object] = {name: entry.variable for name, entry in state.entries.items()}
     if state.pending:
-        # What waits for the build is saved again as it came, but for the rate, which may be set.
+        # State that is waiting for the build is saved again unchanged, except for the learning
+        # rate, which the user may have set since.
         rate = {RATE: entries[RATE]} if RATE in entries else {}
         entries = {name: x for name, x in state.pending.entries.items() if name != RATE} | rate
     else:
@@ -101,7 +103,7 @@ def _description(state: State, identity: Identity) -> dict[str, np.ndarray]:
 
 
 def _owner_entries(owners: str) -> dict[str, np.ndarray]:
-    """One for each variable, since no entry may be larger than a shard of the file."""
+    """One entry for each variable, since no entry may be larger than a shard of the file."""
     each = {f"{_OWNER}{i}": _as_bytes(json.dumps(x)) for i, x in enumerate(json.loads(owners))}
     return {_OWNERS: np.array(len(each)), **each}
 
@@ -115,13 +117,13 @@ def describe_owners(state: State) -> str:
 
 
 def has_owners(state: State, owners: str) -> bool:
-    """Whether its variables have the values of those described, in the same order."""
+    """Whether the variables of `state` have the fingerprints in `owners`, in the same order."""
     saved = [SavedVariable(*each).fingerprint for each in json.loads(owners)]
     return saved == [fingerprint(variable) for variable in state.owners]
 
 
 def by_position_if_none_fits(entries: Entries, state: State) -> Entries:
-    """Without the owners, if they are as many as in `state` and none of them is found there."""
+    """Drops the fingerprints, to load by position, if their number is right but none matches."""
     owners = read(entries).owners
     if not owners or len(owners) != len(state.owners):
         return entries
@@ -154,7 +156,7 @@ def read(entries: Mapping[str, np.ndarray]) -> Saved:
 
 
 def _as_bytes(text: str) -> np.ndarray:
-    """Keras's files hold only numbers."""
+    """Encodes text as an array, because Keras's files hold only numbers."""
     return np.frombuffer(text.encode(), "uint8")
 
 

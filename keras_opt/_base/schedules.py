@@ -26,7 +26,7 @@ def is_a_decay(name: str) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class OrSchedule:
-    """A check that also lets a schedule through, if it starts at a value that would pass."""
+    """A check that also accepts a schedule, if the schedule's value at step 0 passes."""
 
     of_numbers: Check
 

@@ -19,7 +19,7 @@ class Selector:
     members: Sequence[Any] = ()  # layers and variables
     functions: Sequence[Callable[[Variable], object]] = ()
     is_for_biases: bool = False
-    # What a config has in place of members and functions.
+    # A config cannot hold members and functions, so it stores the paths that they selected.
     paths: Sequence[str] = ()
 
     @classmethod
@@ -41,7 +41,7 @@ class Selector:
         return cls(patterns, members, functions)
 
     def _owned(self) -> list[Variable]:
-        """Asked for late, since a layer may not be built when its group is made."""
+        """The members' variables. Read late, since a layer may be built after its group is made."""
         return [v for x in self.members for v in (x.weights if isinstance(x, keras.Layer) else [x])]
 
     def picks(self, variables: Sequence[Variable]) -> list[bool]:
@@ -71,5 +71,5 @@ class Selector:
         }
 
     def needs_variables(self) -> bool:
-        """Whether its config is whole only once the optimizer is built."""
+        """Whether its config is complete only once the optimizer is built."""
         return bool(self.functions) or not all(getattr(x, "built", True) for x in self.members)

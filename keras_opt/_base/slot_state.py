@@ -9,7 +9,7 @@ from keras_opt._kernels.slots import RowSlot, Slot, StoredSlot
 from keras_opt._kernels.spread import Spread
 from keras_opt._types import Variable
 
-# A file's entries are named <slot>_<i>, and the format has its own use for these.
+# A file's entries are named <slot>_<i>, and the format reserves these names.
 _TAKEN = ("master", "ema", "sum", "touches", "peak", "steps", "iterations", "learning_rate")
 _TAKEN_PREFIXES = ("parked", "owner", "accumulated_calls", "gradient_norm")
 _TOPS, _EACH, _SHARED = "_tops", "_each", "_shared"
@@ -23,15 +23,17 @@ def checked_slots(slots: object) -> Mapping[str, Slot]:
     for name in slots:
         if not (isinstance(name, str) and name.isascii() and name.isidentifier()) or name[0] == "_":
             raise ValueError(
-                "A slot's name is a letter and then letters, digits or underscores. "
-                f"Received: {name!r}."
+                "A slot's name must start with a letter, and contain only letters, digits and "
+                f"underscores. Received: {name!r}."
             )
         if (
             name in _TAKEN
             or f"{name}_".startswith(tuple(f"{prefix}_" for prefix in _TAKEN_PREFIXES))
             or name.endswith((_TOPS, _EACH, _SHARED))
         ):
-            raise ValueError(f"Saved files use the name '{name}'. Give that slot another.")
+            raise ValueError(
+                f"Saved files use the name '{name}' for other state. Give the slot another name."
+            )
     return slots
 
 
@@ -45,7 +47,10 @@ def add_slot(
     category: str,
     spread: Spread | None,
 ) -> StoredSlot:
-    """For `owner`, the rule's variable number `i`. A trace puts in the slot's start itself."""
+    """Creates a slot of a dense rule for `owner`, the rule's variable number `i`.
+
+    It is filled with zeros. The trace substitutes the slot's start value in the first update.
+    """
     dtype = formats.wide_dtype(owner.dtype)
     if slot.small and state_dtype != "float32":
         dtype = state_dtype
@@ -63,7 +68,7 @@ def add_slot(
 def add_table_slot(
     state: State, owner: Variable, i: int, name: str, slot: Slot, category: str
 ) -> StoredSlot:
-    """That of a row-wise rule."""
+    """Creates a slot of a row-wise rule, filled with its start value."""
     assert not isinstance(slot.start, str)
     per_row = isinstance(slot, RowSlot)
     is_count = isinstance(slot, RowSlot) and slot.is_count
@@ -74,7 +79,7 @@ def add_table_slot(
 
 
 def number_slot(state: State, variables: Sequence[Variable], name: str, slot: Slot) -> StoredSlot:
-    """One variable serves all of `variables`. It is made for the first that asks."""
+    """A scalar slot. One Keras variable, created on first use, holds it for all of `variables`."""
     assert not isinstance(slot.start, str)
     entry = name + (_SHARED if slot.shared else _EACH)
     if entry not in state:

@@ -1,4 +1,4 @@
-"""All that one optimizer holds, out of reach of Keras's and TensorFlow's attribute tracking."""
+"""An optimizer's state, in an object that Keras and TensorFlow do not track as an attribute."""
 
 import dataclasses
 import weakref
@@ -58,17 +58,17 @@ class State:
         self.pending: Pending | None = None
         self.restored_owners: str | None = None  # from a checkpoint, until they are checked
 
-        self.parameters: list[Parameter] = []  # those that it trains, itself or through others
-        self.overwritten: list[Variable] = []  # those whose "gradient" is their next value
-        self.stock: dict[str, Stock] = {}  # those that it holds, by the name of the argument
-        # The framework's own variables that were given in place of Keras's, by id.
+        self.parameters: list[Parameter] = []  # trained by it or by its inner optimizers
+        self.overwritten: list[Variable] = []  # those with `overwrite_with_gradient`
+        self.stock: dict[str, Stock] = {}  # inner stock optimizers, by the name of their argument
+        # Native framework variables that the user passed, each with its Keras wrapper, by id.
         self.foreign: dict[int, tuple[object, Variable]] = {}
 
         self.average: Average | None = None
         self.errors: list[DeferredError] = []
         self.plan: Plan | None = None
         self.always_measures = False  # whether `Monitor` has asked for each update's norm
-        # The model that had it built, if one did.
+        # The model that built this optimizer, if any.
         self.model: Callable[[], keras.Model | None] = lambda: None
         # The wrappers that hold this optimizer, whose plans depend on its arguments.
         self.holders: weakref.WeakSet[KerasOptimizer] = weakref.WeakSet()
@@ -86,12 +86,12 @@ class State:
 
     @property
     def is_for_variables(self) -> bool:
-        """Whether it has more than single numbers, itself or in a stock optimizer."""
+        """Whether it keeps state for each variable, itself or in a stock optimizer."""
         entries = self.entries.values()
         return bool(self.stock) or any(e.owner is not None or e.is_per_parameter for e in entries)
 
     def names_by_owner(self) -> dict[int, dict[str, str]]:
-        """By the id of each variable that has entries, their names by role."""
+        """Maps the id of each model variable to the names of its entries, by role."""
         names: dict[int, dict[str, str]] = {}
         for name, entry in self.entries.items():
             if entry.owner is not None:
@@ -99,7 +99,7 @@ class State:
         return names
 
     def discard_pending(self) -> None:
-        """The numbers that it brought go too: they would count updates that left no trace."""
+        """Drops pending state, and resets the counters, whose updates are lost with it."""
         if self.pending:
             self.pending = None
             for name, entry in self.entries.items():
@@ -107,7 +107,7 @@ class State:
                     entry.reset()
 
     def expect_owners(self, owners: str) -> list[KerasOptimizer]:
-        """The next plan checks them. Returns the optimizers that have lost theirs."""
+        """Stores fingerprints for the next plan to check. Returns optimizers that lost a plan."""
         self.restored_owners = owners
         return self._drop_plans()
 
@@ -150,9 +150,9 @@ class State:
         shape: tuple[int, ...] | None = None,
         spread: Spread | None = None,
     ) -> Variable:
-        """State for each element or row of `owner`, split over devices as that is.
+        """Creates state for each element or row of `owner`, sharded over devices like `owner`.
 
-        With a `shape` of its own, every device holds all of it, unless it is `spread`.
+        If `shape` is given, the state is replicated on every device, unless `spread` is given too.
         """
         layout = None
         if shape is None:
@@ -179,7 +179,7 @@ class State:
         layout: object = None,
     ) -> Variable:
         initializer = keras.initializers.Constant(initial_value) if initial_value else "zeros"
-        # Without a layout of its own, it would be matched against the user's by name.
+        # Without an explicit layout, Keras would look its name up in the user's layout map.
         layout = layout or _replicated(len(shape))
         with tensors.creating_state(near):
             variable = self._optimizer.add_variable(
@@ -189,7 +189,7 @@ class State:
         return variable
 
     def origins_in(self, old: "State") -> dict[int, Variable]:
-        """By the id of each of its variables, the one that `old` has the state for.
+        """Maps the id of each of its variables to the variable in `old` whose state it inherits.
 
         That is the same variable, or else a table of the same name that has no more rows.
         """
@@ -202,7 +202,7 @@ class State:
         return origins
 
     def take_over(self, old: "State", except_for: Container[str] = ()) -> None:
-        """Copies each entry that `old` has for the same role and variable, but for some roles."""
+        """Copies each entry of `old` with the same role and variable, except `except_for` roles."""
         sources = {(entry.role, id(entry.owner)): entry.variable for entry in old.entries.values()}
         origins = self.origins_in(old)
         for entry in self.entries.values():

@@ -15,7 +15,7 @@ from keras_opt._types import Variable
 
 @dataclasses.dataclass
 class _StandIn:
-    """As much of a variable as Keras uses in these places."""
+    """A fake variable, with only the attributes that Keras uses to capture or restore state."""
 
     path: str
     value: Any = None
@@ -33,13 +33,14 @@ def for_purpose(
 ) -> list[Any]:
     """`averages` are those of the nesting, by their optimizer's name."""
     if purpose is callers.Purpose.LOAD_BY_POSITION:
-        # The same state follows by name, and only that can tell which variable it was made for.
+        # Make Keras assign to dummies. The same state is then loaded by name, with the fingerprints
+        # that say which variable it belongs to.
         return [_StandIn(variable.path) for variable in variables]
     if purpose is callers.Purpose.SET_STATE_TREE and callers.state_tree().trains_other_variables:
         warnings.warn(
-            "The state tree has other trainable variables than the model, so its optimizer state "
+            "The state tree's trainable variables differ from the model's, so its optimizer state "
             "is not restored, and slow weights and averages start afresh. Give the layers the "
-            "names that they had, and freeze the same ones.",
+            "names that they had when the tree was made, and freeze the same layers.",
             stacklevel=3,
         )
         restart_copies()
@@ -61,7 +62,7 @@ def for_purpose(
 
 
 def _warn_of_other_paths(variables: list[Variable]) -> None:
-    """Keras passes over a path that it does not find, without a word."""
+    """Warns of paths in the tree that the optimizer lacks, which Keras would skip silently."""
     given = {p for p in callers.state_tree().optimizer_paths if f"/{PARKED}" not in p}
     # Format 1's trees have the status of each deferred error at the top, and it is not state.
     unknown = {p for p in given if "/" in p} - {variable.path for variable in variables}

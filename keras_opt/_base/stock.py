@@ -50,12 +50,12 @@ class Stock:
                 checkpoints.track(wrapper, f"{name}_{i}", variable)
 
     def has_order(self, places: Mapping[int, int | None]) -> bool:
-        """Whether its variables follow each other in a file, given their places there by id."""
+        """Whether its variables are consecutive in a file. `places` has their indices, by id."""
         own = [places[id(parameter.variable)] for parameter in self.parameters]
         return None not in own and all(b == a + 1 for a, b in itertools.pairwise(own))  # type: ignore[operator]
 
     def misfit(self, files: Files) -> str | None:
-        """Why its own loading would fail half way, if it would."""
+        """The reason why the optimizer's own loading would fail halfway, or None."""
         for optimizer in with_inner(self.optimizer):
             entries, variables = files.get(id(optimizer), {}), optimizer.variables
             for i, variable in enumerate(variables if len(entries) == len(variables) else ()):
@@ -74,7 +74,7 @@ class Stock:
     def finalize(self) -> None:
         optimizer = self.optimizer
         uses_ema = any(part.use_ema for part in getattr(optimizer, "optimizers", [optimizer]))
-        # With `use_ema` it overwrites what it trains, and a master must pass that on.
+        # With `use_ema` it overwrites the masters, and the change must reach the variables too.
         mastered = [p for p in self.parameters if p.master is not None and uses_ema]
         before = [tensors.copy(tensors.read(parameter.master)) for parameter in mastered]
         optimizer.finalize_variable_values(_keras.built_variables(optimizer))
@@ -110,11 +110,12 @@ def _held_by_keras_wrapper(optimizer: KerasOptimizer) -> list[KerasOptimizer]:
 
 
 def load_count_and_rate(outermost: KerasOptimizer, files: Files) -> None:
-    """Its entries begin with these two, and it has them even before it is built."""
+    """Loads `iterations` and the learning rate: the first two entries, present before the build."""
     for optimizer in with_inner(outermost):
         entries = files.get(id(optimizer), {})
         for i, variable in enumerate(_keras.tracked_variables(optimizer)[:2]):
             if str(i) in entries and entries[str(i)].shape == tuple(variable.shape) == ():
                 variable.assign(entries[str(i)])
-                # The rest may wait for the build. By then the user may have set the rate.
+                # The rest may be loaded only at the build, and must not undo a rate that the user
+                # has set by then. So the entry now refers to the live variable.
                 entries[str(i)] = variable

@@ -22,7 +22,7 @@ class Treatment(NamedTuple):
     rate: str
     decay: str
     state: str
-    options: Mapping[str, Any] = {}  # the others that groups have set
+    options: Mapping[str, Any] = {}  # any other options that groups have set
 
     def cells(self) -> tuple[str, ...]:
         shown = {

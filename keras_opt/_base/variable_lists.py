@@ -15,7 +15,7 @@ from keras_opt._types import Variable
 def as_trainable(
     given: Iterable[object], foreign: dict[int, tuple[object, Variable]]
 ) -> list[Variable]:
-    """Keras variables for `given`. Those made for a framework's own are kept in `foreign`."""
+    """`given` as Keras variables. Wrappers made for native variables are cached in `foreign`."""
     variables = [_as_keras_variable(variable, foreign) for variable in given]
     seen: set[int] = set()
     for variable in variables:
@@ -46,14 +46,17 @@ def _as_keras_variable(variable: Any, foreign: dict[int, tuple[object, Variable]
 
 
 def _listed_twice(variable: Variable) -> ValueError:
-    return ValueError(f"The variable '{variable.path}' is listed twice. Add its gradients up.")
+    return ValueError(
+        f"The variable '{variable.path}' is listed twice. Pass it once, with the sum of its "
+        "gradients."
+    )
 
 
 def check_count(gradients: Sized, variables: Sized) -> None:
     if len(gradients) != len(variables):
         raise ValueError(
-            f"Received {len(gradients)} gradients for {len(variables)} variables. "
-            "Pass one for each, with None for a variable that took no part."
+            f"Received {len(gradients)} gradients for {len(variables)} variables. Pass one for "
+            "each variable, with None for a variable that has no gradient."
         )
 
 
@@ -70,7 +73,8 @@ def check_trained_by(model: keras.Model, built: Sequence[Variable]) -> None:
     if stray := [variable for variable in built if id(variable) not in trained]:
         raise ValueError(
             f"The optimizer was built for '{stray[0].path}', which the model does not train. "
-            "Compile it with a new optimizer, and keep the state with `keras_opt.carry_state`."
+            "Compile the model with a new optimizer, and keep the state with "
+            "`keras_opt.carry_state`."
         )
 
 

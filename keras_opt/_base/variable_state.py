@@ -19,12 +19,12 @@ STEPS = "steps"
 
 
 def _is_in_a_vector(stored: StoredSlot) -> bool:
-    """Each variable's number is one entry of it."""
+    """Whether the slot is one scalar per variable, stored as an element of a shared vector."""
     return stored.slot.shape == () and not stored.slot.shared
 
 
 def _starts_at_first_update(state: State, stored: StoredSlot) -> bool:
-    """Whether its variable holds zeros until then, and not the slot's start."""
+    """Whether the slot is stored as zeros, not as its start value, until the first update."""
     entry = next(each for each in state.entries.values() if each.variable is stored.values)
     return stored.slot.start != entry.initial_value
 
@@ -63,7 +63,7 @@ def write(state: State, parameter: Parameter, given: Mapping[str, Any]) -> None:
 def _new_values(
     state: State, parameter: Parameter, given: Mapping[str, Any]
 ) -> list[tuple[Variable, Any]]:
-    """What `write` assigns. It raises if `given` does not fit."""
+    """The (variable, value) pairs that `write` assigns. Raises if `given` does not fit."""
     slots, path = parameter.all_slots, parameter.variable.path
     if not isinstance(given, Mapping):
         raise ValueError(f"`state` must be a dict, as from `state_of`. Received: {type(given)}.")
@@ -77,8 +77,8 @@ def _new_values(
     for name in () if steps else filter(given.__contains__, late):
         if np.any(as_array(given[name]) != _start(parameter, slots[name])):
             raise ValueError(
-                f"The first update of '{path}' would start '{name}' anew. "
-                f"Also pass '{STEPS}', with a count above 0."
+                f"'{path}' has a step count of 0, so its first update would reset '{name}' to its "
+                f"start value. Also pass '{STEPS}', with a count above 0."
             )
     if steps and not before and late:
         given = {**read(state, parameter), **given}

@@ -36,8 +36,8 @@ _NEED_STATE = ("gradient_accumulation_steps", "use_ema")
 class Wrapper(Optimizer):
     """A subclass declares the optimizers that it holds, and its other arguments.
 
-    One that keeps copies of the weights also names them, and gives `_decide`. Its `_state.calls`
-    counts updates.
+    A wrapper that keeps copies of the weights also sets `_copy_names` and implements `_decide`. Its
+    `_state.calls` counts updates.
     """
 
     _advice_on_unknown_arguments = (
@@ -53,7 +53,7 @@ class Wrapper(Optimizer):
     def _take_arguments(self, values: dict[str, Any]) -> None:
         Optimizer._take_arguments(self, values)
         for name in _KERAS_SETTINGS - self._arguments.keys():
-            del self.__dict__[name]  # Keras's constructor has set it, and it hides the inner one
+            del self.__dict__[name]  # set by Keras's constructor; it would hide the inner value
         self._adopt_inner()
 
     def _use_new_arguments(self) -> None:
@@ -90,18 +90,18 @@ class Wrapper(Optimizer):
         return [variables]
 
     def _decide(self, is_update: Flag, counters: Counters, dtype: str) -> Action:
-        """Counts the call if it is an update, and returns what to do to the copies in it."""
+        """Counts the call if it is an update, and returns what this step does to the copies."""
         raise NotImplementedError
 
     def _needs_seed(self, counters: Counters) -> Flag:
-        """Whether the copies must take the weights from before the next update."""
+        """Whether the copies must be initialized with the weights from before the next update."""
         return False
 
     def _repair(self) -> None:
         """Called when a step was cut short at a point where its copies may have changed."""
 
     def _samples_in_copies(self) -> Sequence[int]:
-        """For a variable that has stood still all along, each copy as a multiple of its value."""
+        """Each copy as a multiple of the weights, for a variable whose value has never changed."""
         return (1,)
 
     # The optimizers inside.
@@ -117,7 +117,7 @@ class Wrapper(Optimizer):
         return {"learning_rate", *_KERAS_SETTINGS, *ours}
 
     def _set_other(self, name: str, value: object) -> None:
-        """A setting of an optimizer inside goes to that one."""
+        """Forwards a setting of an inner optimizer to that optimizer."""
         # A subclass may keep attributes of its own under any name but Keras's.
         is_forwarded = name in _KERAS_SETTINGS or type(self).__module__ == "keras_opt"
         takers = self._having_setting(name) if is_forwarded else []
@@ -141,7 +141,7 @@ class Wrapper(Optimizer):
         if "_is_constructed" in vars(self) and not name.startswith("_"):
             for inner in reversed(self._having_setting(name)):
                 return getattr(inner, name)
-        return object.__getattribute__(self, name)  # for its error
+        return object.__getattribute__(self, name)  # raises the usual AttributeError
 
     @property
     def learning_rate(self) -> Any:
@@ -156,7 +156,10 @@ class Wrapper(Optimizer):
         return self._inner()[-1].iterations
 
     def _schedule_count(self) -> Tensor:
-        """Within a step, what the rate's schedule was read at. A stock optimizer has moved on."""
+        """The step at which the learning rate's schedule was read in the current call.
+
+        A stock optimizer has already advanced its counter by now, so 1 is subtracted.
+        """
         inner = self._inner()[-1]
         if isinstance(inner, Optimizer):
             return inner._schedule_count()
@@ -164,7 +167,7 @@ class Wrapper(Optimizer):
 
     @property
     def optimizers(self) -> Sequence[KerasOptimizer]:
-        """Those of a MultiOptimizer inside, for Keras's callbacks; else absent."""
+        """The optimizers of an inner MultiOptimizer, for Keras's callbacks. Absent otherwise."""
         return self.inner_optimizer.optimizers
 
     @property
@@ -179,9 +182,9 @@ class Wrapper(Optimizer):
         # LossScaleOptimizer and MultiOptimizer set it on what they wrap, and do the scaling.
         if isinstance(self, keras.optimizers.LossScaleOptimizer):
             raise ValueError(
-                f"'{self.name}' has a loss scaler, and a nesting can have only one. Do not set "
-                "its `loss_scale_factor`, or put it in a LossScaleOptimizer or MultiOptimizer: "
-                "put the scaler outside."
+                f"'{self.name}' already has a loss scaler, and a nesting can have only one. Do not "
+                "set its `loss_scale_factor`, and do not put it inside a LossScaleOptimizer or "
+                "MultiOptimizer. To combine it with a MultiOptimizer, wrap the scaler around that."
             )
         for inner in self._inner():
             inner.loss_scale_factor = factor
@@ -202,8 +205,9 @@ class Wrapper(Optimizer):
             is_new = not self.built and inner.built
             if is_new and set(map(id, _keras.built_variables(inner))) != set(map(id, share)):
                 raise ValueError(
-                    f"The inner optimizer '{inner.name}' was built for other variables than "
-                    f"'{self.name}' is given. Use a new one, or `keras_opt.carry_state`."
+                    f"The inner optimizer '{inner.name}' was built for other variables than those "
+                    f"that '{self.name}' is given. Use a new inner optimizer, and keep the state "
+                    "with `keras_opt.carry_state`."
                 )
             if isinstance(inner, Optimizer):
                 inner._check_variables(share, scaler)
@@ -243,7 +247,7 @@ class Wrapper(Optimizer):
             _keras.forward_ema(self, self.inner_optimizer)
 
     def _copies(self) -> dict[int, tuple[Variable, ...]]:
-        """By the id of the variable, in the order of `_copy_names`."""
+        """Each variable's copies in the order of `_copy_names`, by the variable's id."""
         owned = [self._state.owned(name) for name in self._copy_names]
         keys = [id(parameter.variable) for parameter in self._state.parameters]
         return {key: tuple(copies[key] for copies in owned) for key in keys}

@@ -1,4 +1,4 @@
-"""Gradient accumulation: unscaled sums, and how many gradients each has had."""
+"""Gradient accumulation: the sums of the unscaled gradients, and how many are in each sum."""
 
 from collections.abc import Sequence
 from typing import Any, cast
@@ -17,8 +17,8 @@ from keras_opt._kernels.values import Value
 from keras_opt._step.counters import Counters
 from keras_opt._types import Flag, Scalar, Tensor, Variable
 
-# A rule whose "weights" are the sums, and whose `t` counts the gradients since the last update.
-# The first gradient replaces the old sum, which saves a sweep to clear it.
+# Accumulation is written as a rule: its "weights" are the sums, and its `t` counts the gradients
+# since the last update. The first gradient replaces the old sum, which saves a pass to clear it.
 _ADD = trace(lambda total, g, s, h: where(h.t == 1, g, total + g), {})
 
 
@@ -28,7 +28,7 @@ def _add_to_row(total: Value, g: Value, s: SlotValues, h: StepInfo) -> Value:
     return total
 
 
-# The same for a table. It visits only the rows of the gradient, so the others hold older sums.
+# The same for a table. It visits only the gradient's rows, so other rows hold stale sums.
 _ADD_ROWS = trace_rows(_add_to_row, {"touches": RowSlot()}, False, None, None)
 
 
@@ -44,10 +44,10 @@ class Accumulator:
     ) -> None:
         """
         Args:
-            period: The calls that make one update.
-            parameters: Those whose gradients are summed.
-            counts: For each of them, the gradients since the last update.
-            sums: For each of them, the sum of those gradients.
+            period: The number of calls per update.
+            parameters: The parameters whose gradients are summed.
+            counts: For each parameter, the number of gradients since the last update.
+            sums: For each parameter, the sum of those gradients.
             touches: For each table of a row-wise rule, a positive number for each touched row. A
                 row stays touched even if its gradients add up to zero.
             peaks: For each variable with `overwrite_with_gradient`, the largest value so far.
@@ -71,7 +71,7 @@ class Accumulator:
         counters: Counters,
         dtype: str,
     ) -> Tensor:
-        """Adds one call. Returns 1 for each variable that is now to be updated, and else 0."""
+        """Adds one call's gradients. Returns 1 for each variable to update now, and else 0."""
         counts = tensors.read(self.counts)
         added = tensors.constant([int(g is not None) for g in gradients], dtype_of(counts), counts)
         added = select(is_admitted, added, added * 0)
@@ -88,7 +88,7 @@ class Accumulator:
         return select(is_update, ops.minimum(counts, 1), counts * 0)
 
     def _forget_old_touches(self, is_first: Tensor) -> None:
-        """Those of each table that now has its first gradient since an update."""
+        """Clears `touches` for each table that is getting its first gradient since an update."""
 
         def forget() -> None:
             flags = cast(list[Flag], entries(is_first))
@@ -112,7 +112,7 @@ class Accumulator:
         return [Rows(tensors.read(touches), total, is_aligned=True) for touches, total in pairs]
 
     def largest(self, k: int, value: Tensor, is_admitted: Flag, is_update: Flag) -> Tensor:
-        """For the `k`th variable that its "gradient" overwrites, Keras keeps the calls' maximum."""
+        """The largest value so far of the `k`th `overwrite_with_gradient` variable, as in Keras."""
         old = tensors.read(self._peaks[k])
         peak = ops.maximum(value, old)
         kept = select(is_update, ops.zeros_like(old), select(is_admitted, peak, old))

@@ -8,14 +8,14 @@ from keras_opt._types import Flag, Scalar, Variable
 class Counters:
     """Holds new values back until the weights and their copies are updated.
 
-    So a step that is cut short never leaves a count that claims work which was not done.
+    That way an interrupted step never leaves a counter that includes work which was not done.
     """
 
     def __init__(self) -> None:
         self._new: dict[int, tuple[Variable, Scalar]] = {}
 
     def get(self, counter: Variable) -> Scalar:
-        """Its value as this step has left it so far."""
+        """The counter's value, including any change that this step has not written yet."""
         return self._new[id(counter)][1] if id(counter) in self._new else value_of(counter)
 
     def set(self, counter: Variable, value: Scalar) -> None:
@@ -24,7 +24,7 @@ class Counters:
         self._new[id(counter)] = counter, value
 
     def advance(self, counter: Variable, flag: Flag) -> Scalar:
-        """Counts one more if `flag` is set, and returns the count."""
+        """Adds 1 to the counter if `flag` is set, and returns the new count."""
         count = self.get(counter)
         count = select(flag, count + 1, count)
         self.set(counter, count)

@@ -33,7 +33,7 @@ class DeferredError:
     def _after_assign(self, value: Tensor) -> None:
         status = tensors.known(tensors.as_tensor(value))
         if always(status == _FORBIDDEN) and not self.forbids_steps:
-            self.reset()  # the value was captured inside `averaged()`, and is restored outside
+            self.reset()  # the status was saved inside `averaged()` and is restored outside it
         if not always(status == _FAILED):
             return
         self.reset()
@@ -49,13 +49,14 @@ class DeferredError:
         tensors.assign(self.status, self._resting_status())
 
     def forbid_steps(self, forbids: bool) -> None:
-        """While steps are forbidden, taking one is this error. Raises if one has been taken."""
+        """Sets whether taking a step is an error. Raises if a failure is already recorded."""
         self.forbids_steps = forbids
         self.raise_if_failed()
         self.reset()
 
     def raise_if_failed(self) -> None:
-        # It holds nothing if JAX's `fit` failed in its first step, and that error must get out.
+        # The status has no value if JAX's `fit` failed in its first step. Reading it would then
+        # raise and hide the original error.
         if _keras.storage(self.status) is not None and tensors.fetch(self.status) == _FAILED:
             self.reset()
             raise self.error()
@@ -66,7 +67,7 @@ class DeferredError:
     def finish_step(self, fails: Flag, written: Sequence[Variable]) -> None:
         """Raises, as soon as it can, if `fails` is set or this step was not admitted.
 
-        A graph that can fail by itself does so only after it has stored `written`.
+        If the backend can raise from inside a graph, it does so only after `written` is stored.
         """
         is_fine = both(self.admits_step(), negated(fails))
         if always(is_fine):

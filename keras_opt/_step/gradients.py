@@ -17,7 +17,7 @@ from keras_opt._types import Tensor, Variable
 class SparseRows(NamedTuple):
     """A gradient for some rows of a table, on every backend. Repeated indices add up.
 
-    `tf.IndexedSlices` and torch's sparse tensors mean the same.
+    It has the same meaning as `tf.IndexedSlices` or a sparse torch tensor.
 
     >>> table = keras.Variable(np.zeros((10, 2), "float32"))
     >>> ko.RowwiseAdagrad(0.5).apply([ko.SparseRows([3, 3], np.ones((2, 2)))], [table])
@@ -25,8 +25,8 @@ class SparseRows(NamedTuple):
     [-0.5, -0.5]
 
     Args:
-        indices: Integers in `[0, rows)`.
-        values: One row for each index.
+        indices: The row numbers, as integers in `[0, rows)`.
+        values: The gradient's values, one row for each index.
     """
 
     indices: Any
@@ -52,7 +52,7 @@ def gather(gradient: Any, variable: Variable) -> Gradient:
 
 
 def fits(shape: Any, expected: tuple[Any, ...]) -> bool:
-    """TensorFlow leaves some sizes open until the step runs."""
+    """Whether the shapes agree. None matches any size: TensorFlow knows some only at run time."""
     return len(shape) == len(expected) and all(
         a is None or b is None or a == b for a, b in zip(shape, expected, strict=True)
     )
@@ -87,7 +87,7 @@ def _dense(gradient: Any, variable: Variable) -> Tensor:
 
 
 def as_ids(ids: Any, rows: int, table: str) -> Tensor:
-    """int32 or int64 ids that lie in the table, or that a compiled step will drop."""
+    """Converts `ids` to int32 or int64 and checks their range. A compiled step drops bad ids."""
     if isinstance(ids, list | tuple | np.ndarray):
         ids = np.asarray(ids) if np.size(ids) else np.zeros(np.shape(ids), "int32")
         if ids.size and ids.dtype.kind in "iu":  # before a conversion can wrap them to 32 bits

@@ -1,4 +1,4 @@
-"""Keeps Ctrl-C from cutting a change of state in two."""
+"""Delays Ctrl-C, so that it cannot leave a change of state half done."""
 
 import contextlib
 import signal

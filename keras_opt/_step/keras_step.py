@@ -1,4 +1,4 @@
-"""The step of a partition whose optimizer is not ours. It gets true gradients through `apply`."""
+"""The step of a partition with a stock optimizer, which gets the gradients through its `apply`."""
 
 from collections.abc import Sequence
 
@@ -31,7 +31,7 @@ class KerasStep(PartitionStep):
         (self.update,) = partition.updates
 
     def measurement(self) -> Measurement:
-        """One that accumulates is updated by the mean, which its own sums and this call give."""
+        """With accumulation, measures the mean of the optimizer's own sums and this gradient."""
         parts = _parts(self.stock)
         periods = {part.gradient_accumulation_steps for part in parts}
         if len(periods) > 1 or not (period := periods.pop()):
@@ -64,7 +64,7 @@ class KerasStep(PartitionStep):
         self.is_update = self._updates_so_far() != before
 
     def update_ahead(self, actions: Sequence[Action]) -> None:
-        """`begin` has done that."""
+        """Does nothing: `begin` has already run the stock optimizer."""
 
     def finish(self, actions: Sequence[Action]) -> None:
         if not never(self.is_admitted) and self.partition.parameters:
@@ -90,7 +90,7 @@ class KerasStep(PartitionStep):
         ]
         pairs += zip(self.overwrites, self.partition.overwritten, strict=True)
         given = [(gradient, variable) for gradient, variable in pairs if gradient is not None]
-        if not given:  # it would raise, but in a nesting one part may well have nothing to do
+        if not given:  # `apply` would raise, but one partition may well have no gradients
             calls = _keras.call_counter(_innermost(self.stock))
             tensors.write(calls, select(self.is_admitted, value_of(calls) + 1, value_of(calls)))
             return
@@ -114,7 +114,7 @@ class KerasStep(PartitionStep):
         return ops.cast(densified(rows, parameter), parameter.weights[-1].dtype)
 
     def _true_values(self, values: Tensor, parameter: Parameter) -> Tensor:
-        factor = self.factors * self.static_scale  # it divides by its `loss_scale_factor` itself
+        factor = self.factors * self.static_scale  # `apply` divides by `static_scale` again
         if not (is_known(factor) and factor == 1):
             dtype = parameter.wide_dtype
             values = scaled(ops.cast(values, dtype), factor, dtype, self.update.may_shrink)
@@ -128,6 +128,6 @@ def _parts(stock: KerasOptimizer) -> list[KerasOptimizer]:
 
 
 def _innermost(stock: KerasOptimizer) -> KerasOptimizer:
-    """The optimizer whose counter moves. SparseDense's own stands still."""
+    """The optimizer whose call counter advances. SparseDense's own counter does not."""
     inner = getattr(stock, "inner_optimizer", None) or getattr(stock, "dense", None)
     return stock if inner is None else _innermost(inner)

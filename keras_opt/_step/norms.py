@@ -1,4 +1,4 @@
-"""Norms and clipping factors, from the two sums of squares that measuring gives."""
+"""Norms and clipping factors, from the two sums of squares that the measuring pass returns."""
 
 import math
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ class Squares(NamedTuple):
     """A sum of squares, or one for each variable."""
 
     plain: Scalar
-    shrunk: Scalar  # that of the gradient times SHRINK, for when the plain one overflows
+    shrunk: Scalar  # the same for the gradient times SHRINK, used if `plain` overflows
 
 
 def total(measurements: Sequence[Tensor | None]) -> Squares:
@@ -29,7 +29,7 @@ def total(measurements: Sequence[Tensor | None]) -> Squares:
 
 
 def is_finite(squares: Squares) -> Flag:
-    """Whether every element of the gradient is."""
+    """Whether every element of the gradient is finite."""
     return squares.shrunk < math.inf
 
 
@@ -40,7 +40,7 @@ def norm(squares: Squares) -> Scalar:
 def clipped(factor: Scalar, squares: Squares, limit: float) -> Scalar:
     """`factor`, lowered so that the gradient times it has a norm of at most `limit`.
 
-    One that is too small for float32 is negative, as `StepInputs` explains.
+    A factor that is too small for float32 is encoded as a negative number; see `StepInputs`.
     """
     overflows = squares.plain == math.inf
     root = select(overflows, squares.shrunk, squares.plain) ** 0.5

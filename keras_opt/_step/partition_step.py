@@ -15,21 +15,21 @@ from keras_opt._types import Flag, Scalar, Tensor
 
 
 class Measurement(NamedTuple):
-    """What a step knows of the gradient of an update, for `gradient_norm`."""
+    """The measured gradient of an update, from which `gradient_norm` is computed."""
 
     squares: Tensor | None
     unscale: Scalar
     is_update: Flag
 
     def squares_for(self, unscale: Scalar) -> Tensor | None:
-        """The squares of the gradient that `unscale` would make the true one."""
+        """The squares, rescaled to go with another partition's `unscale` factor."""
         if self.squares is None or unscale is self.unscale:
             return self.squares
         return self.squares * (self.unscale / unscale) ** 2
 
 
 class PartitionStep(abc.ABC):
-    """Its methods are called in the order in which they stand here."""
+    """`step.run` calls the public methods in the order in which they are defined here."""
 
     def __init__(
         self, partition: Partition, gradients: list[Gradient], counters: Counters, dtype: str
@@ -39,14 +39,14 @@ class PartitionStep(abc.ABC):
         count = len(partition.parameters)
         self.gradients, self.overwrites = gradients[:count], gradients[count:]
         self.is_admitted: Flag = True  # the call is not skipped
-        self.is_update: Flag = True  # it is admitted, and does more than accumulate
-        self.unscale: Scalar = 1.0  # makes `gradients` the true ones
+        self.is_update: Flag = True  # the call is not skipped, and does not just accumulate
+        self.unscale: Scalar = 1.0  # `gradients` times this are the unscaled gradients
         self.factors: Scalar = 1.0  # unscaling and clipping together
         self.is_measured = False
         self._squares: Tensor | None = None
 
     def squares(self) -> Tensor | None:
-        """The read pass over `gradients`, made at most once. None if there is no gradient."""
+        """The sums of squares of `gradients`, computed at most once. None without gradients."""
         if not self.is_measured and any(g is not None for g in self.gradients):
             self._squares = self._measure()
         self.is_measured = True
@@ -56,7 +56,7 @@ class PartitionStep(abc.ABC):
         return self.passes.measure(self.partition.parameters, self.gradients, self.dtype)
 
     def admit(self, is_admitted: Flag, unscale: Scalar) -> None:
-        """Learns whether the call runs, and accumulates if the rule does."""
+        """Records whether the call runs or is skipped, and accumulates if the rule does so."""
         self.is_admitted = self.is_update = is_admitted
         self.unscale = self.factors = unscale
 
@@ -68,23 +68,23 @@ class PartitionStep(abc.ABC):
 
     @abc.abstractmethod
     def begin(self) -> None:
-        """Does all that the wrappers' decisions depend on. Afterwards `is_update` is final."""
+        """Does the work that the wrappers' decisions depend on. After it, `is_update` is final."""
 
     @abc.abstractmethod
     def update_ahead(self, actions: Sequence[Action]) -> None:
-        """Runs the user's code, which may raise, while no wrapper has taken a sample yet.
+        """Runs user code, such as constraints, so that it raises before any wrapper samples.
 
         There is one action for each of the partition's wrappers.
         """
 
     @abc.abstractmethod
     def finish(self, actions: Sequence[Action]) -> None:
-        """Does the rest."""
+        """Runs the remaining updates and the wrappers' actions."""
 
     def _run_wrappers(
         self, update: Update, actions: Sequence[Action], steps: Tensor, masters: MasterUse
     ) -> None:
-        """A pass over the variables of `update` without its rule, if there is anything to do."""
+        """Runs only the wrappers' actions over the variables of `update`, if any has work to do."""
         busy = [k for k, action in enumerate(actions) if not never(is_busy([action]))]
         if update.parameters and (busy or masters != MasterUse.NONE):
             parameters = [parameter.without_slots() for parameter in update.parameters]
@@ -97,10 +97,10 @@ class PartitionStep(abc.ABC):
 
 
 def only_seeding(actions: Sequence[Action]) -> list[Action]:
-    """For a pass that precedes the rule's."""
+    """Keeps only the initialization of the copies, for a pass that runs before the rule's."""
     return [Blend(seed=a.seed) if isinstance(a, Blend) else type(a)() for a in actions]
 
 
 def without_seeding(actions: Sequence[Action]) -> list[Action]:
-    """For a pass that follows the rule's, when the weights from before it are gone."""
+    """Drops the initialization of the copies, for a pass after the rule has changed the weights."""
     return [dataclasses.replace(a, seed=False) if isinstance(a, Blend) else a for a in actions]

@@ -1,6 +1,7 @@
-"""A nesting laid flat. It is made when the optimizer is built, and again when an argument is set.
+"""The plan: a rule and its wrappers, flattened into plain records.
 
-The optimizers describe themselves in these records, and a step reads nothing else.
+It is made when the optimizer is built, and again when an argument is set. A step reads nothing but
+the plan.
 """
 
 import dataclasses
@@ -41,12 +42,12 @@ class WrapperPlan:
 
     action: type[Action]
     copies: Mapping[int, tuple[Variable, ...]]  # by the id of the variable
-    # Counts the call if the flag says that it is an update, and returns what to do in it. The
-    # string is the type for any tensor of real numbers.
+    # (is_update, counters, dtype) -> this step's action. It also counts the update. `dtype` is for
+    # any floating-point tensor that it creates.
     decide: Callable[[Flag, Counters, str], Action]
-    # Whether the copies must take the weights from before the next update.
+    # Whether the copies must be initialized with the weights from before the next update.
     needs_seed: Callable[[Counters], Flag] = lambda counters: False
-    # Makes its state sound again after a step was cut short somewhere in the update pass.
+    # Makes the wrapper's state consistent again after a step was interrupted in the update pass.
     repair: Callable[[], None] = lambda: None
 
 
@@ -70,11 +71,11 @@ class Enclosure:
 
 @dataclasses.dataclass(frozen=True)
 class ScalerPlan:
-    """A dynamic loss scale. It is in no partition, so its place in a nesting is no matter."""
+    """A dynamic loss scale. It is in no partition, so its place in a nesting does not matter."""
 
     scale: Variable
-    # From whether the gradients are finite and the call is admitted, moves the scale. Returns
-    # whether it has reached its minimum.
+    # (is_finite, is_admitted, counters) -> whether the scale has fallen to its minimum. It also
+    # updates the scale.
     adjust: Callable[[Flag, Flag, Counters], Flag]
     error: DeferredError
     state: Sequence[Variable]  # all that `adjust` sets
@@ -94,7 +95,7 @@ class Partition:
         self.stock: KerasOptimizer = None if self.rule else optimizer
         self.parameters = parameters
         self.variables = [parameter.variable for parameter in parameters]
-        self.overwritten = overwritten  # those whose "gradient" is their next value
+        self.overwritten = overwritten  # the variables with `overwrite_with_gradient`
         self.wrappers, self.joint_clip = enclosure.wrappers, enclosure.joint_clip
 
         copies = [
@@ -124,7 +125,7 @@ class Partition:
         return SpreadPasses(self._own_passes()) if self._is_spread else self._own_passes()
 
     def _own_passes(self) -> Passes:
-        """Those of its path, which is chosen anew if the first variable has moved."""
+        """The passes of its path. The path is chosen again if the first variable has moved."""
         if not selector.has_paths or selector.is_switched_off or not self.variables:
             return selector.passes(None)
         whereabouts = native.whereabouts(self.variables[0])
@@ -156,7 +157,7 @@ class Plan:
     scaler: ScalerPlan | None
     errors: Sequence[DeferredError]
     norm: Variable | None  # where the gradient's norm goes when a step measures it
-    # The counts of the rules that skip a call whose gradients are not finite.
+    # The skip counters of the rules that skip a call whose gradients are not finite.
     skips: Sequence[Variable] = ()
     always_measures: bool = False
 
@@ -175,6 +176,6 @@ class Plan:
         self.dtype = "float64" if is_double else "float32"  # of the step's scalars
 
     def choose_paths(self) -> None:
-        """Now, so that no step has to build or check a kernel."""
+        """Chooses every partition's path now, so that no step has to build or check a kernel."""
         for partition in self.partitions:
             partition.passes()

@@ -29,7 +29,7 @@ class RuleStep(PartitionStep):
         self.rate = self.rule.learning_rate()
         # With accumulation: 1 for each variable that is updated in this call, and else 0.
         self.updated: Tensor | None = None
-        # Those whose wrappers need a pass of their own, and those whose wrappers do not.
+        # Updates whose wrappers need a separate pass, and updates that share one pass with them.
         self.apart: list[tuple[Update, StepInputs]] = []
         self.together: list[tuple[Update, StepInputs]] = []
         kinds = set(map(type, self.gradients))
@@ -95,7 +95,7 @@ class RuleStep(PartitionStep):
             for slot, value in new:
                 self.counters.set(slot, value)
         for update, own in zip(updates, each_inputs, strict=True):
-            if self.rule.is_row_wise:  # it visits some rows, and the wrappers visit all
+            if self.rule.is_row_wise:  # the rule visits some rows, the wrappers all rows
                 self.apart.append((update, own))
             elif not constrained:
                 self.together.append((update, own))
@@ -118,7 +118,7 @@ class RuleStep(PartitionStep):
             self.passes.update(update, inputs)
 
     def _count_steps(self) -> Tensor:
-        """Counts the update of each variable that has one. Returns its count, and 0 for others."""
+        """Advances each updated variable's step count. Returns the new counts, and 0 for others."""
         counts = tensors.read(self.rule.steps)
         updated = self.updated
         if updated is None and self.has_all_gradients:
@@ -149,6 +149,6 @@ def _apply_constraint(parameter: Parameter, has_step: Flag) -> None:
     most_exact = ops.cast(tensors.read(parameter.weights[-1]), parameter.wide_dtype)
     w = parameter.variable.constraint(most_exact)
     for variable in reversed(parameter.weights):
-        # Not under a conditional, for which torch would have to wait for its device.
+        # A select and not a branch, because to branch torch would have to wait for the device.
         kept = select(has_step, ops.cast(w, variable.dtype), tensors.read(variable))
         tensors.write(variable, kept)

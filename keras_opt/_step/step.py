@@ -1,4 +1,7 @@
-"""One step of a plan, top to bottom: admit, clip, decide, update, count."""
+"""Runs one step of a plan.
+
+In order: decide whether to skip, clip, choose the wrappers' actions, update, write the counters.
+"""
 
 from collections.abc import Sequence
 
@@ -16,7 +19,7 @@ from keras_opt._types import Flag, Scalar
 
 
 def run(plan: Plan, gradients: list[Gradient], static_scale: float) -> None:
-    """`gradients` are checked, and in the order of the plan's variables."""
+    """Takes one step. `gradients` are already checked, and in the order of `plan.variables`."""
     gradients, counters = tensors.sum_over_replicas(gradients, list(plan.variables)), Counters()
     steps: list[PartitionStep] = []
     for partition, positions in zip(plan.partitions, plan.shares, strict=True):
@@ -89,7 +92,7 @@ def _record_norm(plan: Plan, steps: Sequence[PartitionStep], counters: Counters)
 def _decide_actions(
     steps: Sequence[PartitionStep], counters: Counters, dtype: str
 ) -> list[list[Action]]:
-    """For each step, those of its wrappers. One around several partitions decides once for all."""
+    """The wrappers' actions for each partition. A wrapper around several decides only once."""
     actions: dict[int, Action] = {}
     for step in sorted(steps, key=lambda step: step.partition.rule is None):  # our rules first
         for wrapper in step.partition.wrappers:
@@ -101,7 +104,10 @@ def _decide_actions(
 def _finish(
     steps: Sequence[PartitionStep], actions: Sequence[Sequence[Action]], counters: Counters
 ) -> None:
-    """A second Ctrl-C, or another signal's handler, can still cut an eager step short here."""
+    """Finishes the updates and writes the counters.
+
+    A second Ctrl-C, or another signal's handler, can still interrupt an eager step here.
+    """
     is_updated = False
     try:
         for step, own in zip(steps, actions, strict=True):

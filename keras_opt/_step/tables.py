@@ -11,7 +11,7 @@ from keras_opt._types import Variable
 
 
 class _Users(weakref.WeakValueDictionary[int, object]):
-    """By their ids. A copy of a table has none yet."""
+    """The optimizers and models that use a table, by id. A copy of a table starts with none."""
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return _Users, ()
@@ -75,10 +75,11 @@ def warn_of_dense_gradients(variables: Sequence[Variable], gradients: Sequence[G
         if found and not found.has_warned:
             found.has_warned = True
             warnings.warn(
-                f"The gradient of the table '{variable.path}' is dense, so each step costs the "
-                "whole table; the numbers are still right. This happens if the table is tied to "
+                f"The gradient of the table '{variable.path}' is dense, so each step processes the "
+                "whole table. The results are still correct. This happens if the table is tied to "
                 "another layer or regularized, if the lookup is inside remat, scan, cond, vmap or "
-                "another jit than the step's, or if something changes the gradient first. Under "
-                "mixed_float16 that is Keras's loss scaler: use keras_opt.FP16Optimizer instead.",
+                "a jit other than the step's, or if something changes the gradient before the "
+                "optimizer gets it. Under mixed_float16, Keras's loss scaler does that: use "
+                "keras_opt.FP16Optimizer instead.",
                 stacklevel=2,
             )
