@@ -16,15 +16,16 @@ from keras_opt._base.rule import (
 
 @keras.saving.register_keras_serializable("keras_opt")
 class AdaBelief(Rule):
-    """Adam with the gradient's variance for its square, with the numbers of `optax.adabelief`.
+    """Adam with the gradient's variance in place of its square. Matches `optax.adabelief`.
 
         m = beta_1 * m + (1 - beta_1) * g
         s = beta_2 * s + (1 - beta_2) * (g - m)^2 + epsilon_root
         u = (m / (1 - beta_1^t)) / (sqrt(s / (1 - beta_2^t)) + epsilon)
         w -= rate * (u + weight_decay * w)
 
-    A steady gradient drives `s` toward 0, and the step far above the rate. The authors' package has
-    one `eps` for both places, and by default adds RAdam's rectifier.
+    A constant gradient drives `s` toward 0, which makes the step much larger than the learning
+    rate. The authors' package uses one `eps` for both `epsilon` and `epsilon_root`, and by default
+    adds RAdam's rectifier.
 
     >>> w = keras.Variable([1.0, 2.0])
     >>> ko.AdaBelief(0.225).apply([np.array([3.0, -3.0])], [w])
@@ -35,15 +36,15 @@ class AdaBelief(Rule):
         learning_rate: A number, a schedule, or a callable of no arguments.
         beta_1: The decay of the mean.
         beta_2: The decay of the variance.
-        epsilon: Added to the root of the corrected variance.
+        epsilon: Added to the square root of the bias-corrected variance.
         epsilon_root: Added to the variance in every update.
-        weight_decay: The decay of the weights, apart from the gradient.
+        weight_decay: Decoupled weight decay, as in AdamW.
         state_dtype: How `m` and `s` are stored: "float32", "bfloat16" or "int8".
-        master_weights: Whether a 16-bit variable has a float32 master.
-        **kwargs: `groups`, and Keras's own optimizer arguments.
+        master_weights: Whether to keep a float32 master copy of each 16-bit variable.
+        **kwargs: The arguments that all rules share, such as `groups` and `global_clipnorm`.
 
     State:
-        8 bytes a parameter.
+        8 bytes per parameter.
 
     Reference:
         Zhuang et al., "AdaBelief Optimizer" (2020).

@@ -16,7 +16,7 @@ from keras_opt._base.rule import (
 
 @keras.saving.register_keras_serializable("keras_opt")
 class FusedAdafactor(Rule):
-    """Adafactor, with the numbers of transformers. A matrix has almost no state.
+    """Adafactor, which needs almost no state for a matrix. Matches the `transformers` package.
 
         a = min(rate, 1 / sqrt(t)) * max(epsilon_2, rms(w))
         b = 1 - t^beta_2_decay
@@ -25,8 +25,8 @@ class FusedAdafactor(Rule):
         u = g / sqrt(rows / mean(rows)) / sqrt(columns)
         w -= a * weight_decay * w + a * u / max(1, rms(u) / clip_threshold)
 
-    Earlier axes are a batch of matrices. A vector keeps the whole moment `v`. The rule is partly
-    fused: the means along an axis run on `keras.ops`.
+    A variable with more than two axes is treated as a batch of matrices. A vector keeps a full
+    second moment `v`. The rule is only partly fused: the means along an axis run on `keras.ops`.
 
     >>> w = keras.Variable([[1.0, 2.0]])
     >>> ko.FusedAdafactor(0.25, scale_parameter=False).apply([np.array([[3.0, -3.0]])], [w])
@@ -35,21 +35,22 @@ class FusedAdafactor(Rule):
 
     Args:
         learning_rate: A number, a schedule, or a callable of no arguments.
-        beta_1: If set, the decay of a momentum `m` of the steps.
-        beta_2_decay: The power of `t` in the weight of a new gradient.
+        beta_1: If set, the steps are averaged in a momentum `m` with this decay.
+        beta_2_decay: The exponent in `b` above. A new squared gradient has the weight
+            `t^beta_2_decay`.
         epsilon_1: Added to the squared gradient.
-        epsilon_2: The least size that the weights count as.
+        epsilon_2: The lower bound on `rms(w)`, so that weights near 0 still move.
         clip_threshold: The limit on the root mean square of `u`.
-        relative_step: Whether the rate is at most `1 / sqrt(t)`.
-        scale_parameter: Whether the step is in proportion to the size of the weights.
-        weight_decay: The decay of the weights, apart from the gradient.
+        relative_step: Whether to cap the learning rate at `1 / sqrt(t)`.
+        scale_parameter: Whether to scale the step by the root mean square of the weights.
+        weight_decay: Decoupled weight decay, as in AdamW.
         state_dtype: How `m` is stored: "float32", "bfloat16" or "int8".
-        master_weights: Whether a 16-bit variable has a float32 master.
-        **kwargs: `groups`, and Keras's own optimizer arguments.
+        master_weights: Whether to keep a float32 master copy of each 16-bit variable.
+        **kwargs: The arguments that all rules share, such as `groups` and `global_clipnorm`.
 
     State:
         4 bytes for each row and each column of a matrix, and for each element of a vector.
-        `beta_1` adds 4 bytes a parameter.
+        `beta_1` adds 4 bytes per parameter.
 
     Reference:
         Shazeer and Stern, "Adafactor: Adaptive Learning Rates with Sublinear Memory Cost" (2018).
@@ -82,7 +83,8 @@ class FusedAdafactor(Rule):
         else:
             s.rows = (1 - share) * s.rows + share * (ops.mean(squares, -1) + self.epsilon_1)
             s.columns = (1 - share) * s.columns + share * (ops.mean(squares, -2) + self.epsilon_1)
-            # Each under a root of its own, since a product or a ratio of two can leave float32.
+            # Take each square root separately: a product or ratio of two moments can overflow or
+            # underflow in float32.
             u = g * (ops.sqrt(ops.mean(s.rows, -2)) / ops.sqrt(s.rows)) * (1 / ops.sqrt(s.columns))
         step = a / ops.maximum(1, _rms(u) / self.clip_threshold) * u
         if self.beta_1 is not None:

@@ -18,13 +18,14 @@ from keras_opt._rules.adam import decayed
 
 @keras.saving.register_keras_serializable("keras_opt")
 class FusedAdagrad(Rule):
-    """Adagrad with the numbers of `torch.optim.Adagrad`.
+    """Adagrad with an accumulator `s` for each element. Matches `torch.optim.Adagrad`.
 
         g += weight_decay * w
         s += g * g
         w -= rate / (1 + (t - 1) * learning_rate_decay) * g / (sqrt(s) + epsilon)
 
-    Keras's own Adagrad has `epsilon` under the root. For embedding tables, see `RowwiseAdagrad`.
+    Keras's Adagrad adds `epsilon` inside the square root. For embedding tables, see
+    `RowwiseAdagrad`.
 
     >>> w = keras.Variable([1.0, 2.0])
     >>> ko.FusedAdagrad(0.25).apply([np.array([3.0, -3.0])], [w])
@@ -33,17 +34,18 @@ class FusedAdagrad(Rule):
 
     Args:
         learning_rate: A number, a schedule, or a callable of no arguments.
-        learning_rate_decay: How fast the rate falls with the variable's count of updates.
-        initial_accumulator_value: Where `s` starts.
-        epsilon: Added to the root of the accumulator.
-        weight_decay: The factor of the weights that is added to the gradient (L2).
+        learning_rate_decay: How fast the learning rate falls with the variable's update count `t`.
+        initial_accumulator_value: The initial value of `s`.
+        epsilon: Added to the square root of the accumulator.
+        weight_decay: L2 weight decay: `weight_decay * w` is added to the gradient.
         state_dtype: How `s` is stored: "float32", "bfloat16" or "int8".
-        master_weights: Whether a 16-bit variable has a float32 master.
-        decoupled_weight_decay: Whether the decay is `w -= rate * weight_decay * w`, as in Keras.
-        **kwargs: `groups`, and Keras's own optimizer arguments.
+        master_weights: Whether to keep a float32 master copy of each 16-bit variable.
+        decoupled_weight_decay: Whether to apply the decay as Keras does, by
+            `w -= rate * weight_decay * w`, instead of adding it to the gradient.
+        **kwargs: The arguments that all rules share, such as `groups` and `global_clipnorm`.
 
     State:
-        4 bytes a parameter.
+        4 bytes per parameter.
 
     Reference:
         Duchi et al., "Adaptive Subgradient Methods for Online Learning" (2011).

@@ -18,10 +18,10 @@ from keras_opt._kernels.values import Operand
 
 @keras.saving.register_keras_serializable("keras_opt")
 class FusedAdam(Rule):
-    """Adam or AdamW with torch's and DeepSpeed's numbers, in one pass over all variables.
+    """Adam or AdamW in one pass over all variables. Matches torch and DeepSpeed.
 
-    Each variable has its own count `t`, so one that starts late gets its own bias correction.
-    `epsilon` comes after that correction, where Keras's own Adam adds it before.
+    Each variable has its own step count `t`, so a variable that starts training late gets the right
+    bias correction. `epsilon` is added after that correction, whereas Keras's Adam adds it before.
 
         g += weight_decay * w                   unless adam_w_mode
         m = beta_1 * m + (1 - beta_1) * g
@@ -38,22 +38,22 @@ class FusedAdam(Rule):
         learning_rate: A number, a schedule, or a callable of no arguments.
         beta_1: The decay of the first moment.
         beta_2: The decay of the second moment.
-        epsilon: Added to the root of the corrected second moment.
-        weight_decay: The decay of the weights.
-        adam_w_mode: Whether decay is apart from the gradient (AdamW) or added to it (L2).
+        epsilon: Added to the square root of the bias-corrected second moment.
+        weight_decay: The strength of the weight decay.
+        adam_w_mode: Whether the weight decay is decoupled (AdamW) or added to the gradient (L2).
         bias_correction: Whether the moments are divided by `1 - beta^t`.
-        amsgrad: Whether the largest `v` so far takes the place of `v`.
+        amsgrad: Whether the step uses the largest `v` so far instead of the current one.
         state_dtype: How the moments are stored: "float32", "bfloat16" or "int8". The smaller two
             are rounded stochastically.
-        master_weights: Whether a 16-bit variable has a float32 master. If not, it is rounded
-            stochastically, so that small updates still count on average.
-        cautious: Whether the step leaves out each element in which `m` and `g` differ in sign, and
-            scales up the others. See `ops.cautious`. It takes one more pass.
-        **kwargs: `groups`, and Keras's own optimizer arguments.
+        master_weights: Whether to keep a float32 master copy of each 16-bit variable. Without one,
+            the variable is rounded stochastically, so that small updates still count on average.
+        cautious: Whether to zero the step where `m` and `g` differ in sign, and scale up the rest.
+            See `ops.cautious`. It costs one more pass over the variables.
+        **kwargs: The arguments that all rules share, such as `groups` and `global_clipnorm`.
 
     State:
-        8 bytes a parameter; 4 with "bfloat16" and 2.06 with "int8"; half as much again with
-        `amsgrad`. A master is 4 more.
+        8 bytes per parameter, or 4 with "bfloat16" and 2.06 with "int8". `amsgrad` adds 50%, and a
+        master copy adds 4 bytes.
 
     References:
         Kingma and Ba, "Adam" (2015); Loshchilov and Hutter, "Decoupled Weight Decay
@@ -89,7 +89,7 @@ class FusedAdam(Rule):
 
 
 def decayed(w: Value, g: Value, h: StepInfo, is_decoupled: bool) -> tuple[Value, Value]:
-    """The weights and the gradient, with the decay in one of them."""
+    """Returns `(w, g)` with the weight decay applied to `w` if decoupled, and otherwise to `g`."""
     return (w - h.rate * h.decay * w, g) if is_decoupled else (w, g + h.decay * w)
 
 

@@ -1,4 +1,4 @@
-"""Adan, a Nesterov momentum from the change of the gradient."""
+"""Adan, which estimates Nesterov momentum from the change in the gradient."""
 
 import keras
 
@@ -16,7 +16,7 @@ from keras_opt._base.rule import (
 
 @keras.saving.register_keras_serializable("keras_opt")
 class Adan(Rule):
-    """Adaptive Nesterov momentum, with the numbers of its authors' code.
+    """Adaptive Nesterov momentum. Matches its authors' code.
 
         x = g - last;  last = g                 x = 0 at the first update
         m = beta_1 * m + (1 - beta_1) * g
@@ -25,7 +25,8 @@ class Adan(Rule):
         u = (m / c1 + beta_2 * e / c2) / (sqrt(n / c3) + epsilon)       ci = 1 - beta_i^t
         w = (w - rate * u) / (1 + rate * weight_decay)
 
-    `optax.adan` weighs `x` and `e` by `1 - beta_2`, and so agrees only at a `beta_2` of 0.5.
+    `optax.adan` multiplies `x` and `e` by `1 - beta_2` instead of `beta_2`, so the two agree only
+    at `beta_2=0.5`.
 
     >>> w = keras.Variable([1.0, 2.0])
     >>> ko.Adan(0.25).apply([np.array([3.0, -3.0])], [w])
@@ -35,17 +36,17 @@ class Adan(Rule):
     Args:
         learning_rate: A number, a schedule, or a callable of no arguments.
         beta_1: The decay of the mean gradient.
-        beta_2: The decay of its mean change.
+        beta_2: The decay of `e`, the mean change in the gradient.
         beta_3: The decay of the second moment.
-        epsilon: Added to the root of the corrected second moment.
-        weight_decay: The decay of the weights, apart from the gradient.
+        epsilon: Added to the square root of the bias-corrected second moment.
+        weight_decay: Decoupled weight decay, as in AdamW.
         no_prox: Whether to decay as AdamW does, by `w -= rate * weight_decay * w` before the step.
         state_dtype: How `m`, `e` and `n` are stored: "float32", "bfloat16" or "int8".
-        master_weights: Whether a 16-bit variable has a float32 master.
-        **kwargs: `groups`, and Keras's own optimizer arguments.
+        master_weights: Whether to keep a float32 master copy of each 16-bit variable.
+        **kwargs: The arguments that all rules share, such as `groups` and `global_clipnorm`.
 
     State:
-        16 bytes a parameter. `last` always takes 4 of them.
+        16 bytes per parameter. `last` takes 4 of them, whatever `state_dtype` is.
 
     Reference:
         Xie et al., "Adan: Adaptive Nesterov Momentum Algorithm" (2022).

@@ -18,7 +18,7 @@ from keras_opt._kernels.values import Operand
 
 @keras.saving.register_keras_serializable("keras_opt")
 class AdEMAMix(Rule):
-    """Adam with a second, slow momentum `s`, with the numbers of `optax.contrib.ademamix`.
+    """Adam with a second, slow momentum `s`. Matches `optax.contrib.ademamix`.
 
         m = beta_1 * m + (1 - beta_1) * g
         v = beta_2 * v + (1 - beta_2) * g * g
@@ -26,7 +26,8 @@ class AdEMAMix(Rule):
         u = (m / (1 - beta_1^t) + alpha * s) / (sqrt(v / (1 - beta_2^t)) + epsilon)
         w -= rate * (u + weight_decay * w)
 
-    The two warm-ups are the authors', who advise the length of the whole run for both.
+    The warm-ups of `alpha` and `beta_3` follow the paper, whose authors advise setting both to the
+    length of the whole run.
 
     >>> w = keras.Variable([1.0, 2.0])
     >>> ko.AdEMAMix(0.25, alpha=0.0).apply([np.array([3.0, -3.0])], [w])
@@ -39,17 +40,18 @@ class AdEMAMix(Rule):
         beta_2: The decay of the second moment.
         beta_3: The decay of the slow momentum.
         alpha: The weight of the slow momentum.
-        epsilon: Added to the root of the corrected second moment.
-        weight_decay: The decay of the weights, apart from the gradient.
-        alpha_warmup_steps: The updates over which `alpha` rises evenly from 0.
-        beta_3_warmup_steps: The updates over which the half-life of `s` grows evenly, from that of
-            `beta_1` to that of `beta_3`.
+        epsilon: Added to the square root of the bias-corrected second moment.
+        weight_decay: Decoupled weight decay, as in AdamW.
+        alpha_warmup_steps: The number of updates over which `alpha` rises linearly from 0.
+        beta_3_warmup_steps: The number of updates over which the half-life of `s` grows linearly,
+            from that of `beta_1` to that of `beta_3`.
         state_dtype: How `m` and `v` are stored: "float32", "bfloat16" or "int8".
-        master_weights: Whether a 16-bit variable has a float32 master.
-        **kwargs: `groups`, and Keras's own optimizer arguments.
+        master_weights: Whether to keep a float32 master copy of each 16-bit variable.
+        **kwargs: The arguments that all rules share, such as `groups` and `global_clipnorm`.
 
     State:
-        12 bytes a parameter. `s` changes too slowly for fewer bits, and always takes 4 of them.
+        12 bytes per parameter. `s` takes 4 of them whatever `state_dtype` is, because it changes
+        too slowly to survive rounding to fewer bits.
 
     Reference:
         Pagliardini et al., "The AdEMAMix Optimizer: Better, Faster, Older" (2024).
@@ -72,7 +74,8 @@ class AdEMAMix(Rule):
         alpha = self.alpha * _progress(h.t, self.alpha_warmup_steps)
         f = _progress(h.t, self.beta_3_warmup_steps)
         log_beta_3 = 1 / ((1 - f) * _inverse_log(self.beta_1) + f * _inverse_log(self.beta_3))
-        share = -ops.expm1(log_beta_3)  # 1 - beta_3, which float32 would leave three digits of
+        # This is 1 - beta_3. A plain subtraction would keep only three digits in float32.
+        share = -ops.expm1(log_beta_3)
         s.m = self.beta_1 * s.m + (1 - self.beta_1) * g
         s.v = self.beta_2 * s.v + (1 - self.beta_2) * g * g
         s.s = (1 - share) * s.s + share * g
@@ -87,5 +90,5 @@ def _progress(t: Value, warmup_steps: int) -> Value:
 
 
 def _inverse_log(beta: Operand) -> Operand:
-    """In proportion to the half-life of an average with this decay."""
+    """`1 / log(beta)`, which is proportional to the half-life of an average with this decay."""
     return 1 / log_of(beta) if beta else -0.0

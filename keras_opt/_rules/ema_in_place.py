@@ -18,16 +18,19 @@ from keras_opt._types import Variable
 
 @keras.saving.register_keras_serializable("keras_opt")
 class EMAInPlaceRowwiseAdagrad(RowwiseAdagrad):
-    """`RowwiseAdagrad` for tables whose rows have a fast half `F` and a slow half `S`, as FBGEMM's.
+    """`RowwiseAdagrad` for rows with a fast half `F` and a slow half `S`, as in FBGEMM.
 
-    After update `t`, if `step_ema` divides `t + 1` and `t + 1 >= step_start`, on all rows:
+    After update `t`, if `step_ema` divides `t + 1` and `t + 1 >= step_start`, every row is blended:
 
         S += coef_ema * (F - S)
 
-    That sweeps the table. The tables are those of `FastSlowEmbedding` layers and the variables that
-    `tables` matches; the others get plain row-wise Adagrad. Finding no table, or one of odd width,
-    is an error. The Adagrad step is on the whole row, so its mean, decay and `max_norm` cover both
-    halves. `averaged()` does not show `S`: read it through the layer.
+    A blend is a pass over the whole table. It applies to the tables of `FastSlowEmbedding` layers,
+    to each `Table` with `slow_half=True`, and to the variables that `tables` matches. Other
+    variables get plain row-wise Adagrad. It is an error if there is no such table, or if one has an
+    odd width.
+
+    The Adagrad step works on the whole row, so its mean, weight decay and `max_norm` cover both
+    halves. `averaged()` does not swap in `S`: read it through the layer.
 
     >>> table = keras.Variable([[1.0, 0.0]], name="table")
     >>> optimizer = ko.EMAInPlaceRowwiseAdagrad(step_ema=1, coef_ema=0.5, tables="table")
@@ -36,14 +39,15 @@ class EMAInPlaceRowwiseAdagrad(RowwiseAdagrad):
     [[1.0, 0.5]]
 
     Args:
-        step_ema: The updates between blends.
-        step_start: No blend comes before this step.
+        step_ema: The number of updates between blends.
+        step_start: The first step at which a blend may happen.
         coef_ema: The weight of the fast half in a blend.
-        tables: A pattern for the paths of more variables to split.
-        **kwargs: As for `RowwiseAdagrad`, whose arguments come first.
+        tables: A regular expression. Variables whose path matches are also split into two halves.
+        **kwargs: The arguments that all rules share, such as `groups` and `global_clipnorm`. It
+            also takes the arguments of `RowwiseAdagrad`, which come first in the signature.
 
     State:
-        4 bytes a row. The slow half is part of the table.
+        4 bytes per row. The slow half is part of the table.
     """
 
     step_ema: int = argument(10, "[1, inf)")
@@ -60,7 +64,7 @@ class EMAInPlaceRowwiseAdagrad(RowwiseAdagrad):
         def is_due(h: StepInfo) -> Condition:
             return ((h.t + 1) % self.step_ema == 0) & (h.t + 1 >= self.step_start)
 
-        if not self._variable_kind:  # it is not split
+        if not self._variable_kind:  # the variable has no slow half
             return None
         return Sweep(
             is_due, lambda slow, fast, s, h: slow + self.coef_ema * (fast - slow), is_on_halves=True

@@ -1,4 +1,4 @@
-"""Row-wise Adagrad with a slow copy that is averaged and swapped in from time to time."""
+"""Row-wise Adagrad with a moving average of the weights, which periodically replaces them."""
 
 import warnings
 from collections.abc import Sequence
@@ -24,6 +24,7 @@ from keras_opt._kernels.values import Condition
 from keras_opt._rules.rowwise_adagrad import RowwiseAdagrad
 from keras_opt._types import Tensor
 
+# The integer slots that each `step_mode` keeps for every row.
 _CLOCKS = {"iteration": ("e", "p"), "counter": ("n",), "table": ()}
 
 
@@ -31,17 +32,19 @@ _CLOCKS = {"iteration": ("e", "p"), "counter": ("n",), "table": ()}
 class EnsembleRowwiseAdagrad(RowwiseAdagrad):
     """`RowwiseAdagrad` with a slow copy `s` of each variable, after FBGEMM's ensemble optimizer.
 
-    Every `step_ema` steps `s` is blended with the weights, and every `step_swap` steps the weights
-    take `s`. Until `step_start` a blend forgets the old `s`, so that early swaps cause no bump in
-    the loss. `averaged()` shows `s`. Unlike FBGEMM's, it starts at the weights and not at zero.
+    Every `step_ema` steps the weights are blended into `s`, and every `step_swap` steps `s` is
+    copied to the weights (a swap). Until `step_start`, a blend discards the old `s`, so that early
+    swaps cause no bump in the loss. `averaged()` puts `s` in the variables. `s` starts at the
+    weights, whereas FBGEMM starts it at zero.
 
-    After the Adagrad step, which took `delta` off the row:
+    After the Adagrad step has subtracted `delta` from a row:
 
         s = c * s + (1 - c) * w + (momentum - c) * delta        on a blend
         w = s                                                   on a swap
 
-    `step_mode` sets the clock. `e` and `p` are the `t` of the row's last blend and last swap, and
-    `n` counts the earlier updates that touched it. Where its condition fails, `c` is 0.
+    `step_mode` sets how steps are counted. `e` and `p` are the values of `t` at the row's last
+    blend and last swap, and `n` counts the earlier updates that touched the row. `c` is 0 unless
+    the condition in the last line holds.
 
                     "iteration"                     "counter"               "table"
         rows        touched                         touched                 all, with delta = 0
@@ -59,17 +62,19 @@ class EnsembleRowwiseAdagrad(RowwiseAdagrad):
 
     Args:
         momentum: The weight of the old `s` in a blend.
-        step_ema: The steps between blends.
-        step_swap: The steps between swaps.
-        step_start: The step up to which blends forget the old `s`.
-        step_mode: What a step is. "iteration": an update of the variable; a row catches up when it
-            is next touched. "counter": an update that touches the row. "table": an update of the
-            variable, and all rows are blended or swapped at once, which sweeps the table.
-        **kwargs: As for `RowwiseAdagrad`, whose arguments come first.
+        step_ema: The number of steps between blends.
+        step_swap: The number of steps between swaps.
+        step_start: The step up to which a blend discards the old `s`.
+        step_mode: What counts as a step. With "iteration", every update of the variable counts, and
+            a row catches up when it is next touched. With "counter", only updates that touch the
+            row count. With "table", every update counts, and all rows are blended or swapped at
+            once, in a pass over the whole table.
+        **kwargs: The arguments that all rules share, such as `groups` and `global_clipnorm`. It
+            also takes the arguments of `RowwiseAdagrad`, which come first in the signature.
 
     State:
-        4 bytes a parameter and 4 a row. "counter" adds one clock a row and "iteration" two; a clock
-        is 4 bytes, or 8 on TensorFlow.
+        4 bytes per parameter and 4 per row. "counter" adds one integer per row and "iteration" adds
+        two. Each takes 4 bytes, or 8 on TensorFlow.
     """
 
     _keeps_slow_weights = True
@@ -110,7 +115,7 @@ class EnsembleRowwiseAdagrad(RowwiseAdagrad):
         return ops.where(swaps, s.slow, moved)
 
     def _events_at(self, count: Value) -> tuple[Condition, Condition]:
-        """Whether to blend, and whether to swap."""
+        """Returns whether a blend is due at step `count`, and whether a swap is."""
         return count % self.step_ema == 0, count % self.step_swap == 0
 
     def _sweep_before(self) -> Sweep:
@@ -169,7 +174,7 @@ class EnsembleRowwiseAdagrad(RowwiseAdagrad):
         self._forget_old_weights({id(p.variable): p.current() for p in parameters})
 
     def _forget_old_weights(self, kept: dict[int, Tensor]) -> None:
-        # Or the next swap would undo an outer wrapper's average.
+        # Reset the slow copy too. Otherwise the next swap would undo an outer wrapper's average.
         for key, slow in self._state.owned("slow").items():
             if key in kept:
                 tensors.assign(slow, kept[key])

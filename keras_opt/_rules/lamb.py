@@ -17,15 +17,15 @@ from keras_opt._rules.adam import adam_step, track_moments
 
 @keras.saving.register_keras_serializable("keras_opt")
 class FusedLamb(Rule):
-    """LAMB, with the numbers of `optax.lamb`. It is made for very large batches.
+    """LAMB, an Adam variant for very large batches. Matches `optax.lamb`.
 
         m = beta_1 * m + (1 - beta_1) * g
         v = beta_2 * v + (1 - beta_2) * g * g
         u = (m / (1 - beta_1^t)) / (sqrt(v / (1 - beta_2^t)) + epsilon) + weight_decay * w
         w -= rate * u * norm(w) / norm(u)       or rate * u, if a norm is 0
 
-    The ratio holds for every variable, so a bias that starts at 0 takes one full step and then
-    very small ones. Keras's own `Lamb` leaves the decay out of `u`.
+    The trust ratio `norm(w) / norm(u)` applies to every variable, so a bias that starts at 0 takes
+    one full step and then very small ones. Keras's `Lamb` leaves the weight decay out of `u`.
 
     >>> w = keras.Variable([3.0, 4.0])
     >>> ko.FusedLamb(0.25).apply([np.array([0.0, 2.0])], [w])
@@ -36,14 +36,14 @@ class FusedLamb(Rule):
         learning_rate: A number, a schedule, or a callable of no arguments.
         beta_1: The decay of the first moment.
         beta_2: The decay of the second moment.
-        epsilon: Added to the root of the corrected second moment.
-        weight_decay: The decay of the weights, as a part of `u`.
+        epsilon: Added to the square root of the bias-corrected second moment.
+        weight_decay: The weight decay, which is added to the update `u`.
         state_dtype: How the moments are stored: "float32", "bfloat16" or "int8".
-        master_weights: Whether a 16-bit variable has a float32 master.
-        **kwargs: `groups`, and Keras's own optimizer arguments.
+        master_weights: Whether to keep a float32 master copy of each 16-bit variable.
+        **kwargs: The arguments that all rules share, such as `groups` and `global_clipnorm`.
 
     State:
-        8 bytes a parameter.
+        8 bytes per parameter.
 
     Reference:
         You et al., "Large Batch Optimization for Deep Learning" (2020).

@@ -19,7 +19,7 @@ from keras_opt._rules.adam import track_moments
 class LazyAdam(RowRule):
     """Adam that leaves untouched rows and their moments alone, as `torch.optim.SparseAdam` does.
 
-    On each touched row, with `t` the variable's count of updates and not the row's:
+    On each touched row, where `t` counts the updates of the whole variable, not of the row:
 
         m = beta_1 * m + (1 - beta_1) * g
         v = beta_2 * v + (1 - beta_2) * g * g
@@ -36,11 +36,12 @@ class LazyAdam(RowRule):
         learning_rate: A number, a schedule, or a callable of no arguments.
         beta_1: The decay of the first moment.
         beta_2: The decay of the second moment.
-        epsilon: Added to the root of the second moment, before the bias correction.
-        **kwargs: `groups`, and Keras's own optimizer arguments but for `weight_decay`.
+        epsilon: Added to the square root of the second moment, before the bias correction.
+        **kwargs: The arguments that all rules share, such as `groups` and `global_clipnorm`.
+            `weight_decay` is not supported.
 
     State:
-        8 bytes a parameter.
+        8 bytes per parameter.
     """
 
     learning_rate: LearningRate = argument(1e-3)

@@ -16,14 +16,14 @@ from keras_opt._base.rule import (
 
 @keras.saving.register_keras_serializable("keras_opt")
 class FusedLion(Rule):
-    """Lion, with the numbers of lion-pytorch. Every element moves by the whole rate.
+    """Lion, which moves each element by the full learning rate. Matches lion-pytorch.
 
         u = sign(beta_1 * m + (1 - beta_1) * g)
         w -= rate * (u + weight_decay * w)
         m = beta_2 * m + (1 - beta_2) * g
 
-    Where the sum under `sign` is nearly 0, rounding decides it, so two backends can differ there by
-    twice the rate.
+    Where the argument of `sign` is nearly 0, rounding decides the sign, so two backends can differ
+    in that element by twice the learning rate.
 
     >>> w = keras.Variable([1.0, 2.0])
     >>> ko.FusedLion(0.25).apply([np.array([3.0, -3.0])], [w])
@@ -34,15 +34,15 @@ class FusedLion(Rule):
         learning_rate: A number, a schedule, or a callable of no arguments.
         beta_1: The weight of the momentum in the step's direction.
         beta_2: The decay of the momentum.
-        weight_decay: The decay of the weights, apart from the gradient.
-        cautious: Whether the step leaves out each element in which `u` and `g` differ in sign, and
-            scales up the others. See `ops.cautious`. It takes one more pass.
+        weight_decay: Decoupled weight decay, as in AdamW.
+        cautious: Whether to zero the step where `u` and `g` differ in sign, and scale up the rest.
+            See `ops.cautious`. It costs one more pass over the variables.
         state_dtype: How `m` is stored: "float32", "bfloat16" or "int8".
-        master_weights: Whether a 16-bit variable has a float32 master.
-        **kwargs: `groups`, and Keras's own optimizer arguments.
+        master_weights: Whether to keep a float32 master copy of each 16-bit variable.
+        **kwargs: The arguments that all rules share, such as `groups` and `global_clipnorm`.
 
     State:
-        4 bytes a parameter.
+        4 bytes per parameter.
 
     Reference:
         Chen et al., "Symbolic Discovery of Optimization Algorithms" (2023).

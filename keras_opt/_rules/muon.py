@@ -1,4 +1,4 @@
-"""Muon, which steps a matrix by its orthogonalized momentum, and all else by AdamW."""
+"""Muon, which updates matrices by their orthogonalized momentum, and other variables by AdamW."""
 
 import json
 import math
@@ -37,7 +37,7 @@ def _patterns(name: str, value: object) -> list[str]:
 
 @keras.saving.register_keras_serializable("keras_opt")
 class FusedMuon(Rule):
-    """Muon for matrices and AdamW for the rest, with the numbers of `torch.optim`.
+    """Muon for matrices and AdamW for the other variables. Matches `torch.optim`.
 
     For a kernel of shape [inputs, outputs]:
 
@@ -47,15 +47,19 @@ class FusedMuon(Rule):
         A = x @ x.T;  x = muon_a * x + (muon_b * A + muon_c * A @ A) @ x        ns_steps times
         w -= rate * (weight_decay * w + sqrt(max(1, outputs / inputs)) * x)
 
-    A kernel of more axes is folded into a matrix whose outputs are the last axis, as a
-    convolution's are. The `query`, `key` and `value` kernels of attention fold after their first.
-    Vectors, embeddings and anything named `bias` follow AdamW, and so should an output head: name
-    it in `exclude_layers`. A group may set two more things. `muon` says whether its variables
-    follow Muon, and `input_axes` how many of their first axes are inputs. A group's `weight_decay`
-    holds for those under AdamW too.
+    A kernel with more than two axes is reshaped into a matrix. Its last axis is the outputs, as in
+    a convolution. For the `query`, `key` and `value` kernels of attention, the first axis is the
+    inputs and the others are the outputs.
 
-    The rule is partly fused: the products are the framework's own. They run in bfloat16, as
-    torch's do, if the device is fast at it and the matrix has at least 128 values a side.
+    Vectors, embeddings and variables named `bias` use AdamW. An output head should too: name it in
+    `exclude_layers`.
+
+    A group takes two more options. `muon` says whether its variables use Muon, and `input_axes`
+    says how many of their leading axes are inputs. A group's `weight_decay` also applies to its
+    AdamW variables, unless the group sets `adam_weight_decay`.
+
+    The rule is only partly fused: the framework computes the matrix products. They run in bfloat16,
+    as in torch, if the device is fast at it and both sides of the matrix are at least 128 long.
 
     >>> w = keras.Variable([[1.0, 0.0], [0.0, 1.0]], name="kernel")
     >>> ko.FusedMuon(0.25, weight_decay=0.0).apply([np.array([[9.0, 0.0], [0.0, 1.0]])], [w])
@@ -65,28 +69,28 @@ class FusedMuon(Rule):
     Args:
         learning_rate: A number, a schedule, or a callable of no arguments.
         momentum: The decay of `m`.
-        nesterov: Whether the step looks one momentum step ahead.
-        weight_decay: The decay of the matrices, apart from the gradient.
+        nesterov: Whether to use Nesterov momentum.
+        weight_decay: Decoupled weight decay for the variables that use Muon.
         ns_steps: How many Newton-Schulz steps orthogonalize `x`.
-        muon_a: The first coefficient of such a step.
-        muon_b: The second.
-        muon_c: The third.
-        ns_epsilon: The least that `x` is divided by.
+        muon_a: The first coefficient of a Newton-Schulz step.
+        muon_b: The second coefficient of a Newton-Schulz step.
+        muon_c: The third coefficient of a Newton-Schulz step.
+        ns_epsilon: The lower bound on the norm that `x` is divided by.
         adjust_lr: "original" scales the step as above. "match_rms_adamw" scales it by
             `0.2 * sqrt(max(inputs, outputs))`, so that AdamW's rate and decay carry over.
-        exclude_layers: Regular expressions. A variable whose path has one follows AdamW.
-        exclude_embeddings: Whether a variable with "embedding" in its path follows AdamW.
+        exclude_layers: Regular expressions. A variable whose path matches one uses AdamW.
+        exclude_embeddings: Whether a variable with "embedding" in its path uses AdamW.
         adam_lr_ratio: AdamW's rate, as a multiple of `learning_rate`.
         adam_beta_1: The decay of AdamW's first moment.
-        adam_beta_2: The decay of its second moment.
-        epsilon: Added to the root of its corrected second moment.
-        adam_weight_decay: Its decay of the weights.
+        adam_beta_2: The decay of AdamW's second moment.
+        epsilon: Added to the square root of AdamW's bias-corrected second moment.
+        adam_weight_decay: Decoupled weight decay for the variables that use AdamW.
         state_dtype: How the moments are stored: "float32", "bfloat16" or "int8".
-        master_weights: Whether a 16-bit variable has a float32 master.
-        **kwargs: `groups`, and Keras's own optimizer arguments.
+        master_weights: Whether to keep a float32 master copy of each 16-bit variable.
+        **kwargs: The arguments that all rules share, such as `groups` and `global_clipnorm`.
 
     State:
-        4 bytes a parameter for a matrix, or 1.03 with "int8". Twice as much for the rest.
+        4 bytes per parameter under Muon, or 1.03 with "int8". Twice as much under AdamW.
 
     References:
         Jordan et al., "Muon: An optimizer for hidden layers in neural networks" (2024); Liu et al.,
@@ -133,8 +137,8 @@ class FusedMuon(Rule):
             scale = 0.2 * math.sqrt(max(inputs, outputs))
         return w - h.rate * h.decay * w - h.rate * scale * x
 
-    # Which variables are matrices. A variable's kind is its usual count of input axes, negative if
-    # it is excluded, and 0 if it cannot be a matrix.
+    # Choosing between Muon and AdamW. A variable's "kind" is its default number of input axes. It
+    # is negated if the variable is excluded from Muon, and 0 if Muon cannot apply to it.
 
     def _kinds_of(self, variables: Sequence[Variable]) -> list[int]:
         def kind_of(variable: Variable) -> int:
@@ -171,12 +175,13 @@ class FusedMuon(Rule):
         return options | {"muon": _checks.flag, "input_axes": _checks.integer}
 
     def _check_paths(self, variables: Sequence[Variable]) -> None:
-        # No error, since the layer may be frozen.
+        # Only warn, because the pattern may name a frozen layer.
         for pattern in self.exclude_layers or ():
             if not any(re.search(pattern, variable.path) for variable in variables):
                 warnings.warn(str(no_match("exclude_layers", pattern, variables)), stacklevel=2)
 
-    # The saved kinds hold only for the exclusions that gave them, and a config may be edited.
+    # A config stores each variable's kind, which depends on the `exclude_*` arguments. Store those
+    # with the kinds, and discard the kinds if someone has edited the arguments in the config.
 
     def _own_config(self) -> Config:
         config = super()._own_config()

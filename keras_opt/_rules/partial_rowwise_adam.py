@@ -19,7 +19,7 @@ from keras_opt._base.row_rule import (
 class PartialRowwiseAdam(RowRule):
     """FBGEMM's Adam for tables: a first moment per element, a second per row.
 
-    On each touched row, with `t` the variable's count of updates:
+    On each touched row, where `t` counts the updates of the whole variable:
 
         m = beta_1 * m + (1 - beta_1) * g
         v = beta_2 * v + (1 - beta_2) * mean(g * g)
@@ -34,13 +34,13 @@ class PartialRowwiseAdam(RowRule):
         learning_rate: A number, a schedule, or a callable of no arguments.
         beta_1: The decay of the first moment.
         beta_2: The decay of the second moment.
-        epsilon: Added to the root of the corrected second moment.
-        weight_decay: The decay of the touched rows.
-        stochastic_rounding: Whether a 16-bit table is rounded stochastically, or to nearest.
-        **kwargs: `groups`, and Keras's own optimizer arguments.
+        epsilon: Added to the square root of the bias-corrected second moment.
+        weight_decay: The weight decay. Only touched rows are decayed.
+        stochastic_rounding: Whether to round a 16-bit table stochastically instead of to nearest.
+        **kwargs: The arguments that all rules share, such as `groups` and `global_clipnorm`.
 
     State:
-        4 bytes a parameter and 4 a row.
+        4 bytes per parameter and 4 per row.
     """
 
     learning_rate: LearningRate = argument(0.01)

@@ -1,4 +1,4 @@
-"""Prodigy, an Adam that finds its own rate."""
+"""Prodigy, an Adam variant that estimates its own learning rate."""
 
 import keras
 
@@ -18,10 +18,11 @@ _FLOAT32_ROUNDING = 1 + 2.0**-23
 
 @keras.saving.register_keras_serializable("keras_opt")
 class Prodigy(Rule):
-    """Prodigy, with the numbers of prodigyopt. Leave the rate at 1, or give it a schedule from 1.
+    """Adam with an estimated learning rate. Matches the prodigyopt package.
 
-    It estimates `d`, the distance from the first weights `w0` to a solution, and steps by that.
-    `d` is one number for all variables, and never falls. Sums run over those with a gradient.
+    Leave `learning_rate` at 1, or give it a schedule that starts from 1. Prodigy estimates `d`, the
+    distance from the initial weights `w0` to a solution, and scales its steps by it. All variables
+    share one `d`, which never decreases. The sums run over all variables that have a gradient.
 
         a = d * rate
         m = beta_1 * m + (1 - beta_1) * d * g
@@ -31,9 +32,9 @@ class Prodigy(Rule):
         d = the largest d_coef * n / sum(abs(s)) so far, but at most growth_rate * d
         w -= a * (weight_decay * w + m / (sqrt(v) + d * epsilon))
 
-    The first steps are near `d0`, so a 16-bit variable needs its master. While a variable's rate
-    is 0, its state stays. Groups may differ in rate, which the original refuses, but not in
-    `beta_3`, `d0`, `d_coef` or `growth_rate`.
+    The first steps are about as small as `d0`, so a 16-bit variable needs `master_weights`. While a
+    variable's learning rate is 0, its state does not change. Groups may have different learning
+    rates, which prodigyopt refuses, but must agree on `beta_3`, `d0`, `d_coef` and `growth_rate`.
 
     >>> w = keras.Variable([1.0, 2.0])
     >>> ko.Prodigy(d0=0.25, bias_correction=True).apply([np.array([3.0, -3.0])], [w])
@@ -44,22 +45,24 @@ class Prodigy(Rule):
         learning_rate: A number, a schedule, or a callable of no arguments. It multiplies `d`.
         beta_1: The decay of the first moment.
         beta_2: The decay of the second moment.
-        beta_3: The decay of the estimate's two sums. None means `sqrt(beta_2)`.
-        epsilon: Added, times `d`, to the root of the second moment.
-        weight_decay: The decay of the weights.
-        decoupled_weight_decay: Whether decay is apart from the gradient or added to it.
-        bias_correction: Whether `a` has Adam's correction, at the count of all updates.
-        safeguard_warmup: Whether `s` takes `d` in place of `a`, so that a small rate in a warm-up
-            does not inflate the estimate.
-        d0: The first `d`.
+        beta_3: The decay of `s` and `n`, from which `d` is estimated. None means `sqrt(beta_2)`.
+        epsilon: Multiplied by `d` and added to the square root of the second moment.
+        weight_decay: The strength of the weight decay.
+        decoupled_weight_decay: Whether the weight decay is decoupled (AdamW) or added to the
+            gradient (L2).
+        bias_correction: Whether to multiply `a` by Adam's bias correction. It uses one step count
+            for all variables.
+        safeguard_warmup: Whether the update of `s` uses `d` in place of `a`, so that a small
+            learning rate during warm-up does not inflate the estimate.
+        d0: The initial value of `d`.
         d_coef: Multiplies the estimate. Tune this rather than the rate.
-        growth_rate: The most by which one update may multiply `d`. None means no limit.
+        growth_rate: The largest factor by which `d` may grow in one update. None means no limit.
         state_dtype: How `m` and `v` are stored: "float32", "bfloat16" or "int8".
-        master_weights: Whether a 16-bit variable has a float32 master.
-        **kwargs: `groups`, and Keras's own optimizer arguments.
+        master_weights: Whether to keep a float32 master copy of each 16-bit variable.
+        **kwargs: The arguments that all rules share, such as `groups` and `global_clipnorm`.
 
     State:
-        16 bytes a parameter.
+        16 bytes per parameter.
 
     Reference:
         Mishchenko and Defazio, "Prodigy: An Expeditiously Adaptive Parameter-Free Learner" (2024).
@@ -108,7 +111,7 @@ class Prodigy(Rule):
         n = beta_3 * s.n + ops.total(d / self.d0 * a * ops.sum(g * (s.w0 - w)))
         guess = self.d_coef * n / length
         top = d = ops.maximum(s.top, guess)
-        if self.growth_rate is not None:  # it does not hold for the first rise
+        if self.growth_rate is not None:  # the limit does not apply to the first rise above d0
             is_first = s.d <= self.d0 * _FLOAT32_ROUNDING
             base = ops.where(is_first, ops.maximum(s.d, guess), s.d)
             d = ops.minimum(top, base * self.growth_rate)

@@ -21,10 +21,10 @@ from keras_opt._rules.adam import decayed
 
 @keras.saving.register_keras_serializable("keras_opt")
 class RAdam(Rule):
-    """Adam that warms itself up, with the numbers of `torch.optim.RAdam`.
+    """Rectified Adam, which has a built-in warm-up. Matches `torch.optim.RAdam`.
 
-    `p` says over how many gradients `v` is in effect a mean, and `P` is its limit. While `p` is at
-    most 5, `v` is not trusted and the step is plain momentum, which grows with the gradient.
+    `p` is the effective number of gradients that `v` averages, and `P` is its limit. While `p` is
+    at most 5, `v` is too noisy to use, so the step is plain momentum and scales with the gradient.
 
         g += weight_decay * w                   unless decoupled_weight_decay
         m = beta_1 * m + (1 - beta_1) * g
@@ -45,15 +45,16 @@ class RAdam(Rule):
         learning_rate: A number, a schedule, or a callable of no arguments.
         beta_1: The decay of the first moment.
         beta_2: The decay of the second moment.
-        epsilon: Added to the root of the second moment, before the bias correction.
-        weight_decay: The decay of the weights.
-        decoupled_weight_decay: Whether decay is apart from the gradient, or added to it (L2).
+        epsilon: Added to the square root of the second moment, before the bias correction.
+        weight_decay: The strength of the weight decay.
+        decoupled_weight_decay: Whether the weight decay is decoupled (AdamW) or added to the
+            gradient (L2).
         state_dtype: How the moments are stored: "float32", "bfloat16" or "int8".
-        master_weights: Whether a 16-bit variable has a float32 master.
-        **kwargs: `groups`, and Keras's own optimizer arguments.
+        master_weights: Whether to keep a float32 master copy of each 16-bit variable.
+        **kwargs: The arguments that all rules share, such as `groups` and `global_clipnorm`.
 
     State:
-        8 bytes a parameter.
+        8 bytes per parameter.
 
     Reference:
         Liu et al., "On the Variance of the Adaptive Learning Rate and Beyond" (2020).
@@ -84,8 +85,9 @@ class RAdam(Rule):
 def _effective_count(beta: Operand, limit: Operand, t: Value) -> Value:
     """`limit - 2 * t * beta^t / (1 - beta^t)`, in a form that float32 can compute.
 
-    As it is written, it is a small difference of large numbers, and off by 1 at a beta of 0.9999.
-    With `beta = exp(-k)`, the large parts cancel in Python's doubles, and the rest has a series.
+    Computed directly, it is a small difference of large numbers, and is off by 1 at a beta of
+    0.9999. Substituting `beta = exp(-k)` lets the large parts cancel in Python's doubles. The rest
+    is `1 - x / expm1(x)`, which is computed from its Taylor series for a small `x`.
     """
     k = -(log_of(beta) if isinstance(beta, Value) else math.log(max(beta, 1e-300)))
     x = k * t

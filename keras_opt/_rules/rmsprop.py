@@ -18,7 +18,7 @@ from keras_opt._rules.adam import decayed
 
 @keras.saving.register_keras_serializable("keras_opt")
 class FusedRMSprop(Rule):
-    """RMSprop with the numbers of `torch.optim.RMSprop`, whose `alpha` is `rho` here.
+    """RMSprop. Matches `torch.optim.RMSprop`, whose `alpha` is called `rho` here.
 
         g += weight_decay * w
         v = rho * v + (1 - rho) * g * g
@@ -26,8 +26,8 @@ class FusedRMSprop(Rule):
         b = momentum * b + g / (sqrt(max(v - a * a, 0)) + epsilon)
         w -= rate * b
 
-    torch has no `max`, and gives NaN once a steady gradient rounds `v - a * a` below 0. Keras's own
-    RMSprop has `epsilon` under the root, and the rate inside `b`.
+    torch omits the `max`, and gives NaN when a constant gradient makes `v - a * a` round below 0.
+    Keras's RMSprop adds `epsilon` inside the square root, and includes the learning rate in `b`.
 
     >>> w = keras.Variable([1.0, 2.0])
     >>> ko.FusedRMSprop(0.025).apply([np.array([3.0, -3.0])], [w])
@@ -38,17 +38,19 @@ class FusedRMSprop(Rule):
         learning_rate: A number, a schedule, or a callable of no arguments.
         rho: The decay of `v` and `a`.
         momentum: The decay of `b`. With 0, `b` is not stored.
-        epsilon: Added to the root.
-        centered: Whether to divide by the gradient's spread rather than by its size. `v` and `a`
-            then stay in float32, since rounding would swamp their difference.
-        weight_decay: The factor of the weights that is added to the gradient (L2).
+        epsilon: Added to the square root in the denominator.
+        centered: Whether to divide by the gradient's standard deviation instead of its root mean
+            square. `v` and `a` then stay in float32, because rounding errors would swamp
+            `v - a * a`.
+        weight_decay: L2 weight decay: `weight_decay * w` is added to the gradient.
         state_dtype: How `v` and `b` are stored: "float32", "bfloat16" or "int8".
-        master_weights: Whether a 16-bit variable has a float32 master.
-        decoupled_weight_decay: Whether the decay is `w -= rate * weight_decay * w`, as in Keras.
-        **kwargs: `groups`, and Keras's own optimizer arguments.
+        master_weights: Whether to keep a float32 master copy of each 16-bit variable.
+        decoupled_weight_decay: Whether to apply the decay as Keras does, by
+            `w -= rate * weight_decay * w`, instead of adding it to the gradient.
+        **kwargs: The arguments that all rules share, such as `groups` and `global_clipnorm`.
 
     State:
-        4 bytes a parameter, and 4 more for each of `momentum` and `centered`.
+        4 bytes per parameter, and 4 more for each of `momentum` and `centered`.
 
     Reference:
         Graves, "Generating Sequences With Recurrent Neural Networks" (2013), after Hinton (2012).

@@ -32,16 +32,16 @@ class RowwiseAdagrad(RowRule):
 
     Args:
         learning_rate: A number, a schedule, or a callable of no arguments.
-        epsilon: Added to the root of the accumulator.
-        weight_decay: The decay of the touched rows.
+        epsilon: Added to the square root of the accumulator.
+        weight_decay: The weight decay. Only touched rows are decayed.
         weight_decay_mode: "decouple" as above, or "l2" to add `weight_decay * w` to `g` instead.
-        max_norm: If set, a touched row with a larger norm is scaled down to it.
-        initial_accumulator_value: Where `a` starts.
-        stochastic_rounding: Whether a 16-bit table is rounded stochastically, or to nearest.
-        **kwargs: `groups`, and Keras's own optimizer arguments.
+        max_norm: If set, a touched row with a larger norm is scaled down to this norm.
+        initial_accumulator_value: The initial value of `a`.
+        stochastic_rounding: Whether to round a 16-bit table stochastically instead of to nearest.
+        **kwargs: The arguments that all rules share, such as `groups` and `global_clipnorm`.
 
     State:
-        4 bytes a row.
+        4 bytes per row.
     """
 
     learning_rate: LearningRate = argument(0.01)

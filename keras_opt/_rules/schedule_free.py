@@ -1,4 +1,4 @@
-"""Schedule-free AdamW, which averages in place of a decaying rate."""
+"""Schedule-free AdamW, which averages the weights instead of decaying the learning rate."""
 
 import keras
 
@@ -17,13 +17,16 @@ from keras_opt._rules.adam import adam_step
 
 @keras.saving.register_keras_serializable("keras_opt")
 class ScheduleFreeAdamW(Rule):
-    """AdamW with no schedule and no set end, with the numbers of the schedulefree package.
+    """AdamW that needs no schedule and no fixed run length. Matches the schedulefree package.
 
-    The variable holds the point at which gradients are taken. **Evaluate and ship the average**,
-    by `callbacks.UseAverage`, `averaged()` or `assign_average()`. Batch normalization's statistics
-    belong to the variable, so refresh them for the average. Weights that replace a shown average,
-    as those of `EarlyStopping` do, start the average anew. Any other write to a trained variable, a
-    constraint's too, does not reach `z` and spoils the average.
+    During training, a variable holds the point at which gradients are taken. **Evaluate and ship
+    the average**, with `callbacks.UseAverage`, `averaged()` or `assign_average()`. Batch
+    normalization collects its statistics with the training weights, so refresh them for the
+    average.
+
+    If new weights are assigned while the average is in the variables, as `EarlyStopping` does, the
+    average restarts from them. Any other write to a trained variable, including a constraint's,
+    does not update `z` and so corrupts the average.
 
         a = rate * min(1, t / warmup_steps)
         p = t^weight_step_power * (the largest a so far)^weight_lr_power
@@ -43,19 +46,21 @@ class ScheduleFreeAdamW(Rule):
 
     Args:
         learning_rate: A number, a schedule, or a callable of no arguments.
-        beta_1: How near to the average the gradients are taken.
+        beta_1: Where the gradients are taken, between `z` (at 0) and the average (at 1).
         beta_2: The decay of the second moment.
-        epsilon: Added to the root of the corrected second moment.
-        weight_decay: The decay of the weights, as a part of `u`.
-        warmup_steps: The updates over which the rate rises. Most runs need some.
-        weight_step_power: Weighs later steps more in the average. The original's `r`.
-        weight_lr_power: Weighs the steps of the warm-up less.
+        epsilon: Added to the square root of the bias-corrected second moment.
+        weight_decay: The weight decay, which is added to the update `u`.
+        warmup_steps: The number of updates over which the learning rate rises linearly. Most runs
+            need a warm-up.
+        weight_step_power: Above 0, later steps count more in the average. The original calls it
+            `r`.
+        weight_lr_power: Above 0, the warm-up steps count less in the average.
         state_dtype: How `v` is stored: "float32", "bfloat16" or "int8".
-        master_weights: Whether a 16-bit variable has a float32 master.
-        **kwargs: `groups`, and Keras's own optimizer arguments.
+        master_weights: Whether to keep a float32 master copy of each 16-bit variable.
+        **kwargs: The arguments that all rules share, such as `groups` and `global_clipnorm`.
 
     State:
-        8 bytes a parameter.
+        8 bytes per parameter.
 
     Reference:
         Defazio et al., "The Road Less Scheduled" (2024).
@@ -72,7 +77,7 @@ class ScheduleFreeAdamW(Rule):
 
     @classmethod
     def _takes_a_schedule(cls, argument: str) -> bool:
-        # The evaluation point is recovered from the weights with `beta_1`, so that must stay.
+        # The average is recovered from the weights with `beta_1`, so `beta_1` must be constant.
         return argument != "beta_1" and super()._takes_a_schedule(argument)
 
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:

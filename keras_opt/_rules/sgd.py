@@ -18,14 +18,14 @@ from keras_opt._rules.adam import decayed
 
 @keras.saving.register_keras_serializable("keras_opt")
 class FusedSGD(Rule):
-    """SGD with momentum, with the numbers of `torch.optim.SGD`.
+    """SGD with momentum. Matches `torch.optim.SGD`.
 
         g += weight_decay * w
         b = momentum * b + (1 - dampening) * g          b = g at the first update
         w -= rate * b                                   or g + momentum * b, with nesterov
 
-    Keras's own SGD keeps the rate inside `b`, so the two part as soon as the rate changes. Its
-    decay is also apart from the gradient.
+    Keras's SGD includes the learning rate in `b`, so the two differ as soon as the rate changes.
+    Keras's weight decay is also decoupled from the gradient.
 
     >>> w = keras.Variable([1.0, 2.0])
     >>> ko.FusedSGD(0.25, momentum=0.9).apply([np.array([3.0, -3.0])], [w])
@@ -35,16 +35,17 @@ class FusedSGD(Rule):
     Args:
         learning_rate: A number, a schedule, or a callable of no arguments.
         momentum: The decay of `b`. With 0 there is no `b`, and the step is along `g`.
-        dampening: The share of each later gradient that is left out of `b`.
-        nesterov: Whether to use Nesterov's momentum. It needs a momentum and no dampening.
-        weight_decay: The factor of the weights that is added to the gradient (L2).
+        dampening: The fraction of each gradient after the first that is left out of `b`.
+        nesterov: Whether to use Nesterov momentum. It needs `momentum > 0` and `dampening=0`.
+        weight_decay: L2 weight decay: `weight_decay * w` is added to the gradient.
         state_dtype: How `b` is stored: "float32", "bfloat16" or "int8".
-        master_weights: Whether a 16-bit variable has a float32 master.
-        decoupled_weight_decay: Whether the decay is `w -= rate * weight_decay * w`, as in Keras.
-        **kwargs: `groups`, and Keras's own optimizer arguments.
+        master_weights: Whether to keep a float32 master copy of each 16-bit variable.
+        decoupled_weight_decay: Whether to apply the decay as Keras does, by
+            `w -= rate * weight_decay * w`, instead of adding it to the gradient.
+        **kwargs: The arguments that all rules share, such as `groups` and `global_clipnorm`.
 
     State:
-        4 bytes a parameter; none without momentum.
+        4 bytes per parameter; none without momentum.
 
     Reference:
         Sutskever et al., "On the importance of initialization and momentum in deep learning"

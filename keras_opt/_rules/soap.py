@@ -28,11 +28,11 @@ from keras_opt._types import Tensor
 
 @keras.saving.register_keras_serializable("keras_opt")
 class SOAP(Rule):
-    """SOAP, with the numbers of its authors' code of December 2024.
+    """Adam in the eigenbasis of Shampoo's preconditioner. Matches its authors' code.
 
-    Each axis of a variable of two or more has a Gram matrix `G` of the gradients, and a basis `Q`
-    of its eigenvectors. A variable's first gradient only sets these, and `t` counts the later ones.
-    For a matrix:
+    It follows their version of December 2024. For a variable with two or more axes, each axis has a
+    Gram matrix `G` of the gradients, and a basis `Q` of the eigenvectors of `G`. A variable's first
+    gradient only initializes these, and `t` counts the later gradients. For a matrix:
 
         x = Q0.T @ g @ Q1
         m = beta_1 * m + (1 - beta_1) * x
@@ -42,10 +42,11 @@ class SOAP(Rule):
         w -= rate * weight_decay * w
         G0 = shampoo_beta * G0 + (1 - shampoo_beta) * g @ g.T       and G1 from g.T @ g
 
-    Once in `precondition_frequency` updates each `Q` takes a step of power iteration, and the
-    moments move to the new basis. The rule is partly fused: the products and decompositions are the
-    framework's own. Where one side is longer than the other, its first `G` has many valid bases, so
-    two backends take different and equally good steps.
+    Every `precondition_frequency` updates, each `Q` is refined by one step of power iteration, and
+    the moments are carried over to the new basis. The rule is only partly fused: the framework
+    computes the matrix products and decompositions. For a matrix that is not square, the first `G`
+    of the longer axis has many valid eigenbases, so two backends take different but equally good
+    steps.
 
     >>> w, optimizer = keras.Variable([1.0, 2.0]), ko.SOAP(0.25, weight_decay=0.0)
     >>> for _ in range(2):
@@ -58,17 +59,17 @@ class SOAP(Rule):
         beta_1: The decay of the first moment.
         beta_2: The decay of the second moment.
         shampoo_beta: The decay of the Gram matrices. None means `beta_2`.
-        epsilon: Added to the root of the second moment.
-        weight_decay: The decay of the weights, after the step.
-        precondition_frequency: The updates from one refresh of the bases to the next.
-        max_precond_dim: A longer axis, such as a vocabulary, has no basis.
-        bias_correction: Whether the step has Adam's correction.
+        epsilon: Added to the square root of the second moment.
+        weight_decay: Decoupled weight decay, applied after the step.
+        precondition_frequency: The number of updates between refreshes of the bases.
+        max_precond_dim: An axis longer than this, such as a vocabulary, is not preconditioned.
+        bias_correction: Whether to apply Adam's bias correction.
         state_dtype: How `m` and `v` are stored: "float32", "bfloat16" or "int8".
-        master_weights: Whether a 16-bit variable has a float32 master.
-        **kwargs: `groups`, and Keras's own optimizer arguments.
+        master_weights: Whether to keep a float32 master copy of each 16-bit variable.
+        **kwargs: The arguments that all rules share, such as `groups` and `global_clipnorm`.
 
     State:
-        8 bytes a parameter, and `8 * n * n` for each axis of length `n`. That is 24 bytes a
+        8 bytes per parameter, and `8 * n * n` for each axis of length `n`. That is 24 bytes per
         parameter for a square matrix, and 42 for one of shape [n, 4 * n].
 
     Reference:
@@ -86,7 +87,7 @@ class SOAP(Rule):
     bias_correction: bool = argument(True)
 
     def _axes(self, shape: tuple[int, ...]) -> list[int]:
-        """Those that have a basis."""
+        """The axes that are preconditioned, and so have a Gram matrix and a basis."""
         return [i for i, n in enumerate(shape) if len(shape) > 1 and n <= self.max_precond_dim]
 
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
@@ -101,7 +102,8 @@ class SOAP(Rule):
         t, axes = h.t - 1, self._axes(h.shape)
         bases = [s[f"basis{i}"] for i in axes]
 
-        # The bases start at 0, so the first gradient leaves the moments at 0 either way.
+        # The first gradient must not reach the moments. The bases start at 0, so rotating zeroes
+        # it. A variable with no basis multiplies it by `t > 0` instead.
         x = ops.whole(rotated, g, axes, *bases, batched=True) if axes else (t > 0) * g
         track_moments(s, x, self.beta_1, self.beta_2)
         u = s.m / (ops.sqrt(s.v) + self.epsilon)
@@ -111,11 +113,11 @@ class SOAP(Rule):
             rate = rate * ops.sqrt(c2) / c1
         if axes:
             u = ops.whole(rotated_back, u, axes, *bases, batched=True)
-            self._follow_the_gradient(g, s, t, axes)
+            self._update_preconditioner(g, s, t, axes)
         moved = w - rate * u
         return ops.where(t > 0, moved - h.rate * h.decay * moved, w)
 
-    def _follow_the_gradient(self, g: Value, s: SlotValues, t: Value, axes: list[int]) -> None:
+    def _update_preconditioner(self, g: Value, s: SlotValues, t: Value, axes: list[int]) -> None:
         beta = self.beta_2 if self.shampoo_beta is None else self.shampoo_beta
         grams, bases = [], []
         for i in axes:
@@ -134,7 +136,10 @@ class SOAP(Rule):
 
 
 def _refreshed(axes: Sequence[int], m: Tensor, v: Tensor, *squares: Tensor) -> list[Tensor]:
-    """`squares` are the bases and then the Gram matrices. Returns the new moments and bases."""
+    """Refines the bases, and returns `m` and `v` in the new bases, followed by those bases.
+
+    `squares` holds the old bases and then the Gram matrices, one of each for every axis.
+    """
     old_bases, grams, bases = squares[: len(axes)], squares[len(axes) :], []
     for axis, old, symmetric in zip(axes, old_bases, grams, strict=True):
         basis, order = refined(symmetric, old)

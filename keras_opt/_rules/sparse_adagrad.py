@@ -18,7 +18,7 @@ from keras_opt._rules.adagrad import adagrad_update
 class SparseAdagrad(RowRule):
     """`torch.optim.Adagrad` for tables. `RowwiseAdagrad` needs far less state.
 
-    On each touched row, with `t` the variable's count of updates and not the row's:
+    On each touched row, where `t` counts the updates of the whole variable, not of the row:
 
         g += weight_decay * w
         s += g * g
@@ -31,15 +31,15 @@ class SparseAdagrad(RowRule):
 
     Args:
         learning_rate: A number, a schedule, or a callable of no arguments.
-        learning_rate_decay: How fast the rate falls with the variable's count of updates.
-        initial_accumulator_value: Where `s` starts.
-        epsilon: Added to the root of the accumulator.
-        weight_decay: The factor of a touched row that is added to its gradient (L2).
-        stochastic_rounding: Whether a 16-bit table is rounded stochastically, or to nearest.
-        **kwargs: `groups`, and Keras's own optimizer arguments.
+        learning_rate_decay: How fast the learning rate falls with the variable's update count `t`.
+        initial_accumulator_value: The initial value of `s`.
+        epsilon: Added to the square root of the accumulator.
+        weight_decay: L2 weight decay: `weight_decay * w` is added to a touched row's gradient.
+        stochastic_rounding: Whether to round a 16-bit table stochastically instead of to nearest.
+        **kwargs: The arguments that all rules share, such as `groups` and `global_clipnorm`.
 
     State:
-        4 bytes a parameter.
+        4 bytes per parameter.
     """
 
     learning_rate: LearningRate = argument(1e-2)

@@ -18,17 +18,17 @@ from keras_opt._base.row_rule import (
 class SparseFtrl(RowRule):
     """`keras.optimizers.Ftrl` for tables. Its L1 term sets the weights of rare ids to exactly 0.
 
-    On each touched row, with `p = -learning_rate_power`, and `l1`, `l2` and `shrinkage` the three
-    strengths:
+    On each touched row, where `p = -learning_rate_power`, and `l1`, `l2` and `shrinkage` are the
+    three regularization strengths:
 
         w -= rate * weight_decay * w
         z += g + 2 * shrinkage * w - ((n + g * g)^p - n^p) / rate * w
         n += g * g
         w = (clip(z, -l1, l1) - z) / ((n^p + beta) / rate + 2 * l2)
 
-    A weight is computed from `z` and `n`, so a row forgets most of its initial value when it is
-    first touched. An untouched row keeps it, where Keras's own sets that row to 0. At a rate of 0,
-    as a warm-up starts with, a row does not change.
+    The weights are recomputed from `z` and `n`, so a row loses most of its initial value when it is
+    first touched. An untouched row keeps its value, whereas Keras's `Ftrl` sets it to 0. While the
+    learning rate is 0, as at the start of a warm-up, no row changes.
 
     >>> table = keras.Variable(np.zeros((2, 1), "float32"))
     >>> optimizer = ko.SparseFtrl(0.5, initial_accumulator_value=0.0)
@@ -38,18 +38,20 @@ class SparseFtrl(RowRule):
 
     Args:
         learning_rate: A number, a schedule, or a callable of no arguments.
-        learning_rate_power: How the rate falls with `n`. With 0 it is fixed.
-        initial_accumulator_value: Where `n` starts.
-        l1_regularization_strength: `l1`.
-        l2_regularization_strength: `l2`.
-        l2_shrinkage_regularization_strength: `shrinkage`, an L2 term on the touched rows.
-        beta: Added to the power of `n`.
-        weight_decay: The decay of the touched rows, before the step.
-        stochastic_rounding: Whether a 16-bit table is rounded stochastically, or to nearest.
-        **kwargs: `groups`, and Keras's own optimizer arguments.
+        learning_rate_power: How fast the learning rate falls as `n` grows. With 0 the rate is
+            constant.
+        initial_accumulator_value: The initial value of `n`.
+        l1_regularization_strength: The strength `l1` of the L1 penalty.
+        l2_regularization_strength: The strength `l2` of the L2 penalty.
+        l2_shrinkage_regularization_strength: The strength `shrinkage` of an L2 penalty that is
+            added to the gradient of the touched rows.
+        beta: Added to `n^p` in the denominator.
+        weight_decay: Decoupled weight decay of the touched rows, applied before the step.
+        stochastic_rounding: Whether to round a 16-bit table stochastically instead of to nearest.
+        **kwargs: The arguments that all rules share, such as `groups` and `global_clipnorm`.
 
     State:
-        8 bytes a parameter.
+        8 bytes per parameter.
 
     Reference:
         McMahan et al., "Ad Click Prediction: a View from the Trenches" (2013).
@@ -75,7 +77,7 @@ class SparseFtrl(RowRule):
         shrunk = g + 2 * self.l2_shrinkage_regularization_strength * decayed
         z = s.z + shrunk - (n**p - s.n**p) / h.rate * decayed
         excess = ops.clip(z, -l1, l1) - z
-        # With `n` at 0 the quotient would be 0 / 0.
+        # Avoid 0 / 0, which the quotient would be while `n` is 0.
         moved = ops.where(excess == 0, 0.0, excess / ((n**p + self.beta) / h.rate + 2 * l2))
         s.n, s.z = ops.where(h.rate > 0, n, s.n), ops.where(h.rate > 0, z, s.z)
         return ops.where(h.rate > 0, moved, w)

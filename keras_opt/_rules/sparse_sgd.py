@@ -28,9 +28,9 @@ class SparseSGD(RowRule):
 
     Args:
         learning_rate: A number, a schedule, or a callable of no arguments.
-        weight_decay: The factor of a touched row that is added to its gradient (L2).
-        stochastic_rounding: Whether a 16-bit table is rounded stochastically, or to nearest.
-        **kwargs: `groups`, and Keras's own optimizer arguments.
+        weight_decay: L2 weight decay: `weight_decay * w` is added to a touched row's gradient.
+        stochastic_rounding: Whether to round a 16-bit table stochastically instead of to nearest.
+        **kwargs: The arguments that all rules share, such as `groups` and `global_clipnorm`.
 
     State:
         None.
