@@ -1,4 +1,4 @@
-"""Callbacks that show an average to validation, and an optimizer's figures to the logs."""
+"""Callbacks that validate with averaged weights, and that log an optimizer's statistics."""
 
 from keras_opt._callbacks.monitor import Monitor
 from keras_opt._callbacks.use_average import UseAverage

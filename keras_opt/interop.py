@@ -1,4 +1,4 @@
-"""Checkpoints of other frameworks."""
+"""Converts optimizer state to and from the checkpoints of torch's optimizers."""
 
 from keras_opt._interop.loading import load_torch_state
 from keras_opt._interop.saving import to_torch_state

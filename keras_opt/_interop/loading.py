@@ -1,4 +1,4 @@
-"""Reads a checkpoint of one of torch's optimizers into the rule of the same name."""
+"""Loads the checkpoint of a torch optimizer into the equivalent rule."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -25,14 +25,16 @@ def load_torch_state(
 ) -> None:
     """Resumes from a checkpoint of one of torch's optimizers, or of DeepSpeed's FusedAdam.
 
-    It takes every rule that torch has: `FusedAdam` (for Adam and AdamW), `RAdam`, `FusedSGD`,
-    `FusedRMSprop`, `FusedAdagrad`, `FusedAdafactor`, `FusedMuon`, `LazyAdam` (for SparseAdam),
-    `SparseAdagrad` and `SparseSGD`. For `FusedMuon`, call it with torch's `Muon`, then its `AdamW`.
+    It supports every rule that torch also has: `FusedAdam` (for Adam and AdamW), `RAdam`,
+    `FusedSGD`, `FusedRMSprop`, `FusedAdagrad`, `FusedAdafactor`, `FusedMuon`, `LazyAdam` (for
+    SparseAdam), `SparseAdagrad` and `SparseSGD`. For `FusedMuon`, call it twice: with the
+    checkpoint of torch's `Muon`, and then with that of the `AdamW` that trained the other
+    parameters.
 
-    It reads the moments and step counts, also where DeepSpeed kept one count per group, and sets
-    `iterations` to the largest. torch's SGD and Muon do not count, so assign that yourself if a
-    schedule needs it. Hyper-parameters and the model's weights are not read. A checkpoint that does
-    not fit changes nothing.
+    It loads the moments and step counts, including DeepSpeed's per-group counts, and sets
+    `iterations` to the largest count. torch's SGD and Muon do not count steps, so assign
+    `iterations` yourself if a schedule needs it. Hyperparameters and model weights are not loaded.
+    If the checkpoint does not fit, it raises an error and changes nothing.
 
     >>> w, optimizer = keras.Variable([1.0]), ko.FusedAdam()
     >>> entry = {"step": 7, "exp_avg": np.ones(1), "exp_avg_sq": np.ones(1)}
@@ -42,13 +44,15 @@ def load_torch_state(
     7
 
     Args:
-        optimizer: One of those rules, or a nesting with one. If unbuilt, it is built here.
+        optimizer: One of those rules, or a wrapper around one. It is built here if necessary.
         state_dict: What the torch optimizer's `state_dict()` returned.
-        variables: One for each parameter, in the order of the checkpoint's groups. Frozen ones are
-            passed over. You may also leave out all those that the checkpoint has no state for.
-        transpose: A pattern for the paths of matrices that torch stores the other way round, as it
-            does those of `Linear`. Pass "" if there are none; with None, a square matrix gets a
-            warning. Permute the moments of other shapes, such as a convolution's, yourself.
+        variables: One variable for each torch parameter, in the order of the checkpoint's groups.
+            Frozen variables are skipped. You may instead list only the variables that the
+            checkpoint has state for.
+        transpose: A regular expression for the paths of the matrices that torch stores transposed,
+            such as the weights of `Linear`. Pass "" if there are none. With None, a square matrix
+            causes a warning, because its shape cannot show which way it is stored. For other
+            shapes, such as a convolution's kernel, permute the moments yourself.
     """
     variables = list(variables)
     rule = rule_for(optimizer, variables)
@@ -79,7 +83,7 @@ def load_torch_state(
 
 
 def _slots(rule: BaseRule, variables: Sequence[Variable]) -> list[Mapping[str, Slot]]:
-    """Those that each variable has, or will have once the rule is built."""
+    """The slots that each variable has, or will have once the rule is built."""
     if rule.built:
         found = (rule._rule_of(variable)[1].all_slots for variable in variables)
         return [{name: stored.slot for name, stored in each.items()} for each in found]
@@ -100,7 +104,7 @@ def _check_known(rule: BaseRule, variables: Sequence[Variable]) -> None:
 
 
 def _entries(state_dict: Any, variables: Sequence[Variable]) -> list[tuple[Any, int]]:
-    """Each parameter's entry, or None if it never had a gradient, and its step count."""
+    """Returns each parameter's state (None if it never had a gradient) and its step count."""
     if not isinstance(state_dict, Mapping) or not {"state", "param_groups"} <= state_dict.keys():
         received = list(state_dict)[:5] if isinstance(state_dict, Mapping) else type(state_dict)
         raise ValueError(
@@ -112,7 +116,7 @@ def _entries(state_dict: Any, variables: Sequence[Variable]) -> list[tuple[Any, 
         # A checkpoint that went through JSON has strings for keys.
         found = [state.get(key, state.get(str(key))) or None for key in group["params"]]
         steps = [int(entry.get("step", 0)) if entry else 0 for entry in found]
-        # DeepSpeed kept one count per group at first, and later only that of its last tensor.
+        # Early DeepSpeed kept one count per group. Later versions count only in its last tensor.
         shared = max([int(group.get("step", 0)), *steps])
         entries += [(e, (t or shared) if e else 0) for e, t in zip(found, steps, strict=True)]
     with_state = [(entry, t) for entry, t in entries if entry]
@@ -120,7 +124,7 @@ def _entries(state_dict: Any, variables: Sequence[Variable]) -> list[tuple[Any, 
         return with_state
     if len(entries) != len(variables):
         extra = variables[len(entries) :]
-        first = f"; '{extra[0].path}' is the first without one" if extra else ""
+        first = f"; '{extra[0].path}' is the first without a parameter" if extra else ""
         raise ValueError(
             f"The checkpoint has {len(entries)} parameters for {len(variables)} variables{first}. "
             "Pass one variable for each. A ZeRO checkpoint must be unflattened first."
@@ -155,8 +159,9 @@ def _state(
             key = twin.slots["v"]
         if entry.get(key) is None:
             raise ValueError(
-                f"The checkpoint's entry for '{variable.path}' has no '{key}', so it is not that "
-                f"of torch's {twin.optimizer} with these arguments. It has the keys {list(entry)}."
+                f"The checkpoint's entry for '{variable.path}' has no '{key}', so it did not come "
+                f"from torch's {twin.optimizer} with this optimizer's arguments. It has the keys "
+                f"{list(entry)}. Use the rule and arguments that match the torch optimizer."
             )
         state[name] = array = as_array(entry[key]).T if flips else as_array(entry[key])
         if array.shape != shape:
@@ -169,7 +174,7 @@ def _state(
             fix = "`amsgrad=True`" if key == _MAXIMA else "the original's arguments"
             warnings.warn(
                 f"The checkpoint holds '{key}', which this {rule._kind} does not use, so its steps "
-                f"will differ from the original's. Make it with {fix}.",
+                f"will differ from the original's. Create it with {fix}.",
                 stacklevel=4,
             )
     return {**state, "steps": t if twin.counts_steps else int(entry is not None)}
@@ -180,4 +185,4 @@ def _advice(shape: tuple[int, ...], found: tuple[int, ...]) -> str:
         return "Pass `variables` in torch's order."
     if len(shape) == 2:
         return "Change `transpose`."
-    return "Permute its moments' axes in the checkpoint first, as you did those of the weights."
+    return "Permute the axes of its moments in the checkpoint first, as you did for the weights."

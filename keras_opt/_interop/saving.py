@@ -1,4 +1,4 @@
-"""Writes the state of one of our rules as torch's optimizer of the same name would."""
+"""Exports a rule's state as the `state_dict` of the equivalent torch optimizer."""
 
 import warnings
 from collections.abc import Sequence
@@ -14,12 +14,15 @@ from keras_opt._types import KerasOptimizer, Variable
 def to_torch_state(
     optimizer: KerasOptimizer, variables: Sequence[Variable], transpose: str | None = None
 ) -> dict[str, Any]:
-    """A `state_dict` for torch's optimizer, from which it goes on. It needs torch on any backend.
+    """Returns a `state_dict` from which the equivalent torch optimizer can resume.
 
-    It takes the rules that `load_torch_state` takes. The `param_groups` have the present rate and
-    arguments. There is one for each run of `variables` that are treated alike, and torch's
-    optimizer must be made with the same groups. For `FusedMuon`, call it once with the matrices,
-    for torch's `Muon`, and once with the rest, for its `AdamW`. A wrapper's state is left out.
+    It supports the same rules as `load_torch_state`, and needs torch installed whatever the backend
+    is. A wrapper's state is not exported.
+
+    The `param_groups` hold the current learning rate and hyperparameters. Consecutive `variables`
+    with the same settings form one group, and you must create the torch optimizer with the same
+    groups. For `FusedMuon`, call it twice: with the matrices, for torch's `Muon`, and with the
+    other variables, for torch's `AdamW`.
 
     >>> w, optimizer = keras.Variable([1.0]), ko.FusedAdam(beta_1=0.5)
     >>> optimizer.apply([np.array([4.0])], [w])
@@ -27,11 +30,12 @@ def to_torch_state(
     [2.0]
 
     Args:
-        optimizer: One of those rules, or a nesting with one. It must be built.
-        variables: One for each of torch's parameters, in their order. A frozen one gets no state.
-        transpose: A pattern for the paths of matrices that torch stores the other way round.
+        optimizer: One of those rules, or a wrapper around one. It must be built.
+        variables: One variable for each torch parameter, in torch's order. A frozen variable gets
+            no state.
+        transpose: A regular expression for the paths of the matrices that torch stores transposed.
     """
-    from keras_opt._backend.torch import checkpoints  # the backend in use may be another
+    from keras_opt._backend.torch import checkpoints  # imported late: torch is optional
 
     variables = list(variables)
     rule = rule_for(optimizer, variables)
@@ -58,7 +62,7 @@ def to_torch_state(
             groups.append(checkpoints.param_group(twin.optimizer, own[1]))
             groups[-1]["params"], last, frozen = frozen, own, []
         groups[-1]["params"].append(i)
-        # Adagrad has state from the start, and makes none later.
+        # torch's Adagrad creates its state in the constructor only, so it needs an entry at step 0.
         if (steps or twin.optimizer == "Adagrad") and slots:
             state[i] = {
                 key_in_torch(twin, name, flips): checkpoints.as_tensor(x.T if flips else x)
@@ -95,6 +99,7 @@ def _arguments(rule: BaseRule, twin: Twin, membership: Membership) -> dict[str, 
             now(getattr(own, name)) for name in ([ours] if isinstance(ours, str) else ours)
         )
         arguments[theirs] = values[0] if isinstance(ours, str) else values
-    if twin.optimizer == "Adafactor":  # its floor is for the root of what ours is added to
+    # Torch's first `eps` bounds a square root, while `epsilon_1` is added to the square.
+    if twin.optimizer == "Adafactor":
         arguments["eps"] = own.epsilon_1**0.5, own.epsilon_2
     return arguments

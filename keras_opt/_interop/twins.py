@@ -1,4 +1,4 @@
-"""What `torch.optim` calls the state and the arguments of each rule that it has too."""
+"""Maps each rule to its twin in `torch.optim`: the names of its state and of its arguments."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -13,10 +13,11 @@ from keras_opt._types import KerasOptimizer, Variable
 
 class Twin(NamedTuple):
     optimizer: str
-    slots: Mapping[str, str]  # by our name
-    # By torch's name, ours, or several of ours that it takes as a tuple.
+    slots: Mapping[str, str]  # our slot name -> torch's state key
+    # torch's argument -> our argument, or several of ours that torch takes as one tuple.
     arguments: Mapping[str, str | tuple[str, ...]] = {}
-    assumed: Mapping[str, Any] = {}  # our arguments that torch has no other value for
+    # Our arguments that torch lacks, with the value that matches torch's behaviour.
+    assumed: Mapping[str, Any] = {}
     counts_steps: bool = True
     has_decay: bool = True
 
@@ -57,7 +58,8 @@ _TWINS = {
         "Adafactor",
         {"rows": "row_var", "columns": "col_var", "v": "variance"},
         {"beta2_decay": "beta_2_decay", "eps": ("epsilon_1", "epsilon_2"), "d": "clip_threshold"},
-        # Its decay is not scaled by the size of the weights, as ours is.
+        # We scale the weight decay by the size of the weights and torch does not, so only 0
+        # matches.
         {"beta_1": None, "relative_step": True, "scale_parameter": True, "weight_decay": 0.0},
     ),
     "FusedMuon": Twin(
@@ -74,17 +76,17 @@ _TWINS = {
     "SparseAdagrad": Twin("Adagrad", {"s": "sum"}, _ADAGRAD),
     "SparseSGD": Twin("SGD", {}, counts_steps=False),
 }
-# In torch, what Muon leaves to AdamW has an optimizer of its own.
+# In torch, the variables that Muon does not train have a separate AdamW optimizer.
 _BESIDE_MUON = Twin("AdamW", _MOMENTS, {"betas": ("adam_beta_1", "adam_beta_2"), "eps": "epsilon"})
 
 
 def twin_of(rule: BaseRule, slots: Mapping[str, object]) -> Twin:
-    """For a variable with these slots."""
+    """The torch optimizer that would train a variable with these slots."""
     return _BESIDE_MUON if rule._kind == "FusedMuon" and "v" in slots else _TWINS[rule._kind]
 
 
 def rule_for(optimizer: KerasOptimizer, variables: Sequence[Variable]) -> BaseRule:
-    """The one in the nesting that torch has too. Of several, the one that trains `variables`."""
+    """Finds the rule in `optimizer` that has a twin; of several, the one training `variables`."""
     rules = [x for x in all_of_ours(optimizer) if isinstance(x, BaseRule) and x._kind in _TWINS]
     wanted = set(map(id, variables))
     trainers = [rule for rule in rules if not wanted.isdisjoint(map(id, rule._state.owners))]
@@ -92,13 +94,13 @@ def rule_for(optimizer: KerasOptimizer, variables: Sequence[Variable]) -> BaseRu
         raise ValueError(
             f"`optimizer` must be one of keras_opt's {', '.join(_TWINS)}, or hold exactly one that "
             f"is built for `variables`. Received: a {type(optimizer).__name__} with "
-            f"{len(found) or len(rules)}."
+            f"{len(found) or len(rules)} such rules."
         )
     return found[0]
 
 
 def flipped(variables: Sequence[Variable], transpose: str | None) -> list[bool]:
-    """Which of them torch stores the other way round."""
+    """For each variable, whether torch stores it transposed."""
     if not transpose:
         return [False] * len(variables)
     pattern = _checks.pattern("transpose", transpose)
@@ -106,11 +108,14 @@ def flipped(variables: Sequence[Variable], transpose: str | None) -> list[bool]:
     if not any(matches):
         matrices = [v for v in variables if len(v.shape) == 2]
         if not matrices:
-            raise ValueError(f"`transpose` is for matrices only. Received: {pattern!r}. Pass ''.")
+            raise ValueError(
+                "`transpose` is for matrices only, and `variables` has none. "
+                f"Received: {pattern!r}. Pass ''."
+            )
         raise groups.no_match("transpose", pattern, matrices)
     return matches
 
 
 def key_in_torch(twin: Twin, slot: str, flips: bool) -> str:
-    """A transposed matrix has its rows where the columns were."""
+    """torch's key for `slot`. Transposing a matrix swaps Adafactor's row and column moments."""
     return twin.slots[{"rows": "columns", "columns": "rows"}.get(slot, slot) if flips else slot]

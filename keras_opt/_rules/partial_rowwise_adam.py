@@ -17,7 +17,7 @@ from keras_opt._base.row_rule import (
 
 @keras.saving.register_keras_serializable("keras_opt")
 class PartialRowwiseAdam(RowRule):
-    """FBGEMM's Adam for tables: a first moment per element, a second per row.
+    """FBGEMM's Adam for tables, with a first moment per element and a second moment per row.
 
     On each touched row, where `t` counts the updates of the whole variable:
 

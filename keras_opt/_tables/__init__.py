@@ -1,1 +1,1 @@
-"""Embedding tables: the layers, their data, and what changes, copies or serves them."""
+"""Embedding tables: the layers, their input data, and tools to resize, copy and serve them."""

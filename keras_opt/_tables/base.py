@@ -1,4 +1,4 @@
-"""What the embedding layers share."""
+"""The base class of the embedding layers."""
 
 import dataclasses
 from typing import Any, Self
@@ -11,19 +11,19 @@ from keras_opt._base.saving import check_version
 from keras_opt._tables.stored import SERVING, StoredTable, serving_mode
 from keras_opt._types import Config
 
-_FORMAT_VERSION = 1  # the one in which the layers last changed
+_FORMAT_VERSION = 1  # the file format version in which these layers last changed
 
 
 @dataclasses.dataclass(eq=False)
 class Held:
-    """A layer's tables by name, out of reach of Keras's and TensorFlow's attribute tracking."""
+    """A layer's tables by name, kept where Keras and TensorFlow do not track attributes."""
 
     serving: str | None = None
     tables: dict[str, StoredTable] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def for_new_layer(cls, arguments: dict[str, Any]) -> "Held":
-        """Takes out of a constructor's `arguments` what only a served layer's config has."""
+        """Removes `serving` from the constructor's `arguments`. Only a served layer has it."""
         saved = _checks.choice("serving", arguments.pop("serving", None), SERVING)
         return cls(serving_mode.get() or saved)
 
@@ -32,16 +32,17 @@ class TableLayer(keras.layers.Layer):
     _held: Held
 
     def _is_plain(self) -> bool:
-        """Whether `_held` has all that it looks up."""
+        """Whether lookups read the table variables in `_held` directly."""
         return True
 
     def _note_rows(self, table: str, rows: int) -> None:
-        """Learns that a table has grown."""
+        """Records the new number of rows after a table has grown."""
         raise NotImplementedError
 
     @property
     def metrics(self) -> list[Any]:
-        # Keras reads this after each epoch: the one moment to report what XLA could not.
+        # A compiled step cannot always report an out-of-range id itself. Keras reads `metrics`
+        # after each epoch, so this is a chance to warn about such ids.
         sparse.warn_of_dropped_ids()
         return super().metrics
 

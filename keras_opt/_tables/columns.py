@@ -1,4 +1,4 @@
-"""Turns a column of a list, NumPy, pandas or Arrow into arrays. It imports neither of the last."""
+"""Converts list, NumPy, pandas and Arrow columns to arrays, without importing pandas or Arrow."""
 
 import itertools
 import numbers as number_types
@@ -31,8 +31,8 @@ def numbers(name: str, column: Any) -> np.ndarray:
         array = np.array(array.tolist())
     if array.dtype.kind not in "biuf":
         raise ValueError(
-            f"The column '{name}' is no feature, so it must hold numbers. Received: "
-            f"{array.flat[0]!r}. Leave it out of `x`, or make it a hashed feature."
+            f"The column '{name}' is not a feature of the layer, so it must hold numbers. "
+            f"Received: {array.flat[0]!r}. Leave it out of `x`, or make it a hashed feature."
         )
     return array.astype(keras.config.floatx()) if array.dtype == "float64" else array
 
@@ -44,7 +44,7 @@ def targets(y: Any) -> Any:
 
 
 def ids(name: str, column: Any, layer: EmbeddingTables, is_hashed: bool) -> np.ndarray | Bags:
-    """Rows of the feature's table as int32, with -1 for a missing value."""
+    """Converts a column to int32 row indices of the feature's table, with -1 where missing."""
     feature = layer.features[name]
     table, given = layer.table(feature.table), _flattened(name, column)
     values = given.values if isinstance(given, Bags) else given
@@ -78,7 +78,7 @@ def _flattened(name: str, column: Any) -> np.ndarray | Bags:
         return Bags(values[used], lengths.astype("int32"), weights)
     if hasattr(column, "combine_chunks"):
         column = column.combine_chunks()
-    if hasattr(column, "value_lengths"):  # Arrow's lists
+    if hasattr(column, "value_lengths"):  # an Arrow list column
         lengths = np.asarray(column.value_lengths().fill_null(0), "int32")
         return Bags(_array(column.flatten()), lengths)
     array = _array(column)
@@ -90,7 +90,10 @@ def _flattened(name: str, column: Any) -> np.ndarray | Bags:
 
 
 def _array(column: Any) -> np.ndarray:
-    """With a missing value, NumPy would make floats of 64-bit ids, and lose their last digits."""
+    """Converts a column to an array, of Python objects if it has missing values.
+
+    Otherwise NumPy would convert 64-bit ids to floats, and lose their last digits.
+    """
     if getattr(column, "null_count", 0):
         column = column.to_pylist()
     elif hasattr(column, "isna") and column.isna().any():
@@ -101,12 +104,12 @@ def _array(column: Any) -> np.ndarray:
 
 
 def _is_missing(value: Any) -> bool:
-    """None, NaN, or one of pandas's own markers."""
+    """Whether `value` is None, NaN, or one of pandas's markers for a missing value."""
     return value is None or type(value).__name__ == "NAType" or value != value
 
 
 def _without_missing(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The others as a vector, and which were missing."""
+    """Returns the values that are present as a vector, and a mask of the missing ones."""
     if values.dtype == object:
         is_missing = np.array([_is_missing(x) for x in values.flat], bool).reshape(values.shape)
     else:
@@ -130,7 +133,7 @@ def _integers(name: str, values: np.ndarray) -> np.ndarray:
 
 
 def _hashed(name: str, values: np.ndarray, rows: int) -> np.ndarray:
-    import xxhash  # here, so that only those who hash pay for the import
+    import xxhash  # imported late, so that only users of hashing pay for the import
 
     def row_of(value: Any) -> int:
         if isinstance(value, str):

@@ -15,7 +15,7 @@ RowSource: TypeAlias = Callable[[StoredTable], Iterable[np.ndarray]]
 
 
 def copy_of(model: Any, rows_of: RowSource = StoredTable.as_floats) -> keras.Model:
-    """`rows_of` gives what the copy of each of our tables is to hold."""
+    """Copies `model`. `rows_of` returns the rows to put in the copy of each keras_opt table."""
     if not isinstance(model, keras.Model) or not model.built:
         raise ValueError(
             "`model` must be a Keras model that has been built, or called once. Received: "
@@ -23,7 +23,7 @@ def copy_of(model: Any, rows_of: RowSource = StoredTable.as_floats) -> keras.Mod
         )
     _keras.sync_state(model)
     made: dict[int, tuple[keras.Layer, keras.Layer]] = {}
-    # A config names classes, and these need not be registered.
+    # A config refers to classes by name, and the user may not have registered them.
     classes = {type(x).__name__: type(x) for x in _keras.sublayers(model)}
     with keras.saving.custom_object_scope(classes):
         copy = _copied(model, made)
@@ -35,7 +35,7 @@ def copy_of(model: Any, rows_of: RowSource = StoredTable.as_floats) -> keras.Mod
 
 def _copied(layer: keras.Layer, made: dict[int, tuple[keras.Layer, keras.Layer]]) -> keras.Layer:
     if not layer.variables and not isinstance(layer, keras.Model):
-        return layer  # so that a `Lambda` needs no config
+        return layer  # shared, not copied, so that a `Lambda` needs no config
     if id(layer) not in made:
         if _keras.is_graph(layer):
             copy = keras.models.clone_model(layer, clone_function=lambda x: _copied(x, made))
@@ -47,7 +47,7 @@ def _copied(layer: keras.Layer, made: dict[int, tuple[keras.Layer, keras.Layer]]
 
 
 def _with_plain_inputs(model: keras.Model) -> keras.Model:
-    """`Bags` become tuples, which an exported model can take without this package."""
+    """Replaces `Bags` inputs with tuples, so that an exported model does not need this package."""
     if isinstance(model, keras.Sequential):
         return model
     inputs = keras.tree.traverse(
@@ -69,21 +69,23 @@ def _from_config(layer: keras.Layer) -> keras.Layer:
 def _cannot_copy(layer: keras.Layer, reason: str) -> ValueError:
     return ValueError(
         f"'{layer.name}' cannot be copied from its config: {reason} Give {type(layer).__name__} a "
-        "`get_config` and a `from_config` that make its layers anew, as saving it would need."
+        "`get_config` and a `from_config` that create new layers, as saving also requires."
     )
 
 
 def _copy_weights(outer: keras.Layer, outer_copy: keras.Layer, rows_of: RowSource) -> None:
     layers, copies = _keras.sublayers(outer), _keras.sublayers(outer_copy)
     if list(map(type, layers)) != list(map(type, copies)):
-        raise _cannot_copy(outer, "the copy has other layers.")
+        raise _cannot_copy(outer, "the copy's layers differ from the original's.")
     for layer, copy in zip(layers, copies, strict=True):
         if layer is copy and layer.variables:
-            raise _cannot_copy(outer, f"the copy shares the layer '{layer.name}' with it.")
+            raise _cannot_copy(
+                outer, f"the copy shares the layer '{layer.name}' with the original."
+            )
         if layer.built and not copy.built and not isinstance(layer, keras.Model):
             copy.build_from_config(layer.get_build_config())
         if isinstance(layer, TableLayer) and layer.built:
-            copy.build()  # it may have been built by hand, with no shape to note
+            copy.build()  # a layer built by a direct `build()` call has no build config
         copy.built = layer.built
         if isinstance(layer, TableLayer) and layer._is_plain():
             pairs = zip(layer._held.tables.values(), copy._held.tables.values(), strict=True)
@@ -92,5 +94,5 @@ def _copy_weights(outer: keras.Layer, outer_copy: keras.Layer, rows_of: RowSourc
         else:
             store: dict[str, Any] = {}
             layer.save_own_variables(store)
-            # As NumPy's, since on JAX a later step would delete a buffer that the two shared.
+            # Go through NumPy: on JAX, a later step would delete a buffer that both layers shared.
             copy.load_own_variables({k: keras.ops.convert_to_numpy(x) for k, x in store.items()})

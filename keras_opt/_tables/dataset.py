@@ -12,20 +12,22 @@ from keras_opt._tables import columns
 from keras_opt._tables.embedding_tables import EmbeddingTables
 from keras_opt._tables.specs import Bags
 
-_CAPACITY_STEP = 64  # so that the values divide evenly among devices
-_SPREADS = 6  # a shuffled batch has room for its mean number of ids, and so many deviations
-_SHUFFLES = 4
+_CAPACITY_STEP = 64  # capacities are multiples of this, so that they divide evenly among devices
+# A shuffled batch has room for the mean number of ids plus this many standard deviations.
+_SPREADS = 6
+_SHUFFLES = 4  # attempts per epoch to draw an order in which every batch fits
 
 
 class TableDataset(keras.utils.PyDataset):
     """Makes batches for `fit`, `evaluate` and `predict` from a data frame, or from columns.
 
-    A batch is a dict by name, with `y` if there is one. A pooled feature whose column holds lists
-    becomes `Bags` of a fixed `capacity`, so that a step compiles once and no id is cut off. The
-    lists of any other feature are padded with -1. A missing value is -1, or an empty bag.
+    A batch is a dict from column names to arrays, paired with the targets if `y` is given. If a
+    feature has a combiner and its column holds lists, it becomes `Bags` of a fixed `capacity`, so
+    that the step compiles once and no id is cut off. The lists of a feature without a combiner are
+    padded with -1. A missing value becomes -1, or an empty bag.
 
-    A hashed id's row is `xxh3_64(bytes) % rows`, with a string's UTF-8 bytes, or an integer's eight
-    with the lowest first. That is the same on every backend and machine.
+    A hashed value maps to row `xxh3_64(bytes) % rows`. A string is hashed as its UTF-8 bytes, and
+    an integer as 8 little-endian bytes. The result is the same on every backend and machine.
 
     >>> tables = ko.layers.EmbeddingTables(
     ...     {"tag": ko.Table(1000, 4)}, {"tags": ko.Feature("tag", combiner="mean")}
@@ -38,11 +40,14 @@ class TableDataset(keras.utils.PyDataset):
     Args:
         tables: The `EmbeddingTables` layer that the batches are for.
         x: A pandas or Arrow table, or a dict of columns: arrays, lists, lists of lists, pandas or
-            Arrow columns, or `Bags`. One that is no feature passes through, and must be numbers.
+            Arrow columns, or `Bags`. A column that is not a feature of `tables` is passed through,
+            and must be numeric.
         y: The targets: a column, or a dict or tuple of columns.
-        batch_size: The examples in a batch. The last may have fewer.
-        shuffle: Whether each epoch has a new order. `keras.utils.set_random_seed` fixes it.
-        hashed: The features whose values are strings or 64-bit ids, and not yet rows.
+        batch_size: The number of examples in a batch. The last batch may have fewer.
+        shuffle: Whether to shuffle the examples in each epoch. `keras.utils.set_random_seed` makes
+            the order reproducible.
+        hashed: The names of the features whose values are strings or 64-bit ids, which are hashed
+            to row indices.
         **kwargs: `workers`, and the other arguments of `keras.utils.PyDataset`.
     """
 
@@ -87,7 +92,7 @@ class TableDataset(keras.utils.PyDataset):
         self.capacity: dict[str, int] = {name: self._room(x) for name, x in jagged.items()}
 
     def _most_ids(self, lengths: np.ndarray, order: np.ndarray) -> int:
-        """In any batch."""
+        """The largest number of ids in any batch, with the examples in this order."""
         return int(np.add.reduceat(lengths[order], np.arange(0, len(order), self.batch_size)).max())
 
     def _room(self, lengths: np.ndarray) -> int:
@@ -99,7 +104,10 @@ class TableDataset(keras.utils.PyDataset):
         return max(math.ceil(needed / _CAPACITY_STEP), 1) * _CAPACITY_STEP
 
     def on_epoch_end(self) -> None:
-        """An order that would overfill a batch is drawn again. Keras shuffles the batches too."""
+        """Reshuffles the examples, and draws again if a batch would exceed its capacity.
+
+        If every attempt fails, the old order stays. Keras still shuffles the order of the batches.
+        """
         for _ in range(_SHUFFLES if self.shuffle else 0):
             order = self._random.permutation(self._count)
             rooms = self.capacity.items()
@@ -133,7 +141,7 @@ class TableDataset(keras.utils.PyDataset):
         return Bags(filled(column.values, -1), lengths, weights)
 
     def inputs(self) -> dict[str, Any]:
-        """A `keras.Input` for each entry of a batch, to build a functional model on."""
+        """Returns a `keras.Input` for each entry of a batch, for building a functional model."""
 
         def input_for(name: str, column: np.ndarray) -> keras.KerasTensor:
             return keras.Input(column.shape[1:], dtype=column.dtype.name, name=name)

@@ -1,4 +1,4 @@
-"""Grows a table, or starts some of its rows anew, along with the state that optimizers keep."""
+"""Grows a table or resets some of its rows, together with the optimizers' state for them."""
 
 import contextlib
 import itertools
@@ -25,9 +25,9 @@ def resize_table(
 ) -> None:
     """Grows a table. The old rows keep their values and state, and the new ones are initialized.
 
-    The table stays the same variable, and its state grows in every keras_opt optimizer that trains
-    it. `fit`, `evaluate` and `predict` compile anew; a function that you have compiled yourself
-    must too. For a moment the old and the new table are both in memory.
+    The table remains the same variable, and every keras_opt optimizer that trains it grows its
+    state to match. `fit`, `evaluate` and `predict` recompile automatically, but you must recompile
+    any function that you compiled yourself. The old and the new table are briefly both in memory.
 
     >>> tables = ko.layers.EmbeddingTables({"item": ko.Table(5, 2)}, {"id": ko.Feature("item")})
     >>> ko.resize_table(tables, "item", 8)
@@ -38,8 +38,8 @@ def resize_table(
         tables: An `EmbeddingTables` layer, or a `SparseEmbedding`.
         name: The name of the table, or of the `SparseEmbedding`.
         rows: The new number of rows.
-        optimizer: The optimizer that trains it, if any. It is an error if its state cannot grow,
-            as a stock optimizer's cannot.
+        optimizer: The optimizer that trains the table, if any. Passing it checks that its state can
+            grow, and raises an error otherwise, as for a stock Keras optimizer.
     """
     stored, rows = _table_of(tables, name), _checks.integer("rows", rows)
     table, (old_rows, width) = stored.values, stored.values.shape
@@ -72,10 +72,10 @@ def resize_table(
 
 
 def reset_rows(tables: TableLayer, name: str, ids: Any, optimizer: KerasOptimizer = None) -> None:
-    """Gives some rows new initial values, so that they can stand for other items.
+    """Reinitializes some rows of a table, so that they can be reused for other items.
 
-    All other rows keep their values and state. NumPy's global generator decides the new values, so
-    `keras.utils.set_random_seed` fixes them.
+    All other rows keep their values and state. The new values are seeded from NumPy's global
+    generator, so `keras.utils.set_random_seed` makes them reproducible.
 
     >>> table = ko.Table(3, 1, initializer="zeros")
     >>> tables = ko.layers.EmbeddingTables({"item": table}, {"id": ko.Feature("item")})
@@ -87,8 +87,8 @@ def reset_rows(tables: TableLayer, name: str, ids: Any, optimizer: KerasOptimize
     Args:
         tables: An `EmbeddingTables` layer, or a `SparseEmbedding`.
         name: The name of the table, or of the `SparseEmbedding`.
-        ids: The rows.
-        optimizer: If given, its state for these rows starts anew too, averages included.
+        ids: The indices of the rows to reset.
+        optimizer: If given, its state for these rows is reset too, including any averages.
     """
     stored = _table_of(tables, name)
     table, ids = (
@@ -137,13 +137,14 @@ def _check_trainer(optimizer: KerasOptimizer, table: Variable) -> None:
 
 def _check_editable(trainers: list[Optimizer], table: Variable) -> None:
     for each in trainers:
-        each._plan()  # state that a file has brought is for the table as it is now
+        # Apply any pending state from a file now, while it still fits the table's shape.
+        each._plan()
         row_state.check_editable(each, table)
 
 
 @contextlib.contextmanager
 def _training_weights(table: Variable) -> Iterator[None]:
-    """An average that the table shows is hidden meanwhile."""
+    """If the table holds averaged weights, swaps the training weights in for the duration."""
     shown = averaging.shown_in([table])
     for average in shown:
         average.hide()

@@ -1,4 +1,4 @@
-"""Stand-ins for `keras.layers.Embedding`, each with one table."""
+"""Replacements for `keras.layers.Embedding`, each with one table."""
 
 import inspect
 from typing import Any
@@ -19,25 +19,29 @@ from keras_opt._tables.initializing import TableInitializer
 from keras_opt._tables.specs import COMBINERS
 from keras_opt._types import Config, Tensor
 
-_KEY = "0"  # of the table in a file, as for Keras's own layer
+_KEY = "0"  # the table's key in a weights file, the same as for Keras's `Embedding`
 _EMBEDDING_ARGUMENTS = list(inspect.signature(keras.layers.Embedding.__init__).parameters)[3:-1]
 
 
 @keras.saving.register_keras_serializable("keras_opt")
 class SparseEmbedding(TableLayer, keras.layers.Embedding):
-    """An embedding whose step, with a row-wise rule, costs only the rows looked up.
+    """An `Embedding` with a sparse gradient, so a row-wise rule updates only the rows looked up.
 
-    The table is `embeddings`. With `weights` of 1 unless given, and sums over the ids' last axis:
+    The table is the variable `embeddings`. The output depends on `combiner`, as follows. `weights`
+    defaults to 1, and the sums run over the last axis of `ids`:
 
         None        weights * embeddings[ids]
         "sum"       sum(weights * embeddings[ids])
         "mean"      sum(weights * embeddings[ids]) / sum(weights)
         "sqrtn"     sum(weights * embeddings[ids]) / sqrt(sum(weights * weights))
 
-    The first axis is the batch and is never pooled, so each id of a vector is a bag of its own.
-    Masked ids count in no combiner and touch no row, and an empty bag gives zeros. With a stock
-    optimizer it trains as `keras.layers.Embedding` does. It has no `quantize`, and takes no sparse
-    or ragged ids: pad with 0 and set `mask_zero`, or use `EmbeddingTables`.
+    A bag is the group of ids that are pooled into one output row. The first axis is the batch and
+    is never pooled, so if `ids` is a vector, each id is its own bag. Masked ids are left out of
+    pooling and their rows are not updated. An empty bag gives zeros.
+
+    With a stock Keras optimizer, the layer trains as `keras.layers.Embedding` does. It does not
+    support `quantize`. It does not take sparse or ragged ids: pad them with 0 and set `mask_zero`,
+    or use `EmbeddingTables`.
 
     >>> table = np.array([[9.0], [1.0], [2.0], [3.0]])
     >>> layer = ko.layers.SparseEmbedding(4, 1, weights=[table], mask_zero=True, combiner="mean")
@@ -47,14 +51,15 @@ class SparseEmbedding(TableLayer, keras.layers.Embedding):
     Args:
         input_dim: The number of rows.
         output_dim: The width of a row.
-        combiner: How to pool the last axis of the ids: one of the four above.
-        output_dtype: The type of the output. None means the layer's compute type. Give a 16-bit
-            table in a float32 model "float32", or small gradients vanish on their way to it.
+        combiner: How to pool the last axis of the ids: None, "sum", "mean" or "sqrtn".
+        output_dtype: The dtype of the output. None means the layer's compute dtype. For a 16-bit
+            table in a float32 model, pass "float32". Otherwise small gradients underflow before
+            they reach the table.
         **kwargs: The other arguments of `keras.layers.Embedding`.
 
     Call arguments:
         ids: Integers in `[0, input_dim)`.
-        weights: What each id's row is multiplied by, in the shape of `ids`.
+        weights: A factor for each id's row. It has the same shape as `ids`.
 
     State:
         `input_dim * output_dim` values.
@@ -102,7 +107,7 @@ class SparseEmbedding(TableLayer, keras.layers.Embedding):
             marks.mark(table.values, self.name, self._is_split, self.mask_zero)
 
     def _is_plain(self) -> bool:
-        """With LoRA or quantization, the table is computed and not a variable."""
+        """False with LoRA or quantization, where the table is computed from other variables."""
         return self.built and not (self.lora_enabled or self.quantization_mode)
 
     def _note_rows(self, table: str, rows: int) -> None:
@@ -116,7 +121,8 @@ class SparseEmbedding(TableLayer, keras.layers.Embedding):
         _check_dense(ids, weights)
         if self.combiner and len(ids.shape) == 0:
             raise ValueError(
-                f"combiner={self.combiner!r} pools the last axis, but `ids` is a scalar."
+                f"combiner={self.combiner!r} pools the last axis, but `ids` is a scalar. "
+                "Give `ids` a batch axis."
             )
         table = self._held.tables[self.name].values if self._held.tables else self.weights[0]
         if weights is not None:
@@ -189,7 +195,7 @@ class SparseEmbedding(TableLayer, keras.layers.Embedding):
 
 
 def as_sparse_embedding(layer: keras.layers.Embedding) -> None:
-    """Turns a built one of Keras's own into ours, in place."""
+    """Converts a built `keras.layers.Embedding` into a `SparseEmbedding`, in place."""
     layer.__class__ = SparseEmbedding
     layer._held, layer.combiner, layer.output_dtype = Held(), None, None
     _keras.note_new_call(layer)
@@ -202,8 +208,8 @@ def as_sparse_embedding(layer: keras.layers.Embedding) -> None:
 class FastSlowEmbedding(SparseEmbedding):
     """An embedding that holds its own target network, for `EMAInPlaceRowwiseAdagrad`.
 
-    The first half of each row is trained. The second starts as a copy of it, and the optimizer
-    moves it toward the first.
+    Each row has a fast half and a slow half. The fast half is trained. The slow half starts as a
+    copy of it, and the optimizer moves it toward the fast half as a moving average.
 
         layer(ids)                  embeddings[ids, :output_dim]
         layer(ids, slow=True)       embeddings[ids, output_dim:]
@@ -214,13 +220,13 @@ class FastSlowEmbedding(SparseEmbedding):
     (True, (10, 8))
 
     Args:
-        **kwargs: As for `SparseEmbedding`. `weights` may be one half or the whole table. A
-            regularizer or a constraint sees the fast half alone.
+        **kwargs: The arguments of `SparseEmbedding`. `weights` may be the whole table, or one half,
+            which then initializes both. A regularizer or constraint applies to the fast half only.
 
     Call arguments:
         ids: Integers in `[0, input_dim)`.
-        slow: Whether to read the slow half. Such a lookup has no gradient and touches no row.
-        weights: What each id's row is multiplied by, in the shape of `ids`.
+        slow: Whether to read the slow half. Such a lookup has no gradient, so it updates no row.
+        weights: A factor for each id's row. It has the same shape as `ids`.
 
     State:
         `2 * input_dim * output_dim` values.
@@ -233,7 +239,7 @@ class FastSlowEmbedding(SparseEmbedding):
         if self.quantization_mode:
             raise ValueError(
                 f"FastSlowEmbedding cannot be quantized. Received: the dtype policy "
-                f"{self.dtype_policy.name!r}. Use a floating one."
+                f"{self.dtype_policy.name!r}. Use a floating-point dtype policy."
             )
         if self.lora_rank:
             self.enable_lora(self.lora_rank)
@@ -244,7 +250,7 @@ class FastSlowEmbedding(SparseEmbedding):
         self.embeddings.assign(ops.concatenate([table, table], axis=1) if is_half else table)
 
     def add_weight(self, shape: Any, **kwargs: Any) -> Any:
-        """Embedding's `build` asks for one half."""
+        """Doubles the width, because `Embedding.build` asks for only `output_dim` columns."""
         width = shape[1]
         regularizer, constraint = kwargs.pop("regularizer", None), kwargs.pop("constraint", None)
         table = super().add_weight(shape=(shape[0], 2 * width), **kwargs)
@@ -258,7 +264,8 @@ class FastSlowEmbedding(SparseEmbedding):
 
     def enable_lora(self, *args: Any, **kwargs: Any) -> None:
         raise ValueError(
-            "FastSlowEmbedding has no LoRA, which would freeze it. Use SparseEmbedding."
+            "FastSlowEmbedding does not support LoRA, because LoRA freezes the table. "
+            "Use SparseEmbedding."
         )
 
     def call(self, ids: Tensor, slow: bool = False, weights: Tensor | None = None) -> Tensor:  # type: ignore[override]

@@ -25,7 +25,7 @@ from keras_opt._types import Config, Tensor, Variable
 
 @dataclasses.dataclass(eq=False)
 class _Specs:
-    """Out of reach of Keras's attribute tracking, which would reorder and wrap them."""
+    """Hides the two dicts from Keras's attribute tracking, which would reorder and wrap them."""
 
     tables: dict[str, Table]
     features: dict[str, Feature]
@@ -33,18 +33,19 @@ class _Specs:
 
 @keras.saving.register_keras_serializable("keras_opt")
 class EmbeddingTables(TableLayer):
-    """Looks up all features of a recommender in one call, and has all its tables updated in one.
+    """Looks up all of a recommender's features in one call. Its tables are updated in one, too.
 
-    It takes a dict with the ids of each feature, and passes over any other entry. With a row-wise
-    rule, a step costs only the rows looked up. Ids come in these forms, and -1 is padding in each:
+    The input is a dict from feature names to ids. Other entries are ignored. With a row-wise rule,
+    a step updates only the rows that were looked up. Ids can have these forms, and in each of them
+    -1 is padding:
 
         (batch,)        one row for each example
         (batch, n)      pooled by the feature's combiner; without one, a row for each id
         Bags            bags of any length, pooled by the combiner
 
-    Lists of lists, `tf.RaggedTensor`, sparse tensors and torch's jagged tensors mean the same as
-    `Bags`. Padding reads zeros, counts in no combiner and touches no row. A file holds the tables
-    by name, so it still loads after a table is added or removed.
+    Lists of lists, `tf.RaggedTensor`, sparse tensors and torch's jagged tensors are treated as
+    `Bags`. A padding id reads zeros, is left out of pooling and updates no row. Tables are saved by
+    name, so a weights file still loads after you add or remove a table.
 
     >>> tables = ko.layers.EmbeddingTables(
     ...     {"item": ko.Table(100, 4, initializer="ones")},
@@ -55,12 +56,13 @@ class EmbeddingTables(TableLayer):
     [[2.0, 2.0, 2.0, 2.0]]
 
     Args:
-        tables: A `Table` for each name. A name has letters, digits, "_" and "-".
-        features: A `Feature` for each name in the input.
-        output: "dict" gives each feature's rows under its name. "concat" joins them along the last
-            axis, in the order of `features`. They have the layer's compute type.
-        bad_ids: What an id outside its table does. "raise" raises, or warns from a step that
-            cannot stop. With "zeros" it reads zeros in silence, as it does in any exported model.
+        tables: A dict from names to `Table`. A name may contain letters, digits, "_" and "-".
+        features: A dict from the names in the input to `Feature`.
+        output: "dict" returns each feature's rows under its name. "concat" concatenates them along
+            the last axis, in the order of `features`. The output has the layer's compute dtype.
+        bad_ids: What happens when an id is out of range. "raise" raises an error, or warns if a
+            compiled step cannot raise. With "zeros" the id silently reads zeros, as it always does
+            in an exported model.
         **kwargs: `name`, `dtype` and the other arguments of a Keras layer.
 
     State:
@@ -94,7 +96,7 @@ class EmbeddingTables(TableLayer):
         return dict(self._specs.features)
 
     def table(self, name: str) -> Variable:
-        """The variable of the table with this name."""
+        """Returns the variable of the table with this name."""
         return self._held.tables[_checks.known("table", name, self._specs.tables)].values
 
     def build(self, input_shape: Any = None) -> None:
@@ -114,7 +116,7 @@ class EmbeddingTables(TableLayer):
         self._specs.tables[table] = dataclasses.replace(self._specs.tables[table], rows=rows)
 
     def __call__(self, inputs: Mapping[str, Any], **kwargs: Any) -> Any:
-        """Keras must see plain tensors, and bags as tuples of them."""
+        """Converts the inputs first, because Keras accepts only tensors and tuples of them."""
         return super().__call__(self._as_tensors(inputs), **kwargs)
 
     @tensors.uncompiled
@@ -140,7 +142,7 @@ class EmbeddingTables(TableLayer):
 
     @tensors.uncompiled
     def call(self, inputs: dict[str, Any]) -> Any:
-        # Neighbours that are joined anyway are written straight into one matrix.
+        # With "concat", adjacent features of the same width are written straight into one matrix.
         outputs: list[list[Lookup]] = []
         shapes: list[tuple[Any, ...] | None] = []
         last_kind = None
@@ -165,7 +167,7 @@ class EmbeddingTables(TableLayer):
         return results if self._output == "dict" else side_by_side(list(results.values()))
 
     def _lookup(self, name: str, feature: Feature, given: Any) -> tuple[Lookup, Any]:
-        """Also the leading axes of its result, unless that is a matrix already."""
+        """Returns the lookup, and the leading shape of its result (None if that is a matrix)."""
         table = self._held.tables[feature.table].values
         lengths = weights = shape = None
         if isinstance(given, tuple):
@@ -212,21 +214,27 @@ class EmbeddingTables(TableLayer):
         if not shared:
             raise ValueError(
                 f"The file has none of the tables {_checks.listed(tables)} of '{self.name}'. "
-                f"In its place it has {_checks.listed(saved)}. Tables are found by their names."
+                f"It has {_checks.listed(saved)} instead. Tables are matched by name, so give "
+                "them the names that they were saved with."
             )
         for name in shared:
             tables[name].check_fit(store, name)
         if new := [name for name in tables if name not in saved]:
-            message = f"The file has no table {_checks.listed(new)}, which keeps its values."
+            message = (
+                f"The file has no table {_checks.listed(new)}, so that table keeps its values."
+            )
             warnings.warn(message, stacklevel=2)
         if gone := [name for name in saved if name not in tables]:
-            message = f"The file's table {_checks.listed(gone)} is not in '{self.name}'."
+            message = (
+                f"The file's table {_checks.listed(gone)} is not in '{self.name}', so it is "
+                "not loaded."
+            )
             warnings.warn(message, stacklevel=2)
         for name in shared:
             tables[name].load(store, name)
 
     def get_config(self) -> Config:
-        # As lists, since the order of a dict does not survive everything that a config meets.
+        # Stored as lists, because a dict's order can be lost when a config is copied or saved.
         tables = [
             {"name": name, **vars(table), "initializer": _serialized(table.initializer)}
             for name, table in self._specs.tables.items()
@@ -255,7 +263,7 @@ def _checked(argument: str, given: Any, kind: type) -> dict[str, Any]:
     if not (is_dict and given and all(isinstance(each, kind) for each in given.values())):
         raise ValueError(
             f"`{argument}` must be a dict from names to keras_opt.{kind.__name__}, with at least "
-            f"one. Received: {argument}={given!r}."
+            f"one entry. Received: {argument}={given!r}."
         )
     return dict(given)
 
@@ -264,7 +272,7 @@ def _check_names(specs: _Specs) -> None:
     for name in specs.tables:
         if not re.fullmatch(r"\w[\w-]*", name, re.ASCII):
             raise ValueError(
-                f"A table's name has only letters, digits, '_' and '-'. Received: {name!r}."
+                f"A table's name may use only letters, digits, '_' and '-'. Received: {name!r}."
             )
     for name, feature in specs.features.items():
         if feature.table not in specs.tables:

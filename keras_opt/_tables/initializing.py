@@ -1,4 +1,4 @@
-"""Gives a table its first values, a piece at a time where the initializer allows that."""
+"""Initializes a table, piece by piece if the initializer allows it, to limit peak memory."""
 
 import copy
 import dataclasses
@@ -23,7 +23,7 @@ _RANDOM = (
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class TableInitializer:
-    """`initializer`, for a table whose second half starts as a copy of the first if `is_split`."""
+    """Applies `initializer` to a table. If `is_split`, the slow half is a copy of the fast half."""
 
     initializer: Any
     is_split: bool = False
@@ -32,14 +32,15 @@ class TableInitializer:
         shape, ranges = tuple(shape), pieces.ranges(shape)
         # With a distribution, Keras compiles this call so that each device makes its own shard.
         if len(ranges) == 1 or not self._is_elementwise() or keras.distribution.distribution():
-            # Flattening lays it out by rows. An orthogonal initializer leaves it transposed.
+            # Flattening forces a row-major layout. An orthogonal initializer returns a transposed
+            # one.
             return ops.reshape(
                 ops.reshape(self._made(self.initializer, shape, dtype), (-1,)), shape
             )
         return storage.assembled(shape, dtype, self.pieces(shape, dtype, ranges))
 
     def pieces(self, shape: tuple[int, ...], dtype: str, ranges: list[range]) -> Iterator[Tensor]:
-        """Those rows of a table of `shape`."""
+        """Yields the initial values of each range of rows, for a table of `shape`."""
         if not self._is_elementwise():
             whole = self._made(self.initializer, shape, dtype)
             yield from (whole[rows.start : rows.stop] for rows in ranges)
@@ -49,14 +50,14 @@ class TableInitializer:
             yield self._made(own, (len(rows), shape[1]), dtype)
 
     def rows(self, shape: tuple[int, ...], dtype: str, ids: np.ndarray, seed: int) -> Tensor:
-        """New values for those rows. Another `seed` gives other random ones."""
+        """Returns new values for the rows `ids`. Each `seed` gives different random values."""
         if not self._is_elementwise():
             whole = self._made(self.initializer, shape, dtype)
             return ops.take(whole, tensors.as_tensor(ids), axis=0)
         return self._made(self._for_piece(shape, len(ids), seed), (len(ids), shape[1]), dtype)
 
     def _is_elementwise(self) -> bool:
-        """A user's subclass may do anything."""
+        """Whether rows can be initialized independently. A user's subclass is assumed not to be."""
         initializer = self.initializer
         if isinstance(initializer, initializers.Constant) and np.ndim(initializer.value):
             return False
@@ -65,7 +66,8 @@ class TableInitializer:
 
     def _for_piece(self, shape: tuple[int, ...], rows: int, seed: int) -> Any:
         own = copy.copy(self.initializer)
-        if isinstance(own, _RANDOM) and isinstance(own.seed, int):  # which gives one sequence
+        # With an integer seed every piece would get the same values, so derive one for each.
+        if isinstance(own, _RANDOM) and isinstance(own.seed, int):
             entropy = own.seed % 2**32, seed
             own.seed = int(np.random.SeedSequence(entropy).generate_state(1)[0] >> 2)
         if isinstance(own, initializers.VarianceScaling) and own.mode != "fan_out":

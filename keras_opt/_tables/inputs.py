@@ -1,4 +1,4 @@
-"""Brings each form of ids into one that a lookup takes: a matrix, or values and lengths."""
+"""Converts each accepted form of ids to a tensor, or to values and lengths, for a lookup."""
 
 import itertools
 import math
@@ -19,7 +19,7 @@ _MOST_INT32 = 2**31 - 1
 
 
 def as_tensors(name: str, given: Any, feature: Feature, table: Variable, raises: bool) -> Any:
-    """A tensor of ids, or a plain tuple of values, lengths and perhaps weights."""
+    """Returns a tensor of ids, or a plain tuple of values, lengths and optional weights."""
     if tensors.is_plain_tensor(given) and given.ndim:
         return given
     if isinstance(given, keras.KerasTensor):
@@ -67,7 +67,7 @@ def _as_bags(given: Any) -> Bags | None:
     if isinstance(given, tuple | list) and len(given) in (2, 3):
         is_tuple_of_arrays = isinstance(given, tuple) and hasattr(given[0], "shape")
         if is_tuple_of_arrays or isinstance(given[0], keras.KerasTensor):
-            return Bags(*given)  # a loaded or exported model has forgotten the class
+            return Bags(*given)  # a loaded or exported model passes `Bags` as a plain sequence
     if isinstance(given, list) and given and isinstance(given[0], list | tuple | np.ndarray):
         return jagged(given) if len(set(map(len, given))) > 1 else None
     found = sparse.as_bags(given)
@@ -75,7 +75,7 @@ def _as_bags(given: Any) -> Bags | None:
 
 
 def jagged(bags: Any) -> Bags:
-    """From a sequence of sequences."""
+    """Makes `Bags` from a sequence of sequences."""
     values = np.array(list(itertools.chain.from_iterable(bags)))
     return Bags(values, np.array([len(bag) for bag in bags], "int64"))
 
@@ -93,7 +93,10 @@ def _integers(name: str, values: Any) -> np.ndarray:
 
 
 def narrowed(name: str, ids: Any, table: Variable, raises: bool) -> Any:
-    """Keras would wrap an array's ids to 32 bits, and a bad one might then name a real row."""
+    """Converts an array of ids to int32, clipping those that do not fit.
+
+    Keras would let them wrap around, which could turn an out-of-range id into a valid row.
+    """
     if _is_tensor(ids):
         return ids
     ids = _integers(name, ids)
@@ -116,7 +119,10 @@ def as_integers(ids: Tensor) -> Tensor:
 
 
 def as_bags_of_one_size(ids: Tensor, pools: bool) -> tuple[Tensor, tuple[Any, ...] | None]:
-    """A vector or a matrix of ids, and the leading axes of the result unless it is a matrix."""
+    """Reshapes `ids` to a vector, or to a matrix with one bag per row.
+
+    Also returns the leading shape to give the result, or None if the result needs no reshaping.
+    """
     if len(ids.shape) == 1 or (pools and len(ids.shape) == 2):
         return ids, None
     shape = tuple(ops.shape(ids))

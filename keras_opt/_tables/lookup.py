@@ -14,11 +14,11 @@ from keras_opt._kernels.selection import selector
 from keras_opt._step import tables as marks
 from keras_opt._types import Tensor, Variable
 
-RowReader: TypeAlias = Callable[[Variable, Tensor], Tensor]  # from a table and a vector of ids
+RowReader: TypeAlias = Callable[[Variable, Tensor], Tensor]  # (table, vector of ids) -> rows
 
 
 def look_up(outputs: Sequence[Output]) -> list[Tensor]:
-    """For each output, a matrix with a row for each bag, in float32 or float64."""
+    """Returns a float32 or float64 matrix for each output, with one row per bag."""
     lookups = [lookup for output in outputs for lookup in output]
     if sparse.is_exporting(lookups[0].ids):
         return look_up_plainly(outputs, sparse.read_rows, reports=False)
@@ -36,7 +36,10 @@ def look_up(outputs: Sequence[Output]) -> list[Tensor]:
 
 
 def look_up_plainly(outputs: Sequence[Output], read_rows: RowReader, reports: bool) -> list[Tensor]:
-    """With the framework's own ops and gradients. Unless it `reports`, bad ids read zeros."""
+    """Looks up with the framework's own ops and gradients.
+
+    An out-of-range id is reported if `reports` is true, and silently reads zeros otherwise.
+    """
 
     def pooled(lookup: Lookup) -> Tensor:
         return Terms(lookup, reports).looked_up(functools.partial(read_rows, lookup.table))
@@ -49,7 +52,7 @@ def _has_kernel(tables: Sequence[Variable]) -> bool:
         return False
     if any(table.shape[0] > native_lookup.MOST_ROWS for table in tables):
         return False
-    # If there is no path, the optimizer tells why.
+    # No warning here: the optimizer already reports why no kernel is available.
     return selector.choose(tables, needs_core=True).path is not None
 
 
@@ -63,7 +66,11 @@ def _learns_weights(lookup: Lookup) -> bool:
 
 
 def _alone(lookup: Lookup) -> Tensor:
-    """The gradient of an id's weight needs that id's row, so the framework pools those rows."""
+    """Runs one lookup by itself, for the case where per-id weights need a gradient.
+
+    A weight's gradient depends on its id's row, so the rows are looked up unpooled and then pooled
+    with the framework's ops.
+    """
     if not _learns_weights(lookup):
         return look_up([[lookup]])[0]
     terms = Terms(lookup._replace(checks_ids=False))

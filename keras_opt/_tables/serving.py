@@ -1,4 +1,4 @@
-"""Copies of a model: one to serve, and one whose embeddings train sparsely."""
+"""`for_serving` and `sparsify`, which copy a model for inference or for sparse training."""
 
 import contextlib
 import warnings
@@ -20,10 +20,10 @@ from keras_opt._tables.stored import StoredTable, serving_mode
 def for_serving(
     model: keras.Model, weights: str = "current", quantize: str | None = None
 ) -> keras.Model:
-    """A copy of `model` for inference, with no optimizer. Its lookups are the framework's own ops.
+    """Returns a copy of `model` for inference. It has no optimizer and uses no custom ops.
 
-    An id outside its table reads zeros. Where the model's inputs are `Bags`, the copy also takes
-    plain tuples, and is exported with those. Training `model` further does not change the copy.
+    An out-of-range id reads zeros. Where the model takes `Bags`, the copy also takes plain tuples,
+    and is exported with tuples as inputs. Training `model` further does not change the copy.
 
     >>> layer = ko.layers.SparseEmbedding(100, 32)
     >>> served = ko.for_serving(keras.Sequential([keras.Input((3,)), layer]), quantize="int8")
@@ -32,10 +32,11 @@ def for_serving(
 
     Args:
         model: A built model. If it is a subclass, it needs a `get_config`, as for saving.
-        weights: "current" takes them as they are, and "average" as `optimizer.averaged()` shows
-            them. "slow" reads every table with a slow half from that half, and takes the slow
-            weights of `Lookahead` and `EnsembleRowwiseAdagrad`.
-        quantize: With "int8", each row of our tables is stored in bytes, with one float16 scale.
+        weights: Which weights to copy. "current" copies them as they are. "average" copies the
+            averaged weights, as in `optimizer.averaged()`. "slow" uses the slow half of each table
+            that has one, and the slow weights of `Lookahead` and `EnsembleRowwiseAdagrad`.
+        quantize: With "int8", the tables of keras_opt's layers are stored as int8, with one float16
+            scale per row.
     """
     weights = _checks.choice("weights", weights, ("current", "average", "slow"))
     quantize = _checks.choice("quantize", quantize, (None, "int8"))
@@ -70,8 +71,8 @@ def _averaged(model: keras.Model) -> Iterator[None]:
     is_shown = any(average.is_shown() for part in parts for average in part._averages())
     if _keras.statistics_of(model) and not is_shown:
         warnings.warn(
-            "The averaged weights come with the batch normalization statistics of the training "
-            "weights. Give them their own: inside `with optimizer.averaged():`, call "
+            "The batch normalization statistics were collected with the training weights, not the "
+            "averaged ones. To refresh them: inside `with optimizer.averaged():`, call "
             "`keras_opt.refresh_batch_norm(model, x)` and then `for_serving`.",
             stacklevel=2,
         )
@@ -83,7 +84,7 @@ def _averaged(model: keras.Model) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _slow(model: keras.Model, has_halves: bool) -> Iterator[None]:
-    """Puts the optimizers' slow weights into the variables, an outer one's over an inner one's."""
+    """Temporarily assigns the slow weights. An outer optimizer's override an inner one's."""
     optimizers = all_of_ours(getattr(model, "optimizer", None))
     slow = {key: x for each in reversed(optimizers) for key, x in each._slow_weights().items()}
     if not (has_halves or any(each._keeps_slow_weights for each in optimizers)):
@@ -107,7 +108,7 @@ def _slow_halves(table: StoredTable) -> Iterable[np.ndarray]:
 
 
 def sparsify(model: keras.Model) -> Any:
-    """A copy of `model` with its weights, in which each `Embedding` is a `SparseEmbedding`.
+    """Returns a copy of `model` and its weights, with each `Embedding` made a `SparseEmbedding`.
 
     Compile the copy with a row-wise rule or `SparseDense`. Subclasses of `Embedding` stay as they
     are, and so do layers with LoRA or quantization.

@@ -1,4 +1,4 @@
-"""What a user describes tables, features and jagged ids with."""
+"""`Table`, `Feature` and `Bags`, which describe an `EmbeddingTables` layer and its input."""
 
 import collections
 import dataclasses
@@ -21,11 +21,12 @@ class Table:
     Args:
         rows: The number of rows.
         width: The length of a row.
-        dtype: How the rows are stored. None means the layer's type for variables.
-        initializer: Any of Keras's. The uniform, normal, constant and variance-scaling ones fill a
-            large table piece by piece; any other makes it whole, which needs more memory.
-        slow_half: Whether each row has a second half, as in `FastSlowEmbedding`.
-        trainable: Whether it is trained.
+        dtype: The dtype in which the rows are stored. None means the layer's variable dtype.
+        initializer: Any Keras initializer. The uniform, normal, constant and variance-scaling ones
+            fill a large table piece by piece. Any other creates the whole table at once, which
+            needs more memory.
+        slow_half: Whether each row also has a slow half, as in `FastSlowEmbedding`.
+        trainable: Whether the table is trained.
     """
 
     rows: int
@@ -37,7 +38,7 @@ class Table:
 
     def __post_init__(self) -> None:
         dtype = None if self.dtype is None else keras.backend.standardize_dtype(self.dtype)
-        keras.initializers.get(self.initializer)  # for its error
+        keras.initializers.get(self.initializer)  # raises if the initializer is unknown
         checked = {
             "rows": _checks.integer("rows", self.rows),
             "width": _checks.integer("width", self.width),
@@ -55,10 +56,10 @@ class Feature:
     >>> history = ko.Feature("item", combiner="mean")
 
     Args:
-        table: The name of the table that it is looked up in.
+        table: The name of the table in which the feature's ids are looked up.
         combiner: How a bag's rows are pooled: "sum", "mean" or "sqrtn", as in `SparseEmbedding`.
             With None, each id gives its own row.
-        slow: Whether it reads the slow half of the table. Such a lookup has no gradient.
+        slow: Whether to read the slow half of the table. Such a lookup has no gradient.
     """
 
     table: str
@@ -73,24 +74,25 @@ class Feature:
 
 
 class Bags(tuple[Any, ...]):
-    """Bags of ids that differ in length. Bag `i` has the next `lengths[i]` of the `values`.
+    """A batch of id lists (bags) of different lengths. Bag `i` is the next `lengths[i]` values.
 
-    Values past the sum of the lengths are padding, so batches of one capacity compile only once.
-    It is a tuple of arrays, of tensors, or of `keras.Input(shape=())`.
+    Values beyond `sum(lengths)` are padding. Pad `values` to the same size in every batch, and the
+    step compiles only once. `Bags` is a tuple whose fields are arrays, tensors, or
+    `keras.Input(shape=())`.
 
     >>> bags = ko.Bags(np.array([4, 7, 7, 0]), np.array([2, 0, 1]))  # [4, 7], [] and [7]
 
     Args:
         values: The ids of all bags, as one vector.
         lengths: The number of ids in each bag.
-        weights: What each id's row is multiplied by, in the shape of `values`.
+        weights: An optional factor for each id's row. It has the same shape as `values`.
     """
 
     __slots__ = ()
     lengths: Any
 
     def __new__(cls, values: Any, lengths: Any, weights: Any = None) -> "Bags":
-        # Keras takes no None among a model's inputs, so only bags with weights have a third field.
+        # Keras does not allow None among a model's inputs, so unweighted bags have no third field.
         if weights is None:
             return _PlainBags(values, lengths)
         return _WeightedBags(values, lengths, weights)
@@ -104,8 +106,9 @@ class Bags(tuple[Any, ...]):
         return None
 
 
-# Named tuples, since every framework looks into those. A saved model remembers its inputs as plain
-# tuples, which Keras on torch matches to the fields in alphabetical order: hence `ids`.
+# These are named tuples because every framework can flatten those. A saved model stores its inputs
+# as plain tuples, which Keras on torch matches to the fields in alphabetical order. The first field
+# is called `ids`, not `values`, so that it sorts first.
 class _PlainBags(collections.namedtuple("Bags", "ids lengths"), Bags):
     __slots__ = ()
 

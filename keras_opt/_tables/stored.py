@@ -1,4 +1,4 @@
-"""One table of a layer: its variables, for training or for serving, and its part of a file."""
+"""One table of a layer: its variables, for training or serving, and how they are saved."""
 
 import contextvars
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -15,17 +15,22 @@ from keras_opt._tables import lookup
 from keras_opt._tables.initializing import TableInitializer
 from keras_opt._types import Tensor, Variable
 
-# None for training. A served layer uses plain ops, and keeps its rows as they were or in bytes.
+# None means training. A served layer uses plain ops, and stores its rows as floats or as int8.
 SERVING = (None, "float", "int8")
-# What `for_serving` sets while it makes a copy of a model, whose layers it cannot reach before.
+# `for_serving` sets this while it copies a model. The new layers are made from configs, so it
+# cannot pass them an argument.
 serving_mode: contextvars.ContextVar[str | None] = contextvars.ContextVar("mode", default=None)
 
 _LEVELS = 127
-_TOPS = ".tops"  # in a file, after the name of the table
+_TOPS = ".tops"  # appended to a table's key in a file, to give the key of its row scales
 
 
 class StoredTable:
-    """In 8 bits, a row is `values / 127 * tops`, where its top is a float16."""
+    """The variables of one table.
+
+    An int8 row decodes as `values / 127 * tops`. `tops` holds each row's largest magnitude, rounded
+    up to a float16.
+    """
 
     def __init__(
         self,
@@ -53,7 +58,7 @@ class StoredTable:
         return ops.cast(rows, "float32") * (tops / _LEVELS)[:, None]
 
     def fill(self, all_pieces: Iterable[np.ndarray]) -> None:
-        """From floats, in the pieces of `pieces.ranges`."""
+        """Overwrites the table with float rows, given in the pieces of `pieces.ranges`."""
         for rows, piece in zip(pieces.ranges(self.values.shape), all_pieces, strict=True):
             parts = [piece] if self.tops is None else _quantized(piece, self.values.path)
             variables = [self.values] if self.tops is None else [self.values, self.tops]
@@ -106,7 +111,7 @@ def _quantized(rows: np.ndarray, path: str) -> list[np.ndarray]:
     if not np.all(largest <= np.finfo("float16").max):
         raise ValueError(
             f"The table '{path}' has a value that is not finite, or is beyond 65504, so it cannot "
-            "be stored in bytes. Leave `quantize` out."
+            "be quantized to int8. Leave `quantize` out."
         )
     tops = largest.astype("float16")
     tops = np.where(tops < largest, np.nextafter(tops, np.float16(np.inf)), tops)
