@@ -1,5 +1,6 @@
-// What a wrapper does to its copies of the weights, for host and device. Python decides each
-// action's three controls in every step. The twins are in keras_opt/_kernels/actions.py.
+// What a wrapper does to its copies of the weights, for host and device. In every step, Python sets
+// three control values for each action. keras_opt/_kernels/actions.py has the same actions in
+// Python.
 #pragma once
 
 #include "formats.h"
@@ -13,18 +14,19 @@ KO_INLINE int copies_of(Action action) { return action == Action::kSum ? 3 : 1; 
 
 // Lookahead and the running averages.
 struct Blend {
-  bool seed;  // first, the copy takes the weights from before the rule
+  bool seed;  // before blending, set the copy to the weights from before the rule ran
   double weight;
-  bool write_back;  // last, the weights take the copy
+  bool write_back;  // after blending, set the weights to the copy
 
-  // A weight of 1 forgets the old copy exactly, whatever it held.
+  // A weight of 1 replaces the copy exactly, even if it held NaN or infinity.
   template <class T>
   KO_INLINE T operator()(T w, T copy) const {
     return static_cast<T>(weight) == 1 ? w : copy + static_cast<T>(weight) * (w - copy);
   }
 };
 
-// ModelAverage's window. Banking and closing are rare, and only they touch the last two sums.
+// The three sums of ModelAverage's window. `bank` moves the recent sum into the banked one, and
+// `close` ends the window. Both are rare, so most steps touch only `recent`.
 struct Sum {
   bool add, bank, close;
 
@@ -41,11 +43,12 @@ struct Wrapper {
   Buffer controls[kControlsPerAction];  // they change from step to step, and may be on a device
 };
 
-// A wrapper with its controls read. One that is idle is left out, so its copies are not touched.
+// A wrapper whose controls have been read for this step. Callers leave out the idle ones, so that
+// their copies are not touched.
 struct BusyWrapper {
   Action action;
-  int first_copy;  // among a variable's copies for all wrappers
-  Blend blend;     // only the one that `action` names means anything
+  int first_copy;  // index into the variable's copies for all wrappers
+  Blend blend;     // only one of `blend` and `sum` is valid, according to `action`
   Sum sum;
 
   KO_INLINE BusyWrapper(const Wrapper& wrapper, int first)

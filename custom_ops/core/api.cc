@@ -26,7 +26,8 @@ const char* reporting_errors(const Body& body) {
   return message.c_str();
 }
 
-// A framework that compiles a call for each distinct attribute passes the program as an input.
+// JAX and TensorFlow compile a call for each distinct attribute value. To avoid that, they can pass
+// the program as the last input, which this unpacks.
 Span<double> program_of(Span<double> given, Span<Buffer>& inputs, const Executor& executor,
                         std::vector<double>& memory) {
   if (executor.allocate || given.size != 1 || given.data[0] != kProgramIsLastInput) return given;
@@ -44,7 +45,7 @@ cpu::InstructionSet widest_instruction_set() {
       __builtin_cpu_supports("avx512dq")) {
     return cpu::InstructionSet::kAvx512;
   }
-  if (__builtin_cpu_supports("avx2")) return cpu::InstructionSet::kAvx2;  // F16C is older
+  if (__builtin_cpu_supports("avx2")) return cpu::InstructionSet::kAvx2;  // every AVX2 CPU has F16C
 #endif
   return cpu::InstructionSet::kBaseline;
 }

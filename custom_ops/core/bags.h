@@ -1,5 +1,5 @@
-// One feature of a pooled lookup, for host and device. The twin of
-// keras_opt/_kernels/reference_lookup.py.
+// One feature of a pooled lookup, for host and device. keras_opt/_kernels/reference_lookup.py
+// computes the same in Python.
 #pragma once
 
 #include "formats.h"
@@ -8,7 +8,7 @@ namespace ko {
 
 enum class Combiner : int32_t { kSum, kMean, kSqrtn };
 
-// Which id stands for no id. It counts in no combiner and touches no row.
+// Which id marks padding. A padding id is left out of pooling and updates no row.
 enum class Padding : int32_t {
   kNone,
   kMinusOne,
@@ -16,7 +16,8 @@ enum class Padding : int32_t {
   kZeroIsRead,  // as in Keras's `mask_zero`, id 0 reads its row but does not train it
 };
 
-// Bad input that a lookup has met. Python knows what each `check` is about; 0 means none.
+// Bad input that a lookup found. `check` numbers the failed check, or is 0 if none failed. Python
+// turns the number into a message.
 struct Problem {
   int32_t check, value;
 };
@@ -26,7 +27,7 @@ struct Feature {
   Buffer table, ids;
   Buffer lengths, weights;  // of type kUnsupported if there are none
   int64_t bags, width;
-  int64_t bag_size;  // without lengths
+  int64_t bag_size;  // the ids per bag, if there are no lengths
   Combiner combiner;
   Padding padding;
   int32_t length_check, id_check;
@@ -35,8 +36,8 @@ struct Feature {
   void* pooled;
   int64_t slot, slots;
 
-  // For the backward pass, as a `Gradient` takes them, with one entry for each id. They are null
-  // if the table is not trained, and `scales` is null if all are 1.
+  // Outputs for the backward pass, in the form that `Gradient` takes, with one entry for each id.
+  // They are null if the table is not trained, and `scales` is null if all scales are 1.
   int32_t *trained_ids, *sources;
   void* scales;
 
@@ -52,7 +53,7 @@ struct Feature {
 
   KO_INLINE bool reads(int64_t id) const { return is_inside(id) & counts(id); }
 
-  // An id that trains no row becomes the one just past the table.
+  // An id that trains no row becomes `table.rows`, which the update drops as out of range.
   KO_INLINE int32_t trained_id(int64_t id) const {
     const bool trains = reads(id) & !(padding == Padding::kZeroIsRead && id == 0);
     return static_cast<int32_t>(trains ? id : table.rows);
@@ -63,7 +64,7 @@ struct Feature {
     return weights.dtype == DType::kUnsupported ? 1 : static_cast<const T*>(weights.data)[i];
   }
 
-  // What the weighted sum of the ids from `begin` up to `end` is multiplied by.
+  // The combiner's factor for the weighted sum of the bag [begin, end).
   template <class T>
   KO_INLINE T factor(int64_t begin, int64_t end) const {
     if (combiner == Combiner::kSum) return 1;
@@ -76,7 +77,7 @@ struct Feature {
     return 1 / (combiner == Combiner::kMean ? total : std::sqrt(total));
   }
 
-  // For a value past the last bag.
+  // Marks value `i`, which lies past the last bag, as training no row.
   template <class T>
   KO_INLINE void leave_out(int64_t i) const {
     trained_ids[i] = static_cast<int32_t>(table.rows);

@@ -5,7 +5,8 @@
 
 namespace ko {
 
-// Those after kRows say which buffers a call brings. Once it is read, they are kRows too.
+// The kinds after kRows only tell the parser which buffers a call has. After parsing, all of them
+// are stored as kRows.
 enum class GradientKind : int32_t {
   kNone,
   kDense,
@@ -18,23 +19,24 @@ enum class GradientKind : int32_t {
 enum class SlotKind : int32_t {
   kNone,
   kSigned,    // a value for each element, which may be stored in 16 or 8 bits
-  kPositive,  // the same, and never below zero
-  kExact,     // a value for each element, in the type of the arithmetic
-  kRowValue,  // one such value for each row
+  kPositive,  // like kSigned, but never negative
+  kExact,     // a value for each element, in the compute type (float32 or float64)
+  kRowValue,  // one value for each row, in the compute type
   kRowCount,  // an integer for each row
 };
 
-// A row-wise rule may sweep the whole table, before its touched rows or after them.
+// A row-wise rule may also sweep (visit every row of) the table, before or after it updates the
+// touched rows.
 enum Phase { kBefore, kTouched, kAfter, kPhases };
 
 enum class MasterUse : int32_t {
   kNone,
-  kChecked,  // an element that differs from its rounded master was written from outside, and wins
-  kTrusted,  // a stock optimizer has just moved the master
+  kChecked,  // if a weight differs from its rounded master, it was assigned, so use it
+  kTrusted,  // use the master as it is, because a stock optimizer has just updated it
 };
 
-// With kRows, entry i adds scale(i) times row source(i) of `values` to row id(i) of the table. So
-// the ids of a bag share one row of values.
+// With kRows, entry i adds scale(i) times row source(i) of `values` to row id(i) of the table. This
+// lets all ids of a bag share one row of `values`.
 struct Gradient {
   GradientKind kind = GradientKind::kNone;
   Buffer values, ids;
@@ -48,7 +50,7 @@ struct Gradient {
     return scales ? number_at(scales, wide_dtype(values.dtype), i) : 1;
   }
 
-  // An entry that is dropped, for an id outside the table, has `table_rows` or more.
+  // Returns `table_rows` or more for an entry to drop, such as one with an out-of-range id.
   KO_INLINE uint64_t id(int64_t i) const {
     if (ids.dtype == DType::kFloat32) {
       return static_cast<const float*>(ids.data)[i] > 0 ? i : table_rows;
@@ -60,12 +62,12 @@ struct Gradient {
 
 struct Slot {
   void* data = nullptr;
-  int16_t* tops = nullptr;  // for 8-bit moments
+  int16_t* tops = nullptr;  // for 8-bit moments, the top level of each block (see formats.h)
   DType dtype = DType::kUnsupported;
 };
 
-// A tensor that Python has computed for the kernel to read. The variable is seen as three axes,
-// (any, repeats, inner), and this has one value for the whole of the middle one.
+// A tensor that Python has computed for the kernel to read. With the variable viewed as the shape
+// (outer, repeats, inner), it has the shape (outer, 1, inner) and is broadcast.
 struct Given {
   const void* data = nullptr;
   int64_t repeats = 1, inner = 1;
@@ -85,25 +87,27 @@ struct StepInfo {
 
 constexpr double kShrink = 0x1p-80, kShrinkSquared = kShrink * kShrink;
 
-// What all targets of a call share. The buffers change from step to step and may be on a device.
+// What all variables of a call share. The buffers change from step to step and may be on a device.
 struct Control {
   double clip_value;  // infinite for none
   MasterUse masters;
   bool rounds_stochastically;
   Buffer steps;  // each variable's step count after this update, or 0 if it has none
   Buffer rate;   // a scalar
-  // What each gradient is multiplied by: one per variable, or one for all. A negative one stands
-  // for its magnitude times kShrink.
+  // What each gradient is multiplied by: one factor per variable, or one for all. A negative factor
+  // f encodes |f| * kShrink, which might underflow if it were passed directly.
   Buffer factors;
-  Buffer offsets;  // if the variables are shards: where each starts in the whole
-  // Rows with one for each variable. A row-wise rule has one vector, with its schedules' values.
+  Buffer offsets;  // for sharded variables, each shard's position in the full variable
+  // Numbers that Python has computed for the trace, as a (numbers, variables) matrix. A row-wise
+  // rule has just a vector, with the values of its schedules.
   Buffer given_numbers;
 
   KO_INLINE uint32_t offset(int64_t variable) const {
     return offsets.size ? static_cast<const uint32_t*>(offsets.data)[variable] : 0;
   }
 
-  // Of a row-wise rule's `count` given numbers, the first are the table's width.
+  // Given number `k` of a row-wise rule's `count`. The last ones are the schedules' values, and any
+  // before them are the table's width.
   KO_INLINE double given_to_rows(int k, int count, int64_t width) const {
     const int64_t at = k - (count - given_numbers.size);
     return at < 0 ? width : number_at(given_numbers.data, given_numbers.dtype, at);

@@ -28,10 +28,10 @@ struct CompiledLoop {
   void (*function)();
 };
 
-// All that were registered for the program of a trace's elements, or of its rows.
+// The compiled loops that were registered for this element program or row program.
 std::vector<CompiledLoop> loops_for(const Program& program);
 
-// The one that computes in T with these small slots, or null if it was not compiled.
+// The loop that computes in T with these small slots, or null if it was not compiled.
 template <class Function, class T>
 Function find_loop(const std::vector<CompiledLoop>& loops, unsigned small_slots = 0) {
   for (const CompiledLoop& each : loops) {
@@ -46,7 +46,7 @@ void count_interpreted_chunk();
 
 enum class InstructionSet { kBaseline, kAvx2, kAvx512 };
 
-// The widest that this processor has. Tests lower it.
+// The instruction set in use. It starts as the widest that this CPU has, and tests lower it.
 InstructionSet& instruction_set();
 
 // Compilers vectorize everything else by themselves, but not float16 conversions.
@@ -77,9 +77,10 @@ struct F16c {
   }
 };
 
-// `flatten` compiles the whole body anew for each target. Products are never contracted into
-// fused multiply-adds (see the build flags), so all targets give the same bits.
-// g++ does not flatten through a KO_INLINE function: what that calls may get the baseline target.
+// `flatten` inlines the whole body, so that it is compiled for each target. Products are never
+// contracted into fused multiply-adds (see the build flags), so all targets give the same bits. g++
+// does not flatten through a KO_INLINE function, so the functions that one calls may be compiled
+// for the baseline target.
 template <class Body>
 KO_AVX512 __attribute__((flatten)) void run_avx512(const Body& body) {
   body(F16c{});
@@ -100,7 +101,7 @@ void vectorized(const Body& body) {
   body(Baseline{});
 }
 
-// Part of one tensor. Sizes do not depend on the thread count, and so neither do results.
+// Part of one tensor. Chunk sizes do not depend on the thread count, so results do not either.
 struct Chunk {
   size_t item;
   int64_t begin, end;
@@ -127,7 +128,7 @@ class Chunks {
   void run(Executor executor, const Visit& visit) const {
     auto task = [&](int64_t index) { visit(chunks_[index], index); };
     const int64_t count = chunks_.size();
-    // Waking a thread costs more than a few chunks do.
+    // Run a small job on this thread, because waking another costs more than a few chunks.
     if (values_ < 3 * kValuesPerChunk || !executor.parallel_for) {
       for (int64_t index = 0; index < count; ++index) task(index);
       return;

@@ -1,5 +1,5 @@
-// Moves a run of values between its stored format and the wide type that arithmetic uses.
-// Converting whole blocks keeps the formats out of the rules' loops, and those loops few.
+// Converts blocks of values between their stored format and the compute type. Converting whole
+// blocks keeps the formats out of the rules' loops, so fewer loops need to be compiled.
 #pragma once
 
 #include <type_traits>
@@ -8,7 +8,7 @@
 
 namespace ko::cpu {
 
-// Small enough for all of a block's streams to stay in the first-level cache.
+// Small enough that one block of every tensor fits in the L1 cache.
 constexpr int64_t kBlock = 256;
 
 template <class T>
@@ -20,7 +20,7 @@ void convert(const From* from, int64_t n, To* to) {
   for (int64_t i = 0; i < n; ++i) to[i] = static_cast<To>(from[i]);
 }
 
-// Values [at, at + n) as T: where they lie if they have that type, else converted into `scratch`.
+// Returns values [at, at + n) as T: in place if they are stored as T, else converted in `scratch`.
 template <class Conversions, class T>
 T* widened(void* data, DType dtype, int64_t at, int64_t n, T* scratch) {
   if (dtype == kDType<T>) return static_cast<T*>(data) + at;
@@ -40,7 +40,7 @@ T* widened(void* data, DType dtype, int64_t at, int64_t n, T* scratch) {
   return scratch;
 }
 
-// What `given` holds for elements [at, at + n): where it lies, or spread out in `scratch`.
+// Returns the values of `given` for elements [at, at + n): in place, or broadcast into `scratch`.
 template <class T>
 const T* spread(const Given& given, int64_t at, int64_t n, T* scratch) {
   const T* data = static_cast<const T*>(given.data);
@@ -67,7 +67,8 @@ void round_to_nearest(const float* from, int64_t n, DType dtype, uint16_t* to) {
   for (int64_t i = 0; i < n; ++i) to[i] = to_bfloat16(from[i]);
 }
 
-// Stores into 16-bit weights [at, at + n). With `noise` it rounds stochastically and spoils `w`.
+// Stores `w` in the 16-bit weights [at, at + n). With `noise` it rounds stochastically, which also
+// overwrites `w`.
 template <class Conversions>
 void store_narrow(float* w, const Buffer& weights, int64_t at, int64_t n, const Noise* noise) {
   if (noise) {
@@ -83,7 +84,8 @@ void store_narrow(float* w, const Buffer& weights, int64_t at, int64_t n, const 
   round_to_nearest<Conversions>(w, n, weights.dtype, static_cast<uint16_t*>(weights.data) + at);
 }
 
-// The master of a block of 16-bit weights, in `scratch`, with any write from outside taken over.
+// Loads the master of a block of 16-bit weights into `scratch`. A weight that differs from its
+// rounded master was assigned outside the optimizer, and is used in place of the master.
 template <class Conversions>
 float* checked_master(const Target& target, int64_t at, int64_t n, float* scratch) {
   const float* master = static_cast<const float*>(target.master) + at;
@@ -99,8 +101,8 @@ float* checked_master(const Target& target, int64_t at, int64_t n, float* scratc
   return scratch;
 }
 
-// Calls visit(first, count) for each block of 8-bit moments. A count known to the compiler spares
-// the whole blocks a loop for the remainder.
+// Calls visit(first, count) for each block of 8-bit moments. Full blocks get a constant count, so
+// the compiler needs no remainder loop for them.
 template <class Visit>
 void for_each_int8_block(int64_t n, const Visit& visit) {
   int64_t first = 0;
@@ -108,7 +110,7 @@ void for_each_int8_block(int64_t n, const Visit& visit) {
   if (first < n) visit(first, n - first);
 }
 
-// Small moments [at, at + n) in 16 bits: where they lie, or decoded into `scratch`.
+// Returns small moments [at, at + n) as bfloat16 bits: in place, or decoded into `scratch`.
 template <bool kSigned>
 uint16_t* load_small_moments(const Slot& slot, int64_t at, int64_t n, uint16_t* scratch) {
   if (slot.dtype == DType::kBfloat16) return static_cast<uint16_t*>(slot.data) + at;
@@ -138,14 +140,14 @@ void store_small_moments(const uint16_t* moments, const Slot& slot, int64_t at, 
   });
 }
 
-// Asks for bytes [0, size) ahead of their use.
+// Prefetches bytes [0, size).
 KO_INLINE void prefetch(const void* data, int64_t size) {
   const char* bytes = static_cast<const char*>(data);
   for (int64_t at = 0; at < size; at += 64) __builtin_prefetch(bytes + at);
-  __asm__ volatile("");  // or g++ takes the caller for one without effect, and removes it
+  __asm__ volatile("");  // otherwise g++ deems the caller free of effects, and removes it
 }
 
-// Asks for one block of several tensors ahead of its use, all at once or part by part.
+// Prefetches one block of several tensors, all at once or part by part.
 class Prefetcher {
  public:
   void add(const void* data, DType dtype, int64_t at) {

@@ -1,5 +1,5 @@
-// The update pass of the dense rules: widen, run the trace, run the wrappers, round, store.
-// The pass of a trace's sums reads the same tensors, and writes none.
+// The update pass of the dense rules: widen, run the trace, run the wrappers, round, store. The
+// pass that computes a trace's sums reads the same tensors, but writes none of them.
 #include <optional>
 
 #include "cpu_interpreter.h"
@@ -57,7 +57,8 @@ class BlockUpdate {
     if (stores_) store_weights<Conversions>(w, at, n);
   }
 
-  // Adds a block's terms to `sums`. Only within the block are they added in T.
+  // Adds a block's terms to `sums`. They are summed in T within a block, and in double across
+  // blocks.
   template <class Conversions>
   void add_terms(int64_t at, int64_t n, double* sums) {
     alignas(64) T scratch[kBlock], terms[kMaxSums][kBlock];
@@ -110,7 +111,7 @@ class BlockUpdate {
   template <class Conversions>
   void store_weights(T* w, int64_t at, int64_t n) const {
     if constexpr (std::is_same_v<T, float>) {
-      if (!is_narrow(target_.weights.dtype)) return;  // these were updated where they lie
+      if (!is_narrow(target_.weights.dtype)) return;  // wide weights were updated in place
       if (target_.master) convert(w, n, static_cast<T*>(target_.master) + at);
       const Noise noise(target_.variable, step_.t, Noise::kWeights,
                         control_.offset(target_.variable));
@@ -123,7 +124,7 @@ class BlockUpdate {
   void run_rule(T* w, int64_t at, int64_t n) {
     alignas(64) T gradient[kBlock], given[kMaxGiven][kBlock];
     alignas(64) uint16_t decoded[kMaxSlots][kBlock];
-    // Memory would stand idle while small slots are converted.
+    // Prefetch, because the memory bus would otherwise be idle while small slots are converted.
     if (loop_ && small_slots_) next_block(at).fetch_part();
     const Buffer& values = target_.gradient.values;
     block_.w = w, block_.size = n, block_.position = at;
@@ -149,7 +150,7 @@ class BlockUpdate {
     }
   }
 
-  // The rule's tensors in the block after the one that starts `at`.
+  // Returns a prefetcher for the rule's tensors in the block after the one that starts at `at`.
   Prefetcher next_block(int64_t at) const {
     Prefetcher ahead;
     if (at + 2 * kBlock > target_.weights.size) return ahead;
@@ -228,7 +229,7 @@ void sum_dense(const Update& call, const Buffer& result, Executor executor) {
   }
   std::vector<std::array<double, kMaxSums>> parts(chunks.all().size());
   chunks.run(executor, [&](const Chunk& chunk, int64_t index) {
-    std::array<double, kMaxSums> own{};  // or threads would share a cache line
+    std::array<double, kMaxSums> own{};  // local, to avoid false sharing between threads
     const bool is_double = call.targets[chunk.item].weights.dtype == DType::kFloat64;
     (is_double ? sum_chunk<double> : sum_chunk<float>)(shared, chunk, own.data());
     parts[index] = own;

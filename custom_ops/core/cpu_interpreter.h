@@ -1,5 +1,5 @@
-// Runs a trace's element program where no loop was compiled for it. Each instruction works on a
-// whole block, so finding out what to do costs little beside doing it.
+// Interprets a trace's element program when no loop was compiled for it. Each instruction works on
+// a whole block, so the cost of dispatching it is small.
 #pragma once
 
 #include <memory>
@@ -8,8 +8,8 @@
 
 namespace ko::cpu {
 
-// Gives each value of a program a register, reusing those whose values are no longer needed, so
-// that all of them stay in the first-level cache.
+// Assigns a register to each value of a program. Registers of dead values are reused, so that all
+// of them fit in the L1 cache.
 struct Registers {
   std::vector<int> of_value;
   int count;
@@ -36,7 +36,7 @@ struct Registers {
   }
 };
 
-// For one variable, on one thread.
+// An instance serves one variable, on one thread.
 template <class T>
 class Interpreter {
  public:
@@ -52,7 +52,7 @@ class Interpreter {
     }
   }
 
-  // Memory would stand idle during the arithmetic, so `ahead` is fetched in between.
+  // Prefetches `ahead` between instructions, so that loads overlap with the arithmetic.
   void run(const Block<T>& given, Prefetcher ahead) const {
     const Block<T> block = given;
     const int n = block.size;

@@ -1,4 +1,4 @@
-// The pooled lookup of all features. It also writes what the update needs to know of each id.
+// The pooled lookup of all features. It also writes each id's entry of the sparse gradient.
 #include "cpu_merge.h"
 
 namespace ko::cpu {
@@ -29,10 +29,10 @@ class Pooling {
         chunk_(chunk),
         terms_(new Term[start(chunk.end) - start(chunk.begin) + 1]) {}
 
-  // Lists the rows to add. Padding comes at random places, so no branch depends on an id.
+  // Lists the rows to add. Padding is unpredictable, so the loop avoids branching on an id.
   template <class Id>
   Problem list_terms() {
-    const Feature feature = feature_;  // a copy, which no store to an entry can change
+    const Feature feature = feature_;  // a local copy, which the stores below cannot alias
     const Id* const ids = static_cast<const Id*>(feature.ids.data);
     int64_t count = 0;
     bool has_bad_id = false;
@@ -70,7 +70,7 @@ class Pooling {
     T scale;
   };
 
-  // Rows lie scattered over the table, so each would otherwise wait for memory.
+  // How many rows ahead to prefetch. Rows are scattered over the table, so most miss the cache.
   static constexpr int64_t kRowsAhead = 24;
 
   int64_t start(int64_t bag) const {

@@ -1,5 +1,5 @@
-// The innermost loop of a dense update. keras_opt/_kernels/loops.py prints a `Formula` from a
-// trace and compiles it with this file, so keep the includes light: they set its compile time.
+// The innermost loop of a dense update. keras_opt/_kernels/loops.py generates a `Formula` from a
+// trace and compiles it with this file. Keep the includes light, as they dominate the compile time.
 #pragma once
 
 #include "api.h"
@@ -14,7 +14,7 @@
 
 namespace ko::cpu {
 
-// A run of one variable's elements, and what the rule needs for them.
+// A block of one variable's elements, and what the rule needs to update them.
 template <class T>
 struct Block {
   T* w;
@@ -51,7 +51,7 @@ using Loop = void (*)(const Block<T>&);
 template <class Formula, class T>
 KO_INLINE void run_loop(const Block<T>& given) {
   constexpr int kSlots = Formula::kSlots, kFirstNumber = 2 + kSlots + Formula::kGiven;
-  const Block<T> block = given;  // a copy, which the compiler knows that no store can change
+  const Block<T> block = given;  // a local copy, which the stores below cannot alias
   T x[Formula::kValues];
 #pragma GCC unroll 256
   for (int k = kFirstNumber; k < Formula::kInputs; ++k) x[k] = block.numbers[k - kFirstNumber];

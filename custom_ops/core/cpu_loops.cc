@@ -1,4 +1,4 @@
-// The loops that Python has compiled, by the program that each runs.
+// The registry of the loops that Python has compiled, keyed by the program that each one runs.
 #include <atomic>
 #include <map>
 #include <mutex>
@@ -26,7 +26,7 @@ void count_interpreted_chunk() { ++interpreted_chunks; }
 
 }  // namespace ko::cpu
 
-// `function` is a Loop or a RowLoop of double or of float, and must stay loaded for good.
+// `function` is a Loop or a RowLoop of double or of float. Its library must never be unloaded.
 KO_EXPORT void ko_register_loop(const double* program, int size, int is_float64,
                                 unsigned small_slots, void (*function)()) {
   const std::lock_guard<std::mutex> guard(ko::cpu::lock);

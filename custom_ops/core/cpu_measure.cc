@@ -1,4 +1,5 @@
-// The read pass: each gradient's sum of squares. In double, float32 values cannot overflow it.
+// The measure pass: each gradient's sum of squares. It sums in double, which float32 values cannot
+// overflow.
 #include "cpu_merge.h"
 
 namespace ko::cpu {

@@ -1,4 +1,4 @@
-// Finds the distinct rows of a sparse gradient and adds up what each was given.
+// Finds the distinct rows of a sparse gradient, and sums the entries of each row.
 #pragma once
 
 #include <memory>
@@ -8,7 +8,8 @@
 
 namespace ko::cpu {
 
-// Room for two rows. A vector that straddles cache lines is slow to read back after a store.
+// Scratch space for two rows. It is aligned, because a SIMD vector that straddles cache lines is
+// slow to read back after a store.
 template <class T>
 class RowScratch {
  public:
@@ -27,7 +28,7 @@ class RowScratch {
   std::vector<Line> lines_;
 };
 
-// Calls body(width). A usual width is a constant, so that a loop over a row unrolls.
+// Calls body(width). Common widths are passed as constants, so that loops over a row unroll.
 template <class Body>
 void with_width(int64_t width, const Body& body) {
   if (width == 16) return body(std::integral_constant<int64_t, 16>{});
@@ -63,11 +64,12 @@ class MergedRows {
     with_width(gradient_->width, [&](auto width) { sum<Conversions>(row, width, total, scratch); });
   }
 
-  // Past this much of a row, the hardware's own prefetcher has caught on.
+  // Prefetch only this much of a row. The hardware prefetcher takes over from there.
   static constexpr int64_t kPrefetchBytes = 512;
 
  private:
-  // An id above its place in the gradient, so that sorting moves half as much.
+  // An id (high bits) and its position in the gradient (low bits). Packing both into one word
+  // halves the data that the sort moves.
   struct Entry {
     uint64_t bits;
 
@@ -96,7 +98,8 @@ class MergedRows {
 
   int64_t source(int64_t entry) const { return gradient_->source(entries_[entry].place()); }
 
-  // Keeps the ids that lie in the table. Of a table's worth of marks, few may be set.
+  // Collects the entries whose id is in range. It works in small batches, because kMarkedRows has
+  // an entry for every row of the table and most of them may be unset.
   void collect() {
     constexpr int64_t kRun = 1024;
     const Gradient gradient = *gradient_;
@@ -113,7 +116,7 @@ class MergedRows {
     }
   }
 
-  // A radix sort, which is stable and several times as fast as a comparing one.
+  // A radix sort, which is stable and several times as fast as a comparison sort.
   void sort_by_id(int64_t table_rows) {
     constexpr int kDigitBits = 12;
     int bits = 0;

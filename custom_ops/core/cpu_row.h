@@ -1,5 +1,5 @@
-// One row of a table on one core. keras_opt/_kernels/row_printing.py prints a rule against this,
-// and it is compiled with this file, so keep the includes light.
+// One row of a table, on the CPU. keras_opt/_kernels/row_printing.py generates a rule's code
+// against this interface. That code is compiled with this file, so keep the includes light.
 #pragma once
 
 #include "control.h"
@@ -9,7 +9,7 @@ namespace ko::cpu {
 
 template <class T>
 struct Row {
-  T* w;  // widened
+  T* w;  // in the compute type
   const T* g;
   int64_t width, id;
   const Slot* slots;
@@ -19,7 +19,8 @@ struct Row {
   void set_number(int k, T value) const { static_cast<T*>(slots[k].data)[id] = value; }
   int64_t clock(int k) const { return integer_at(slots[k].data, slots[k].dtype, id); }
 
-  // Most clocks stand still, and a store would have their memory written back.
+  // A clock is a row's integer slot. Most do not change, so skip the store that would dirty their
+  // cache line.
   void set_clock(int k, int64_t t) const {
     if (t != clock(k)) set_integer(slots[k].data, slots[k].dtype, id, t);
   }

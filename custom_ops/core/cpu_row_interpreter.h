@@ -1,4 +1,4 @@
-// Runs a row's program where no loop was compiled for it, one instruction at a time.
+// Interprets a row's program, one instruction at a time, when no loop was compiled for it.
 #pragma once
 
 #include "cpu_interpreter.h"
@@ -6,8 +6,8 @@
 
 namespace ko::cpu {
 
-// For one table, on one thread. Every value has a register as wide as a row, and one that is a
-// single number is also kept in double, which holds a count exactly.
+// An instance serves one table, on one thread. Every value has a register as wide as a row. A
+// scalar value is also kept as a double, which holds a step count exactly.
 template <class T>
 class RowInterpreter {
  public:

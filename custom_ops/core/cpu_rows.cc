@@ -1,4 +1,5 @@
-// The update pass of the row-wise rules: a sweep if one is due, the touched rows, a sweep.
+// The update pass of the row-wise rules. It updates the touched rows, and sweeps the whole table
+// before or after that if the rule asks for it in this step.
 #include <optional>
 
 #include "cpu_merge.h"
@@ -11,13 +12,13 @@ int64_t width_of(const Target& target) {
   return target.weights.rows ? target.weights.size / target.weights.rows : 0;
 }
 
-// What a step works out once for a table.
+// What a step computes once for each table.
 struct Table {
   std::vector<double> numbers;  // the outputs of the trace's `numbers`
   MergedRows merged;
 };
 
-// One table's share of one phase.
+// Runs one phase on one table.
 template <class T>
 class RowUpdate {
  public:
@@ -53,7 +54,7 @@ class RowUpdate {
   }
 
  private:
-  // Rows lie scattered over the table, so each would otherwise wait for memory.
+  // How many rows ahead to prefetch. Rows are scattered over the table, so most miss the cache.
   static constexpr int64_t kRowsAhead = 16;
 
   // Fills `g` and returns the row's id, or -1 for a row of a dense gradient that is all zero.

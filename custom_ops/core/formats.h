@@ -1,4 +1,5 @@
-// Number formats and rounding, for host and device. The twin of keras_opt/_kernels/formats.py.
+// Number formats and rounding, for host and device. keras_opt/_kernels/formats.py must give the
+// same bits.
 #pragma once
 
 #include <cmath>
@@ -31,7 +32,7 @@ KO_INLINE bool is_float(DType dtype) { return dtype >= DType::kFloat16; }
 
 KO_INLINE bool is_index(DType dtype) { return dtype == DType::kInt32 || dtype == DType::kInt64; }
 
-// The type that a variable's arithmetic and state have.
+// The compute type: the type of a variable's arithmetic, and of its full-precision state.
 KO_INLINE DType wide_dtype(DType dtype) {
   return dtype == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;
 }
@@ -64,7 +65,8 @@ KO_INLINE uint16_t to_float16(float x) {
   const float magnitude = std::fabs(x);
   const uint32_t bits = bit_cast<uint32_t>(magnitude);
   const uint32_t normal = (bits - (112u << 23) + 0xFFF + (bits >> 13 & 1)) >> 13;
-  // Next to 0.5, float32 values lie 2^-24 apart, as float16's subnormals do: the sum rounds.
+  // Just above 0.5, float32 values are 2^-24 apart, like float16's subnormals. So adding 0.5 rounds
+  // the value to a subnormal.
   const uint32_t subnormal = bit_cast<uint32_t>(magnitude + 0.5f) - bit_cast<uint32_t>(0.5f);
   uint32_t rounded = magnitude < kSmallestNormalFloat16 ? subnormal : normal;
   if (magnitude >= 65520.0f) rounded = 0x7C00;
@@ -93,7 +95,7 @@ KO_INLINE double number_at(const void* data, DType dtype, int64_t i) {
   return static_cast<double>(integer_at(data, dtype, i));
 }
 
-// A variable has eight streams of noise, and its slots take all but two.
+// A variable has eight noise streams. Two are for the weights, which leaves six for slots.
 constexpr int kMaxSlots = 6, kMaxGiven = 8, kMaxSums = 4;
 
 // Rounding noise is a hash of variable, step and position. With no generator there is no state to
@@ -111,8 +113,8 @@ class Noise {
 
   KO_INLINE uint32_t operator()(uint32_t position) const { return mix(key_ + position); }
 
-  // `bits` bits for the price of an addition: steps of the golden ratio from a hashed start. Each
-  // position's draws are independent over time, which is all that a moment needs.
+  // Returns `bits` bits of noise more cheaply than a hash, by golden-ratio steps from a hashed
+  // start. Each position's draws are still independent over time, which is all that a moment needs.
   KO_INLINE uint32_t strided(uint32_t position, int bits) const {
     return (key_ + position * kGoldenStride) >> (32 - bits);
   }
@@ -130,7 +132,8 @@ class Noise {
   uint32_t key_;
 };
 
-// Clears the last `dropped` bits, rounding away from zero with the probability that they held.
+// Stochastic rounding: clears the last `dropped` bits, and rounds away from zero with a probability
+// proportional to their value.
 KO_INLINE float dither(float x, int dropped, uint32_t noise) {
   const uint32_t mask = (1u << dropped) - 1;
   return x != x ? x : bit_cast<float>((bit_cast<uint32_t>(x) + (noise & mask)) & ~mask);
@@ -139,23 +142,25 @@ KO_INLINE float dither(float x, int dropped, uint32_t noise) {
 KO_INLINE float dither_to_bfloat16(float x, uint32_t noise) { return dither(x, 16, noise); }
 
 KO_INLINE float dither_to_float16(float x, uint32_t noise) {
-  // Subnormals lie as far apart as the smallest normal values: round them there.
+  // Subnormals have the same spacing as the smallest normal values, so shift a subnormal into that
+  // range, round it, and shift it back.
   const float smallest = x < 0 ? -kSmallestNormalFloat16 : kSmallestNormalFloat16;
   const float lift = std::fabs(x) < kSmallestNormalFloat16 ? smallest : 0.0f;
   return dither(x + lift, 13, noise) - lift;
 }
 
-// A small moment passes through its top 16 bits, rounded by `noise` as `dither` rounds. To nearest
-// it would stand still, since its change in one step is below half a gap.
+// Rounds a moment stochastically to its top 16 bits, as `dither` does. Rounded to nearest it would
+// never change, because its change in one step is less than half the spacing of the values.
 KO_INLINE uint16_t to_small_moment(float x, uint32_t noise) {
   return static_cast<uint16_t>((x != x ? 0x7FC00000u : bit_cast<uint32_t>(x) + noise) >> 16);
 }
 
 KO_INLINE int dropped_bits(DType small) { return small == DType::kInt8 ? 20 : 16; }
 
-// 8-bit moments. A value's level is its float32 exponent and first three fraction bits, so eight
-// levels make an octave. A block stores its top level, and each value its distance from that.
-// The arithmetic stays in 16 bits, so that a vector holds twice as many values.
+// 8-bit moments. A value's level is its float32 exponent and first three fraction bits, so there
+// are eight levels per power of two. A block stores its highest level (its "top"), and each value
+// stores its distance from that. The arithmetic stays in 16 bits, so that a SIMD vector holds twice
+// as many values.
 namespace int8 {
 
 constexpr int kBlock = 64;
@@ -163,7 +168,7 @@ constexpr int kBlock = 64;
 KO_INLINE int16_t level_of(uint16_t moment) { return moment >> 4 & 0x7FF; }
 
 // Far below the top, a signed moment becomes 0 and an unsigned one is rounded up. Both shorten
-// Adam's step, so a large neighbour can never blow it up.
+// Adam's step, so a large value elsewhere in the block can never make a step blow up.
 template <bool kSigned>
 KO_INLINE int8_t encode(uint16_t moment, int16_t top) {
   const int16_t lowest = kSigned ? 0 : -128, exact = level_of(moment) - top + 127;

@@ -1,8 +1,8 @@
-// Tells Python of bad input that a lookup in a compiled JAX step has met.
+// Reports bad input to Python when a lookup in a compiled JAX step finds some.
 //
 // A Python callback in the step would keep it out of JAX's compilation cache, and a conditional
-// around one would make the host wait for the GPU. So a device copies each lookup's `Problem` to
-// pinned memory, and later calls look at what has arrived.
+// around one would make the host wait for the GPU. So the GPU copies each lookup's `Problem` to
+// pinned memory, and later calls check the copies that have arrived.
 #include <atomic>
 #include <map>
 #include <mutex>
@@ -16,11 +16,13 @@
 namespace ko {
 namespace {
 
-// `lookup` is Python's number for it. `failure` is null, or says why nothing could be checked.
+// `lookup` is the number that Python gave the lookup. `failure` is null, or says why the check
+// could not run.
 using Report = void (*)(int64_t lookup, int32_t check, int32_t value, const char* failure);
 std::atomic<Report> report{nullptr};
 
-// The problems of one lookup's latest calls: more than a stream holds before the host must wait.
+// A ring buffer with the `Problem` of each recent call of one lookup. It has more places than a
+// stream can queue calls before the host must wait.
 struct Inbox {
   static constexpr int kPlaces = 256;
 
@@ -36,7 +38,8 @@ void send(int64_t lookup, const Buffer& problem, const Executor& executor) {
   std::unique_lock<std::mutex> guard(lock);
   Inbox& inbox = inboxes[lookup];
   if (!inbox.places) {
-    guard.unlock();  // allocating may wait for this GPU, and that for another's thread
+    // Allocating may wait for this GPU, which may be waiting for another GPU's thread.
+    guard.unlock();
     constexpr size_t kBytes = Inbox::kPlaces * sizeof(Problem);
     void* memory;
     cuda::check(cuda::driver().cuMemHostAlloc(&memory, kBytes, cuda::kPinnedForAllDevices));
@@ -49,7 +52,8 @@ void send(int64_t lookup, const Buffer& problem, const Executor& executor) {
                                                   sizeof(Problem), executor.stream));
 }
 
-// Of all lookups, or of `only` that one. Python is called with no lock held, as it takes its own.
+// Reports the problems that have arrived, for the lookup `only` or, if that is null, for all.
+// Python is called with no lock held, because it takes the GIL.
 void report_arrivals(const int64_t* only) {
   std::vector<std::pair<int64_t, Problem>> found;
   {
@@ -81,7 +85,7 @@ void ko_check_ids(int64_t lookup, ko::Buffer problem, ko::Executor executor) {
   }
   try {
     ko::send(lookup, problem, executor);
-  } catch (const std::exception& error) {  // an error from the step would lose the donated weights
+  } catch (const std::exception& error) {  // failing the step would lose the donated weights
     report(lookup, 0, 0, error.what());
   }
   ko::report_arrivals(&lookup);

@@ -31,7 +31,7 @@ enum class Op : int32_t {
 };
 constexpr int kOpCount = static_cast<int>(Op::kRowSum);
 
-// A row's counts of steps are integers. A period may be given larger than any count.
+// Converts to an integer step count. It clamps, because a user may pass a huge period.
 KO_INLINE int64_t to_count(double x) {
   return x > 0x1p53 ? int64_t{1} << 53 : x > -0x1p53 ? int64_t(x) : -(int64_t{1} << 53);
 }
@@ -42,8 +42,8 @@ KO_INLINE T rest_of(T a, T b) {
   return std::fmod(a, b);
 }
 
-// A comparison gives 1 or 0. An operation ignores the operands that it does not have.
-// NVRTC before 12.2 cannot parse `T{-1}` here.
+// A comparison gives 1 or 0. An operation ignores the operands that it does not need. The code says
+// `T(-1)` because NVRTC before 12.2 cannot parse `T{-1}` here.
 template <Op kOp, class T>
 KO_INLINE T compute(T a, [[maybe_unused]] T b = 0, [[maybe_unused]] T c = 0) {
   if constexpr (kOp == Op::kAdd) return a + b;
@@ -71,10 +71,10 @@ KO_INLINE T compute(T a, [[maybe_unused]] T b = 0, [[maybe_unused]] T c = 0) {
   }
 }
 
-// Unscales and clips a gradient. A NaN stays one.
+// Unscales and clips a gradient. A NaN stays NaN.
 template <class T>
 struct Conditioner {
-  T shrink, factor, limit;  // the product of the first two may be too small for a T
+  T shrink, factor, limit;  // two factors, because `shrink * factor` may underflow in T
 
   KO_INLINE T operator()(T g) const {
     g = g * shrink * factor;

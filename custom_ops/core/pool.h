@@ -34,8 +34,9 @@ class SharedWork {
   std::atomic<int64_t> next_{0}, done_{0};
 };
 
-// For a pool that only queues closures. The caller may itself be one of the pool's threads, so it
-// works along and waits for tasks, never for closures, which might not start before it returns.
+// For a pool that can only queue closures. The caller may itself be one of the pool's threads, so a
+// queued closure might not start until the caller returns. To avoid a deadlock, the caller runs
+// tasks too, and waits only for the tasks to finish, not for the closures.
 template <class Pool>
 Executor queueing_executor(Pool& pool) {
   return {&pool, [](void* context, int64_t count, Task task, void* argument) {

@@ -11,7 +11,7 @@
 //                    per wrapper; per target its gradient as for measure, and with that its given
 //                    tensors
 //           state:   weights, master if any, slots, the wrappers' copies, per target
-// sums      is a call of measure. Its result has a row of each sum, with a number per variable.
+// sums      goes through ko_measure. Its result has a row per sum and a column per variable.
 //           program: -2; the count of state tensors; the program of an update with no wrappers
 //           inputs:  the state of that update, and then its inputs
 // On a CPU a program may be just -1. Then the last input holds its bytes, as int32.
@@ -47,7 +47,7 @@ struct Target {
   Buffer weights;
   void* master = nullptr;
   Slot slots[kMaxSlots];
-  const Buffer* copies = nullptr;  // those of all wrappers, in order
+  const Buffer* copies = nullptr;  // the copies of all wrappers, in order
   Gradient gradient;
   const Given* given = nullptr;
 };
@@ -60,10 +60,10 @@ struct Update {
   Control control;
   std::vector<Wrapper> wrappers;
   std::vector<Target> targets;
-  std::list<std::array<Given, kMaxGiven>> given;  // to which the targets point
+  std::list<std::array<Given, kMaxGiven>> given;  // storage for `Target::given`
 };
 
-// An id and the number of its entry fit one 64-bit word.
+// An id and its position in the gradient must fit in one 64-bit word (see cpu_merge.h).
 constexpr int kSourceBits = 31;
 constexpr int64_t kMaxTableRows = int64_t{1} << (64 - kSourceBits);
 

@@ -1,4 +1,4 @@
-// Takes a call's numbers and buffers one by one. All of it throws std::invalid_argument.
+// Reads a call's numbers and buffers one by one. Bad input throws std::invalid_argument.
 #pragma once
 
 #include <stdexcept>

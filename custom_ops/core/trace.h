@@ -21,27 +21,27 @@ struct Program {
   int input_count = 0;
   std::vector<Instruction> instructions;
   std::vector<int> outputs;
-  Span<double> encoded;  // the numbers that it was read from, by which its compiled loop is found
+  Span<double> encoded;  // the program as it was passed in; the key of its compiled loop
 };
 
-// From a row's w, g and slots, and the table's numbers, to its new w and slots.
+// Computes a row's new w and slots from its w, g and slots, and from the table's numbers.
 struct RowProgram {
   Program program;
-  std::vector<SlotKind> kinds;  // of each value; a number of the table is kNone
-  bool is_on_halves = false;    // then w is a row's second half, and g is its first
+  std::vector<SlotKind> kinds;  // the kind of each value; kNone for a per-table number
+  bool is_on_halves = false;    // if so, w is a row's second half, and g is its first
 
   bool exists() const { return !kinds.empty(); }
 };
 
 struct Trace {
-  // The inputs of `numbers` are t, the rate, the decay, these, and then the given numbers.
+  // The inputs of `numbers` are t, the rate, the decay, the constants, and then the given numbers.
   static constexpr int kFirstConstant = 3;
   std::vector<double> constants;
   int given_numbers = 0;
   Program numbers;  // runs once for each variable, in double
 
-  // From w, g, the slots, the given tensors and the outputs of `numbers`, to the new w and slots.
-  // If `is_sum` it writes nothing, and its outputs are the terms of sums.
+  // `elements` computes the new w and slots from w, g, the slots, the given tensors and the outputs
+  // of `numbers`. If `is_sum` is set, it updates nothing, and its outputs are the terms of sums.
   static constexpr int kFirstSlot = 2;
   int slots = 0, given_tensors = 0;
   bool is_sum = false;
@@ -61,13 +61,13 @@ void with_op(Op op, const Visit& visit, std::integer_sequence<int, kOps...>) {
   ((op == Op{kOps} && (visit(std::integral_constant<Op, Op{kOps}>{}), true)) || ...);
 }
 
-// Calls `visit` with `op` as a constant that the compiler knows.
+// Calls `visit` with `op` as a compile-time constant.
 template <class Visit>
 void with_op(Op op, const Visit& visit) {
   with_op(op, visit, std::make_integer_sequence<int, kOpCount>{});
 }
 
-// Writes the numbers that the elements of one variable need.
+// Runs the trace's `numbers` program for one variable, and writes its outputs to `numbers`.
 template <class T, class Given>
 void work_out_numbers(const Trace& trace, const StepInfo& h, const Given& given, T* numbers) {
   double values[kMaxValues];

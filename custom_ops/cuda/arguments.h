@@ -1,6 +1,7 @@
 // What the host hands to each kernel. The C++ compiler and NVRTC both read this file.
 //
-// A kernel has one argument. Tables of any length lie in scratch memory, and it points to them.
+// Each kernel takes one struct. Arrays of variable length are in scratch memory, and the struct
+// points to them.
 #pragma once
 
 #include "../core/actions.h"
@@ -14,19 +15,19 @@ constexpr int kThreadsPerBlock = 256;
 constexpr int kQuad = 4;  // the values that a lane moves in one access
 constexpr int kTile = kQuad * kLanes;
 
-// More needs driver 530, and has crashed in CUDA graphs.
+// Larger arguments need driver 530 or later, and have crashed in CUDA graphs.
 constexpr int kMostArgumentBytes = 4096;
 
 KO_INLINE int64_t divide_up(int64_t n, int64_t by) { return (n + by - 1) / by; }
 
-// Tensor i has the warps from starts[i] up to starts[i + 1].
+// How warps are divided among tensors: tensor i has the warps [starts[i], starts[i + 1]).
 struct Deal {
   const int* starts;
   int tensors;
 };
 
-// Tables travel as kernel arguments, which a launch copies at once and a graph keeps. A memcpy
-// node would keep only the address of host memory that is gone when the graph runs.
+// Host arrays are uploaded as kernel arguments, which a launch copies immediately and a CUDA graph
+// stores. A memcpy node would store only a host address, which is stale when the graph runs.
 struct Parcel {
   static constexpr int kWords = kMostArgumentBytes / 8 - 2;
 
@@ -40,17 +41,17 @@ struct Parcel {
 // The ids of all gradients, one gradient after the other.
 struct Entries {
   uint64_t* keys;
-  uint32_t* places;  // where each entry stands in its gradient
+  uint32_t* places;  // each entry's position in its gradient
 };
 
 struct SortedGradient {
-  // Where a whole group of entries has one id it is summed ahead, by a warp of its own. Else a
-  // single warp would add up all of a frequent id.
+  // If all kGroup entries of a group have the same id, a separate warp sums them in advance.
+  // Otherwise a single warp would have to add up every entry of a frequent id.
   static constexpr int kGroup = 64;
 
   Gradient gradient;
   uint64_t first_key = 0;  // a key is this plus the id, or plus table_rows if the id is dropped
-  Entries entries{};       // its own, by ascending key
+  Entries entries{};       // this gradient's entries, by ascending key
   double* group_sums = nullptr;
 };
 
@@ -67,7 +68,7 @@ struct SortArguments {
   Entries from, to;
   int64_t count, per_warp;
   int warps, shift;
-  uint32_t* counts;  // by digit and warp. Once summed: how many the warps before it have
+  uint32_t* counts;  // by digit and warp; ko_sum_counts turns them into prefix sums over warps
   uint32_t* totals;  // by digit
 };
 
@@ -75,7 +76,7 @@ struct SortArguments {
 
 struct PlacedFeature {
   Feature feature;
-  int32_t* starts;  // of each bag, and the end of the last; null unless it has lengths
+  int32_t* starts;  // where each bag starts and the last one ends; null without lengths
 };
 
 struct LookupArguments {
@@ -88,7 +89,7 @@ struct LookupArguments {
 // Measuring.
 
 struct MeasureArguments {
-  static constexpr int kTilesAtOnce = 4;  // one tensor alone must keep enough loads in flight
+  static constexpr int kTilesAtOnce = 4;  // keeps enough loads in flight with only one input
   static constexpr int64_t kValuesAtOnce = kTilesAtOnce * kTile;
 
   Deal deal;
@@ -137,7 +138,7 @@ struct DenseArguments {
   BusyWrapper* busy;
   Stack* stack;
 
-  double* parts;  // of a trace of sums: each warp's share of each
+  double* parts;  // for a trace of sums, each warp's partial sums
 };
 
 // One variable's part of `parts`.
@@ -160,7 +161,7 @@ struct RowTarget {
   Buffer weights;
   Slot slots[kMaxSlots];
   SortedGradient sorted;
-  // Where its rows of scratch start, one for each warp: for gradients, and for widened weights.
+  // Offsets of this table's scratch rows, one per warp, for gradients and for widened weights.
   int64_t scratch_gradients, scratch_weights;
 };
 

@@ -1,8 +1,8 @@
-// The update pass of a dense rule: widen, condition, rule, wrappers, round, store.
-// The pass of a trace's sums reads the same tensors, and writes none.
+// The update pass of a dense rule: widen, unscale and clip, run the rule and the wrappers, round,
+// store. The pass that computes a trace's sums reads the same tensors, but writes none of them.
 //
-// keras_opt/_kernels/cuda_source.py prints the `Formula`: the trace's two programs and the number
-// formats.
+// keras_opt/_kernels/cuda_source.py generates the `Formula`: the trace's two programs and the
+// number formats.
 #pragma once
 
 #include "moments.cuh"
@@ -21,8 +21,8 @@ KO_DEVICE void find_busy_wrappers(const DenseArguments& call) {
   *call.stack = stack;
 }
 
-// A thread for each variable works out its numbers. They need powers in double, which would cost
-// every warp of the update time and registers.
+// One thread per variable computes that variable's numbers. They need `pow` in double, which would
+// cost time and registers if every warp of the update kernel computed it.
 template <class Formula>
 KO_DEVICE void prepare_dense(const DenseArguments& call) {
   using T = typename Formula::T;
@@ -47,7 +47,8 @@ KO_DEVICE void prepare_dense(const DenseArguments& call) {
   KO_EACH(k, Numbers::kOutputs) numbers[k] = static_cast<T>(results[k]);
 }
 
-// One variable's update, a tile at a time. No branch around an exchange depends on the lane.
+// One variable's update, a tile at a time. Any branch around a warp shuffle is the same in all
+// lanes.
 template <class Formula>
 class TileUpdate {
   using T = typename Formula::T;
@@ -82,7 +83,8 @@ class TileUpdate {
     const auto stored = load<typename Weights::Stored>(weights_, run);
     Quad<T> master{}, first_copy{};
     if constexpr (kHasMaster) master = load<T>(master_, run);
-    // The first wrapper's copy is asked for now, so that it arrives along with the rule's tensors.
+    // Load the first wrapper's copy now, so that the load overlaps with those of the rule's
+    // tensors.
     if (stack_.busy_count) first_copy = load<T>(copy(call_.busy[0], 0), run);
     Quad<typename Gradients::Stored> gradient{};
     if (runs_rule_) {

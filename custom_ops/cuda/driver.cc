@@ -37,7 +37,8 @@ void check(int status) {
                            (name ? name : "error " + std::to_string(status)));
 }
 
-// torch's default stream is null, and a new thread has no context. torch uses the primary ones.
+// torch's default stream is null and so names no context, and a new thread has no current context.
+// Use the device's primary context then, as torch does.
 StreamContext::StreamContext(Handle stream, int device_of_default_stream) {
   Handle context;
   if (reinterpret_cast<uintptr_t>(stream) > kLastDefaultStream) {

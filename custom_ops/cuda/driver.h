@@ -23,7 +23,7 @@ using Handle = void*;  // of a context, a stream or a kernel
     unsigned threads_x, unsigned threads_y, unsigned threads_z, unsigned shared_bytes,      \
     Handle stream, void** arguments, void** extra)
 
-// Each by its name in NVIDIA's header.
+// Each entry is (our name, value, name in NVIDIA's header).
 #define KO_DRIVER_CONSTANTS(F)                         \
   F(kLaunchEnd, 0, CU_LAUNCH_PARAM_END)                \
   F(kLaunchBuffer, 1, CU_LAUNCH_PARAM_BUFFER_POINTER)  \
@@ -45,7 +45,7 @@ struct Driver {
 const Driver& driver();
 void check(int status);
 
-// Makes the context of a stream the thread's current one, and gives the old one back at the end.
+// Makes a stream's context the thread's current one, and restores the old one on destruction.
 class StreamContext {
  public:
   StreamContext(Handle stream, int device_of_default_stream);

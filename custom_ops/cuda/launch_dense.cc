@@ -42,7 +42,7 @@ void add_state(const Target& target, const Update& update, std::vector<void*>& s
   }
 }
 
-// For a trace of sums, it notes in `parts` where those of each variable will be.
+// For a trace of sums, it records in `parts` where each variable's partial sums will be.
 template <class T>
 void launch(const Update& update, const std::vector<const Target*>& targets, const Variant& variant,
             Stream& stream, std::vector<Parts>& parts) {

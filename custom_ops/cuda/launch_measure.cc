@@ -14,7 +14,7 @@ void measure(std::vector<Measured> measured, const Buffer& result, const Executo
   std::vector<Work> work;
   for (const Measured& one : measured) {
     const Gradient& gradient = gradients.emplace_back(one.gradient);
-    // Rows wait for memory one by one, so each counts as much as a dense unit.
+    // A sparse row is bound by memory latency, so it costs at least as much as a dense unit.
     const bool is_dense = gradient.kind == GradientKind::kDense;
     work.push_back({is_dense ? divide_up(gradient.values.size, kUnit) : gradient.ids.size,
                     is_dense ? kUnit : std::max(gradient.width, kUnit)});

@@ -7,8 +7,8 @@
 namespace ko::cuda {
 namespace {
 
-// Two or three times what an H100 holds at once. It also bounds the scratch rows, and is all that a
-// sweep costs when it is not due.
+// Two or three times the warps that an H100 holds at once. This limit also bounds the scratch rows,
+// and the cost of launching a sweep that turns out not to be due.
 constexpr int kMostWarps = 1 << 13;
 
 template <class T>

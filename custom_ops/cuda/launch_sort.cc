@@ -76,7 +76,7 @@ std::vector<SortedGradient> sort_gradients(const std::vector<Gradient>& gradient
   const std::vector<int> by_id = deal(ids, 1, kMostWarps), by_group = deal(groups, 1, kMostWarps);
   const auto [table, id_starts, group_starts] = stream.upload(results, by_id, by_group);
   const int count = results.size(), passes = passes_for(key_count);
-  // So that the last pass ends in `sorted`.
+  // Choose the starting list so that the last pass ends in `sorted`.
   const Entries first = passes % 2 ? spare : sorted, second = passes % 2 ? sorted : spare;
   stream.launch("ko_write_entries", by_id.back(),
                 MergeArguments{{id_starts, count}, table, first, sorted});

@@ -5,7 +5,7 @@
 
 namespace ko::cuda {
 
-// That of the lowest lane that has one, in all lanes.
+// Returns, in every lane, the problem of the lowest lane that has one.
 KO_DEVICE Problem first_problem(Problem own) {
   for (int distance = 1; distance < kLanes; distance *= 2) {
     const Problem other{__shfl_xor_sync(kAllLanes, own.check, distance),
@@ -15,8 +15,8 @@ KO_DEVICE Problem first_problem(Problem own) {
   return own;
 }
 
-// A warp for each feature sums its lengths. A negative one counts as 0, and no bag reaches past
-// the values.
+// One warp per feature computes where its bags start, as a prefix sum of the lengths. A negative
+// length counts as 0, and no bag reaches past the values.
 KO_KERNEL(ko_find_bags, LookupArguments) {
   const int k = warp_index();
   if (k >= arguments.deal.tensors) return;

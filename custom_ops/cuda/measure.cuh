@@ -1,4 +1,5 @@
-// The read pass: each gradient's sum of squares. In double, float32 values cannot overflow it.
+// The measure pass: each gradient's sum of squares. It sums in double, which float32 values cannot
+// overflow.
 //
 // Each warp writes one partial sum, and a second launch adds those in a fixed order. With no
 // atomics, the result depends on the sizes and values alone.
@@ -61,7 +62,7 @@ KO_DEVICE void write_sum(const Buffer& result, int at, double total) {
   }
 }
 
-// A warp for each variable.
+// Adds up the partial sums, with one warp per variable.
 KO_KERNEL(ko_add_parts, MeasureArguments) {
   const Buffer& result = arguments.result;
   const int variable = warp_index(), variables = static_cast<int>(result.size / 2);
@@ -76,7 +77,7 @@ KO_KERNEL(ko_add_parts, MeasureArguments) {
   write_sum(result, lane() * variables + variable, lane() ? total * kShrinkSquared : total);
 }
 
-// Ends the pass of a trace's sums, with a warp for each number of the result.
+// Adds up the partial sums of a trace, with one warp per element of the result.
 KO_KERNEL(ko_add_sums, AddSumsArguments) {
   const int at = warp_index(), k = at / arguments.variables;
   if (at >= arguments.result.size) return;

@@ -1,4 +1,4 @@
-// Reads a sparse gradient whose entries are sorted: the sum of what each row was given.
+// Reads a sparse gradient whose entries are sorted by id, and sums the entries of each row.
 #pragma once
 
 #include "values.cuh"
@@ -12,7 +12,8 @@ struct Repeats {
   int64_t id, begin, end;
 };
 
-// Whether entry `i` is the first of a row of the table. That entry's warp does the row's work.
+// Whether entry `i` is the first with its id, and the id is in range. If so, this fills `repeats`,
+// and the warp that has this entry handles the whole row.
 KO_DEVICE bool starts_row(const SortedGradient& sorted, int64_t i, Repeats& repeats) {
   const uint64_t* const keys = sorted.entries.keys;
   const uint64_t key = keys[i];

@@ -5,7 +5,7 @@
 
 namespace ko::cuda {
 
-// Each finds its buffers at the start of `state`, and has kBuffers of them.
+// Each slot class reads its kBuffers buffers from the start of `state`.
 template <class T>
 class WideSlot {
  public:
@@ -94,7 +94,7 @@ class Int8Slot {
   int16_t top_;
 };
 
-// A variable's slots. `each` calls `visit` with every one and its number.
+// A variable's slots. `each` calls `visit` with each slot and its index.
 template <class... Kinds>
 struct Slots {
   static constexpr int kCount = 0, kBuffers = 0;

@@ -13,10 +13,10 @@ void sum_dense(const Update& sums, const Buffer& result, const Executor& executo
 void update_rows(const Update& update, const Executor& executor);
 void look_up(const Lookup& lookup, const Executor& executor);
 
-// One sort serves all sparse gradients. The others come back with `gradient` alone set.
+// Sorts all sparse gradients in one sort. For a dense one, the result has only `gradient` set.
 std::vector<SortedGradient> sort_gradients(const std::vector<Gradient>& gradients, Stream& stream);
 
-// The formats of a target's weights and gradient. With no gradient, the weights' stands in.
+// The dtypes of a target's weights and gradient. With no gradient, both are the weights' dtype.
 inline std::vector<double> formats_of(const Target& target) {
   const bool has_gradient = target.gradient.kind != GradientKind::kNone;
   const DType gradient = has_gradient ? target.gradient.values.dtype : target.weights.dtype;

@@ -1,15 +1,17 @@
-// The update pass of the row-wise rules: a sweep if one is due, the touched rows, a sweep.
-// A row belongs to one warp, so nothing needs an atomic.
+// The update pass of the row-wise rules. It updates the touched rows, and sweeps the whole table
+// before or after that if the rule asks for it. One warp handles each row, so no atomics are
+// needed.
 //
-// keras_opt/_kernels/cuda_source.py prints the `Formula`: the trace and the number formats.
+// keras_opt/_kernels/cuda_source.py generates the `Formula`: the trace and the number formats.
 #pragma once
 
 #include "merge.cuh"
 
 namespace ko::cuda {
 
-// One row of a table on a warp. Lanes do not run in step, so every write is fenced off from the
-// other lanes' reads: all read a row's numbers, and a rule may pair one half with the other.
+// One row of a table, handled by one warp. Lanes do not run in lockstep, so __syncwarp separates
+// every write from the other lanes' reads. They do read the same data: all lanes read the per-row
+// slots, and a rule may combine one half of the row with the other.
 template <class T>
 struct Row {
   T *w, *g;
@@ -49,7 +51,7 @@ struct Row {
   }
 };
 
-// A thread for each table works out the rule's numbers.
+// One thread per table computes the rule's numbers.
 template <class Formula>
 KO_DEVICE void prepare_rows(const RowArguments& call) {
   using Numbers = typename Formula::Numbers;
@@ -89,7 +91,7 @@ KO_DEVICE bool load_gradient(const SortedGradient& sorted, const Conditioner<T> 
   return __any_sync(kAllLanes, is_touched);
 }
 
-// `Rows` is the printed program of the phase.
+// `Rows` is the generated code for the phase.
 template <class Formula, class Rows, Phase kPhase>
 KO_DEVICE void visit_rows(const RowArguments& call) {
   using T = typename Formula::T;
@@ -102,7 +104,7 @@ KO_DEVICE void visit_rows(const RowArguments& call) {
   const int64_t t = call.control.step_info(target.variable, target.group).t;
   const double* const found = call.numbers + share.tensor * kNumbers;
   if (t <= 0 || found[kPhase] == 0) return;
-  // A copy, so that no store to a row makes the compiler load and convert them again.
+  // A local copy, which stores to a row cannot alias, so the numbers are loaded and converted once.
   double numbers[kNumbers];
   KO_EACH(k, kNumbers) numbers[k] = found[k];
   [[maybe_unused]] const Conditioner<T> condition = call.control.conditioner<T>(target.variable);

@@ -10,7 +10,7 @@ namespace ko::cuda {
 
 constexpr int kDigits = SortArguments::kDigits;
 
-// Each gradient has a range of keys to itself, so its entries keep their place in the sort.
+// Each gradient has its own range of keys, so the sort never mixes the entries of two gradients.
 KO_KERNEL(ko_write_entries, MergeArguments) {
   Share share;
   if (!find_share(arguments.deal, share)) return;
@@ -62,7 +62,7 @@ KO_KERNEL(ko_count_digits, SortArguments) {
   }
 }
 
-// A warp for each digit.
+// Computes each digit's prefix sums over the warps, with one warp per digit.
 KO_KERNEL(ko_sum_counts, SortArguments) {
   uint32_t* const counts = arguments.counts + warp_index() * arguments.warps;
   uint32_t total = 0;

@@ -61,7 +61,7 @@ void Stream::submit() {
     kernels.push_back(find_kernel(device, each.kernel, each.variant));
   for (size_t i = 0; i < kernels.size(); ++i) {
     Launch& each = launches_[i];
-    // With its size, so that the driver refuses an argument that NVRTC laid out otherwise.
+    // Pass the size too, so that the driver refuses a struct that NVRTC laid out differently.
     size_t size = each.arguments.size();
     void* extra[] = {reinterpret_cast<void*>(kLaunchBuffer), each.arguments.data(),
                      reinterpret_cast<void*>(kLaunchBufferSize), &size,
@@ -74,7 +74,7 @@ void Stream::submit() {
 
 }  // namespace ko::cuda
 
-// `kernel` must stay loaded for good.
+// `kernel` must never be unloaded.
 KO_EXPORT void ko_register_kernel(int device, const char* name, const char* rule,
                                   const double* numbers, int count, ko::cuda::Handle kernel) {
   const std::lock_guard<std::mutex> guard(ko::cuda::lock);

@@ -1,4 +1,4 @@
-// The host's side of a call: scratch memory, tables and launches, all on the framework's stream.
+// The host's side of a call: scratch memory, uploads and launches, all on the framework's stream.
 // Nothing here waits for the device or reads from it, so a call can be captured in a CUDA graph.
 #pragma once
 
@@ -13,8 +13,8 @@
 
 namespace ko::cuda {
 
-// Which of the compiled kernels of one name is meant. keras_opt/_kernels/cuda_source.py has the
-// twin.
+// Selects one of the compiled kernels that share a name. keras_opt/_kernels/cuda_source.py builds
+// the same key.
 struct Variant {
   std::string rule;  // empty for the kernels that all rules share
   std::vector<double> numbers;
@@ -31,14 +31,14 @@ struct Work {
   int64_t units, cost;
 };
 
-// Gives each tensor warps in proportion to its work, and returns the first warp of each and then
-// the total. That is at most `most_warps` and one per tensor, however large the tensors are, which
-// bounds the cost of a launch that finds nothing to do. It does not depend on the device.
+// Gives each tensor warps in proportion to its work. Returns the first warp of each tensor,
+// followed by the total. The total is at most `most_warps` plus one per tensor, which bounds the
+// cost of a launch that finds nothing to do. The result does not depend on the device.
 std::vector<int> deal(const std::vector<Work>& tensors, int64_t least_values_per_warp,
                       int most_warps);
 
-// Launches wait here until `submit`, so a call that lacks memory or a kernel changes nothing.
-// All methods throw std::runtime_error.
+// Launches are queued until `submit`, so a call that lacks memory or a kernel changes nothing. All
+// methods throw std::runtime_error.
 class Stream {
  public:
   explicit Stream(const Executor& executor) : executor_(executor) {}
@@ -57,7 +57,7 @@ class Stream {
     if (warps) launches_.push_back({kernel, variant, warps, {bytes, bytes + sizeof(Arguments)}});
   }
 
-  // Puts tables into scratch memory, and returns where each lies.
+  // Copies host arrays into scratch memory, and returns the device address of each.
   template <class... T>
   std::tuple<const T*...> upload(const std::vector<T>&... tables) {
     std::vector<uint64_t> words((words_of(tables) + ...));

@@ -40,7 +40,7 @@ struct Format<DType::kFloat64> : WideFormat<DType::kFloat64, double> {};
 template <DType kFormat>
 constexpr bool kIsNarrow = sizeof(typename Format<kFormat>::Stored) == 2;
 
-// Calls `visit` with the Format of `dtype`, so that a loop inside it has no choice left to make.
+// Calls `visit` with the Format of `dtype`, so that a loop inside it does not branch on the dtype.
 template <class Visit>
 KO_DEVICE auto with_format(DType dtype, const Visit& visit) {
   if (dtype == DType::kFloat16) return visit(Format<DType::kFloat16>{});
@@ -75,7 +75,7 @@ struct Run {
     count = size - at >= kQuad ? kQuad : size > at ? static_cast<int>(size - at) : 0;
   }
 
-  // Whether one access can move it.
+  // Whether one aligned vector access can move all four values.
   template <class T>
   KO_DEVICE bool fits(const void* data) const {
     return count == kQuad && reinterpret_cast<uintptr_t>(data) % alignof(Quad<T>) == 0;

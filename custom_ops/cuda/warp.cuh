@@ -5,14 +5,14 @@
 
 #define KO_DEVICE __device__ __forceinline__
 
-// With no number of blocks to aim for, the compiler spills registers to fit one more.
+// Without a minimum of 1 block per SM, the compiler spills registers to fit one more block.
 #define KO_KERNEL(name, Arguments)                                  \
   extern "C" __global__ void __launch_bounds__(kThreadsPerBlock, 1) \
       name(const __grid_constant__ Arguments arguments)
 
 namespace ko::cuda {
 
-// Every exchange names all lanes, so whatever decides to reach one must be the same in all.
+// Every shuffle uses the full mask, so any branch that leads to one must be the same in all lanes.
 constexpr unsigned kAllLanes = 0xFFFFFFFF;
 
 KO_DEVICE int lane() { return threadIdx.x % kLanes; }
@@ -41,12 +41,12 @@ KO_DEVICE T running_sum(T x, T& total) {
   return before;
 }
 
-// A warp takes the units first, first + stride, ... of one tensor.
+// One warp's share of the work: the units first, first + stride, ... of one tensor.
 struct Share {
   int tensor, first, stride;
 };
 
-// False for the spare warps of the last block.
+// Finds this warp's share. Returns false for the spare warps of the last block.
 KO_DEVICE bool find_share(const Deal& deal, Share& share) {
   const int warp = warp_index();
   if (warp >= deal.starts[deal.tensors]) return false;

@@ -34,7 +34,7 @@ ko::Buffer buffer_of(const ffi::AnyBuffer& buffer) {
 std::vector<ko::Buffer> buffers_of(const ffi::RemainingArgs& arguments) {
   std::vector<ko::Buffer> buffers(arguments.size());
   for (size_t i = 0; i < buffers.size(); ++i) {
-    // The core refuses the empty Buffer that anything else leaves here.
+    // An argument that is not a buffer leaves an empty Buffer here, which the core refuses.
     if (auto buffer = arguments.get<ffi::AnyBuffer>(i)) buffers[i] = buffer_of(*buffer);
   }
   return buffers;
@@ -58,8 +58,8 @@ ffi::Error status_of(const char* error) {
   return error ? ffi::Error::InvalidArgument(error) : ffi::Error::Success();
 }
 
-// XLA takes the scratch memory back when the handler returns, and lends it out again only to work
-// that comes later on the stream.
+// XLA frees the scratch memory when the handler returns. That is safe, because it reuses the memory
+// only for work that comes later on the stream.
 ko::Executor cuda_executor(void* stream, ffi::ScratchAllocator& scratch) {
   const auto allocate = [](void* context, int64_t bytes) {
     return static_cast<ffi::ScratchAllocator*>(context)->Allocate(bytes, 16).value_or(nullptr);
@@ -136,7 +136,8 @@ ffi::Error update_on_cuda(void* stream, ffi::ScratchAllocator scratch, std::stri
   return update(cuda_executor(stream, scratch), rule, program, arguments, results);
 }
 
-// The results share the other arguments' memory. The model uses them, or XLA would drop the call.
+// The results alias the other arguments. The model consumes them, so that XLA does not remove the
+// call as dead code.
 ffi::Error check_ids_on_cpu(int64_t lookup, ffi::AnyBuffer problem, ffi::RemainingArgs,
                             ffi::RemainingRets) {
   ko_check_ids(lookup, buffer_of(problem), {});
@@ -179,7 +180,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
     keras_opt_check_ids, check_ids_on_cpu,
     ffi::Ffi::Bind().Attr<int64_t>("lookup").Arg<ffi::AnyBuffer>().RemainingArgs().RemainingRets());
 
-// Not marked as fit for XLA's command buffers, which would replay a call whose scratch is gone.
+// Not marked as compatible with XLA's command buffers, which would replay a call after its scratch
+// memory was freed.
 XLA_FFI_DEFINE_HANDLER_SYMBOL(keras_opt_measure_cuda, measure_on_cuda,
                               ffi::Ffi::Bind()
                                   .Ctx<ffi::PlatformStream<void*>>()

@@ -137,7 +137,7 @@ class LockedState {
   ko::Span<ko::Buffer> span() const { return ko::span_of(buffers_); }
 
  private:
-  // Reading a variable shares its buffer, and what was read must not change afterwards.
+  // A read of a variable shares its buffer, so a shared buffer is copied before it is updated.
   absl::Status take(tf::OpKernelContext* context, tf::Tensor& tensor) {
     if (!tensor.IsInitialized()) return status_of("keras_opt: a variable is not initialized.");
     if (tensor.NumElements() && !tensor.RefCountIsOne()) {
@@ -163,8 +163,8 @@ class ProgramOp : public tf::OpKernel {
     OP_REQUIRES_OK(context, context->GetAttr("program", &bytes));
     program_.resize(bytes.size() / sizeof(double));
     bytes.copy(reinterpret_cast<char*>(program_.data()), program_.size() * sizeof(double));
-    // TensorFlow keeps many int32 tensors on the host. It moves them for a kernel that does not
-    // ask for that, and a device must never be handed a host pointer.
+    // TensorFlow keeps many int32 tensors on the host, but copies them to the device unless a
+    // kernel asks for host memory. Check that it does, because a GPU must never get a host pointer.
     if (context->device_type() == tf::DeviceType(tf::DEVICE_CPU)) return;
     for (int i = 0; i < num_inputs(); ++i) {
       OP_REQUIRES(context,
@@ -220,7 +220,7 @@ class UpdateOp : public ProgramOp {
   int count_;
 };
 
-// The same update as a function of values, for stateless steps and for XLA.
+// The same update, but from input values to output values, for stateless steps and for XLA.
 class UpdatedOp : public ProgramOp {
  public:
   explicit UpdatedOp(tf::OpKernelConstruction* context) : ProgramOp(context) {
@@ -248,7 +248,8 @@ class UpdatedOp : public ProgramOp {
   std::string rule_;
 };
 
-// It takes the tables as variables: once one has been gathered from, reading it makes a copy.
+// The op takes the tables as variables, not as tensors. Once a variable has been gathered from,
+// TensorFlow copies it on every read.
 class LookupOp : public ProgramOp {
  public:
   explicit LookupOp(tf::OpKernelConstruction* context) : ProgramOp(context, 1) {
@@ -266,7 +267,7 @@ class LookupOp : public ProgramOp {
       OP_REQUIRES_OK(context, context->allocate_output(i, {sizes(i)}, &result));
       results.push_back(buffer_of(*result));
     }
-    std::vector<tf::Tensor> tables;  // while these share a table's memory, no update writes to it
+    std::vector<tf::Tensor> tables;  // holding these makes a concurrent update copy the table
     std::vector<ko::Buffer> inputs = inputs_from(context, 1);
     for (int i = 0; i < count_; ++i) {
       tf::core::RefCountPtr<tf::Var> variable;

@@ -21,7 +21,8 @@ namespace tf = tensorflow;
 
 using Aliases = std::vector<std::pair<xla::ShapeIndex, std::pair<int64_t, xla::ShapeIndex>>>;
 
-// A handler's attributes are MLIR text. Doubles go as their bits: exact, and infinity has no name.
+// A handler's attributes are MLIR text. Doubles are written as their bits, which is exact and can
+// also express infinity.
 std::string program_attribute(const std::string& bytes) {
   std::string text = "program = array<f64";
   for (size_t at = 0; at + sizeof(uint64_t) <= bytes.size(); at += sizeof(uint64_t)) {
@@ -34,8 +35,8 @@ std::string program_attribute(const std::string& bytes) {
   return text + ">";
 }
 
-// A handler sees fixed shapes only. Where the number of rows is known just at run time, as after
-// tf.unique, it gets all that there is room for, and the ids of the unused ones are -1: dropped.
+// A handler sees only static shapes. If the number of rows is known only at run time, as after
+// tf.unique, pad to its upper bound. The padding rows get the id -1, so the core drops them.
 xla::XlaOp padded(xla::XlaOp value, const xla::Shape& shape) {
   if (shape.dimensions().empty() || !shape.is_dynamic_dimension(0)) return value;
   const xla::XlaOp whole = xla::RemoveDynamicDimension(value, 0);

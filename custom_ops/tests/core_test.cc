@@ -1,5 +1,5 @@
-// What only native code can show: memory safety, and independence of threads and instruction sets.
-// The Python tests compare the numbers with the originals'.
+// Tests what only native code can: memory safety, and that results do not depend on the threads or
+// the instruction set. The Python tests compare the numbers with the original implementations.
 #include <cstdio>
 #include <cstdlib>
 #include <thread>
@@ -88,7 +88,7 @@ void damage(std::vector<double>& program, Generator& draw) {
   if (draw.integer(0, 4) == 0) program.resize(i);
 }
 
-// Returns whether it was refused. If not, the sanitizers are the judges.
+// Returns whether the core refused the call. If it did not, the sanitizers catch any bad access.
 bool test_a_damaged_call_is_refused_untouched_or_harmless(Call call, Generator& draw) {
   const int64_t part = draw.integer(0, 2);
   if (part == 0) damage(call.state, draw);

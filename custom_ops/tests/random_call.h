@@ -1,5 +1,5 @@
-// Draws valid calls of the core. Every buffer is an allocation of exactly its size, so that
-// AddressSanitizer sees any access past an end.
+// Generates random valid calls of the core. Every buffer is an allocation of exactly its size, so
+// that AddressSanitizer sees any access past an end.
 #pragma once
 
 #include <random>
@@ -182,7 +182,8 @@ class Generator {
     return kinds;
   }
 
-  // It makes no NaN, whose sign may differ between instruction sets. Returns the count of values.
+  // Appends a random program, and returns its count of values. The program produces no NaN, whose
+  // sign may differ between instruction sets.
   int64_t add_program(std::vector<double>& program, int64_t inputs, int64_t outputs,
                       Op one_more = Op::kAdd) {
     const int64_t values = inputs + integer(0, 12);

@@ -35,7 +35,7 @@ ko::Buffer buffer_of(const Tensor& tensor) {
   return {tensor.data_ptr(), tensor.numel(), tensor.dim() ? tensor.size(0) : 1, dtype_of(tensor)};
 }
 
-// The buffers of a tensor list. A strided tensor is stood in for by a contiguous copy.
+// The buffers of a tensor list. A non-contiguous tensor is replaced by a contiguous copy.
 class Buffers {
  public:
   explicit Buffers(const std::vector<Tensor>& tensors) {
@@ -67,7 +67,7 @@ void parallel_for(void*, int64_t count, ko::Task task, void* argument) {
   torch::stable::parallel_for(0, threads, 1, [&](int64_t, int64_t) { work.drain(); });
 }
 
-// A place is where a call runs. It is made from one of the call's tensors.
+// A `Place` (OnCpu or OnCuda) says where a call runs. It is made from one of the call's tensors.
 struct OnCpu {
   explicit OnCpu(const Tensor&) {}
   static bool holds(const Tensor& tensor) { return tensor.is_cpu(); }
@@ -111,8 +111,8 @@ class OnCuda {
     return tensor.get_device_index();
   }
 
-  // The tensors are dropped while the kernels may still run. That is safe, since torch lends
-  // their memory out again only to work that comes later on the same stream.
+  // The scratch tensors are freed while the kernels may still run. That is safe, because torch
+  // reuses their memory only for work that comes later on the same stream.
   static void* allocate(void* context, int64_t bytes) {
     OnCuda& self = *static_cast<OnCuda*>(context);
     try {
@@ -152,7 +152,8 @@ Tensor measure(std::vector<double> program, std::vector<Tensor> inputs, int64_t 
   return result;
 }
 
-// The rule's name comes as its characters, since the stable ABI leaks each string that it unboxes.
+// The rule's name is passed as a list of character codes, because the stable ABI leaks each string
+// that it unboxes.
 template <class Place>
 void update(std::vector<int64_t> name, std::vector<double> program, std::vector<Tensor> state,
             std::vector<Tensor> inputs) {

@@ -16,13 +16,14 @@ namespace {
 using ko::Buffer;
 using ko::Span;
 
-// Ends exactly where its allocation does, so the sanitizer sees any overrun. It is hidden while
-// the host's side of a call runs, which must not read a device's memory.
+// Simulated device memory. It ends exactly where its allocation does, so the sanitizer sees any
+// overrun. It is poisoned while the host's side of a call runs, which must not read it.
 class Memory {
  public:
   explicit Memory(size_t bytes, size_t offset = 0)
       : block_(new char[offset + bytes]), offset_(offset), bytes_(bytes) {
-    memset(data(), 0xFF, bytes);  // NaN, or -1: memory from a GPU's allocator is not clear either
+    // Reads as NaN or -1, since a GPU's allocator does not zero memory.
+    memset(data(), 0xFF, bytes);
   }
 
   char* data() const { return block_.get() + offset_; }
@@ -69,7 +70,7 @@ const char* run_on(const std::vector<Buffer>& buffers, const std::vector<Memory>
 
 size_t bytes_of(const Buffer& buffer) { return buffer.size * ko::size_of(buffer.dtype); }
 
-// Each order of threads comes with its own placement: all aligned, none, or some.
+// Each thread order is tested with its own alignment: all tensors aligned, none, or some.
 size_t misalignment(Order order, size_t tensor) {
   return order == Order::kAscending ? 0 : order == Order::kDescending ? 1 : tensor % 3;
 }

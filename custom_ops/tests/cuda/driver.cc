@@ -111,7 +111,7 @@ int cuKernelGetFunction(void** function, Loaded* loaded) {
   return loaded->is_on_device[current.back()->device] = true, *function = loaded, kSuccess;
 }
 
-// The framework uses the first two.
+// Pretends that the framework is using the first two devices.
 int cuDevicePrimaryCtxGetState(int device, unsigned* flags, int* is_active) {
   return require_device(device), *flags = 0, *is_active = device < 2, kSuccess;
 }

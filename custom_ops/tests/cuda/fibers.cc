@@ -1,7 +1,8 @@
 // Runs a launch, a warp at a time, on 32 fibers.
 //
-// This file is built without the sanitizer, which would take each switch for a throw and forget
-// the stack's guards. A ucontext only starts a fiber, since switching to one is a system call.
+// This file is built without the sanitizer, which would mistake each fiber switch for an exception
+// and clear the stack's redzones. A ucontext is used only to start a fiber, because switching to
+// one is a system call.
 #include <ucontext.h>
 
 #include <algorithm>

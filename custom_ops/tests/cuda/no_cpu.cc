@@ -1,4 +1,4 @@
-// In place of the core's CPU kernels, so that nothing can fall back to them.
+// Replaces the core's CPU kernels, so that nothing can fall back to them.
 #include <cstdlib>
 
 #include "../../core/cpu.h"

@@ -9,7 +9,7 @@
 
 namespace shim {
 
-// tests/gpu/simulation.py has the twin.
+// tests/gpu/simulation.py declares the same struct.
 struct Settings {
   // The core, built with the sanitizers.
   decltype(&ko_measure) measure;
