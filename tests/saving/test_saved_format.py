@@ -23,7 +23,7 @@ once = pytest.mark.once
 
 V1, NEWEST = FOLDERS = [ROOT / "tests" / "saved" / version for version in ("v1", "v2")]
 every_format = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
-MANUAL = ROOT / "docs" / "saving.md"
+MANUAL = ROOT / "docs" / "file-format.md"
 
 
 def record(name, folder=NEWEST):
