@@ -100,7 +100,6 @@ PEERS = {
     "optax": "optax",
     "floor": "memory floor",
     "empty_call": "empty call",
-    "release": "hand-written Adam",
     "best_peer": "best other peer",
     "fbgemm": "FBGEMM",
     "keras_overhead": "stock Keras on 100 rows",

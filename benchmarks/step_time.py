@@ -17,7 +17,6 @@ import keras
 import torch
 
 import keras_opt as ko
-from benchmarks import release
 from benchmarks.keras_steps import (
     AVERAGE_DECAY,
     CLIP_NORM,
@@ -131,7 +130,6 @@ def recipe_step(work: str, shapes: Shapes) -> Step:
 
 CONTENDERS = {
     "ours": our_step(),
-    "release": lambda work, shapes: our_step(ko=release.package())(work, shapes),
     "bfloat16_state": our_step(state_dtype="bfloat16"),
     "int8_state": our_step(state_dtype="int8"),
     "lookahead": our_step(lookahead=True),

@@ -172,7 +172,7 @@ def candidates(library: Library) -> Iterator[Path]:
         yield from (path for path in paths if sealed_content(path) is not None)
     command = compiler()
     if not library.printed_source:  # a loop takes too little time to be worth a line
-        _say(f"compiling its {library.name} library, once.")
+        _say(f"compiling its {library.name} library. It takes up to a minute, and is done once.")
     if _is_writable(cache_folder()):
         built = build(library, cache_folder(), command)
         kept = _KEPT_LOOPS if library.printed_source else _KEPT_BUILDS
@@ -286,3 +286,8 @@ def _run(command: Sequence[str]) -> None:
         raise BuildError(
             f"{command[0]} failed ({detail}). Point CXX at a C++17 compiler that works"
         )
+
+
+if __name__ == "__main__":  # `make demo` compiles the core while it installs the framework
+    with contextlib.suppress(BuildError):  # the first import tries again, and gives the reason
+        next(candidates(CORE))

@@ -1,5 +1,1 @@
-"""A wrapper acts around any Keras optimizer, ours or stock, or another wrapper.
-
-In the formulas, `w` is a variable, or its master, after the inner optimizer's update. `u` is the
-wrapper's count of updates, 1 at the first.
-"""
+"""The wrappers. docs/reference.md explains the notation of their formulas."""
