@@ -244,11 +244,6 @@ PARTS = {
         near_floor(name.lower(), f"a user's {name}", everywhere(1.25))
         for name in ("NAdam", "Adadelta", "LARS")
     ),
-    "release": tuple(
-        step_job(work, size, against("release", everywhere(1.1)))
-        for work in ("adam", "stack")
-        for size in ("big", "many")
-    ),
     "reference": tuple(
         step_job(work, size, NO_SLOWER_THAN_STOCK, path="reference")
         for work in ("adam", "stack")

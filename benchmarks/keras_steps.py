@@ -1,13 +1,12 @@
 """The optimizers that the dense benchmarks compare, and their step as `fit` runs it."""
 
 from collections.abc import Callable, Sequence
-from types import ModuleType
 
 import keras
 import numpy as np
 from keras.optimizers import Optimizer
 
-import keras_opt
+import keras_opt as ko
 
 Shapes = Sequence[tuple[int, ...]]
 Step = Callable[[], object]
@@ -24,9 +23,7 @@ def weights_and_gradients(shapes: Shapes) -> tuple[list[np.ndarray], list[np.nda
     return arrays[: len(shapes)], arrays[len(shapes) :]
 
 
-def our_optimizer(
-    work: str, state_dtype: str = "float32", lookahead: bool = False, ko: ModuleType = keras_opt
-) -> Optimizer:
+def our_optimizer(work: str, state_dtype: str = "float32", lookahead: bool = False) -> Optimizer:
     if work == "adam":
         return ko.FusedAdam(weight_decay=WEIGHT_DECAY, state_dtype=state_dtype)
     inner = ko.FusedAdam(weight_decay=WEIGHT_DECAY, global_clipnorm=CLIP_NORM)

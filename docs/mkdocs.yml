@@ -13,6 +13,8 @@ exclude_docs: |
   __pycache__/
   mkdocs.yml
   requirements.txt
+  docstrings.py
+  docs.mk
 
 theme:
   name: material
@@ -21,7 +23,6 @@ theme:
 extra_css: [docs/site.css]
 
 markdown_extensions:
-  - pycon
   - pymdownx.superfences
   - toc: { permalink: true, toc_depth: 3 }
 
@@ -32,8 +33,7 @@ plugins:
         python:
           paths: [..]
           options:
-            # A rule's constructor is generated from its declared arguments, so it must be imported.
-            force_inspection: true
+            extensions: [docstrings.py]
             docstring_options: { warn_missing_types: false, warn_unknown_params: false }
             docstring_section_style: list
             heading_level: 4

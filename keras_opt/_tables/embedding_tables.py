@@ -65,6 +65,9 @@ class EmbeddingTables(TableLayer):
             in an exported model.
         **kwargs: `name`, `dtype` and the other arguments of a Keras layer.
 
+    Call arguments:
+        inputs: A dict from feature names to ids.
+
     State:
         `rows * width` values for each table, and twice that with a slow half.
     """
