@@ -5,6 +5,7 @@ from keras_opt._adopt import adopt
 from keras_opt._base.arguments import argument
 from keras_opt._base.groups import Group, layerwise_decay, no_decay
 from keras_opt._base.rule import Rule
+from keras_opt._batch_norm import refresh_batch_norm
 from keras_opt._carry import carry_state
 from keras_opt._kernels.slots import Slot
 from keras_opt._reports import kernel_report, memory_report
@@ -36,7 +37,7 @@ from keras_opt._tables.dataset import TableDataset
 from keras_opt._tables.editing import reset_rows, resize_table
 from keras_opt._tables.serving import for_serving, sparsify
 from keras_opt._tables.specs import Bags, Feature, Table
-from keras_opt._weights import TargetNetwork, refresh_batch_norm
+from keras_opt._target_network import TargetNetwork
 from keras_opt._wrappers.fp16 import FP16Optimizer
 from keras_opt._wrappers.lookahead import Lookahead
 from keras_opt._wrappers.model_average import ModelAverage

@@ -12,9 +12,9 @@ from keras_opt import _keras
 from keras_opt._backend import tensors
 from keras_opt._base.averaging import Average
 from keras_opt._base.optimizer import outermost_of_ours
+from keras_opt._batch_norm import refresh_batch_norm
 from keras_opt._keras import callers
 from keras_opt._types import KerasOptimizer, Tensor, Variable
-from keras_opt._weights import refresh_batch_norm
 
 
 class UseAverage(keras.callbacks.Callback):

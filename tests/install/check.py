@@ -73,7 +73,7 @@ def from_the_wheel(user):
     if user.backend == "tensorflow":
         user.python(TRAIN)
         return
-    user.python(TRAIN, **NO_COMPILER)
+    user.python(TRAIN, "--every-rule", **NO_COMPILER)
     require(not user.cache.exists(), "the release wheel compiled something")
     user.python("-m", "keras_opt", KERAS_BACKEND="", error="set KERAS_BACKEND")
 

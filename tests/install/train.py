@@ -11,6 +11,7 @@ import keras
 import numpy as np
 
 import keras_opt as ko
+from keras_opt import _built_in
 from keras_opt._backend import loader
 from keras_opt._kernels import reference
 
@@ -42,6 +43,22 @@ def train(jit_compile):
     assert jit_compile == "auto" or model.jit_compile, "Keras turned compilation off"
 
 
+def step_every_rule():
+    reference.measure = reference.update = refuse
+    rules = _built_in.rules()
+    assert {type(rule).__name__ for rule in rules} >= {"FusedAdam", "SOAP", "SparseFtrl"}
+    for rule in rules:
+        table, dense = ko.layers.FastSlowEmbedding(6, 4), keras.layers.Dense(3)
+        model = keras.Sequential([keras.Input((), dtype="int32"), table, dense])
+        model.compile(rule, "mse")
+        before = model.get_weights()
+        model.fit(np.arange(6), np.ones((6, 3)), batch_size=2, verbose=0)
+        assert not np.array_equal(model.get_weights()[0], before[0]), f"{rule.name} did not step"
+        assert loader.core().ko_interpreted_chunks() == 0, f"{rule.name} was interpreted"
+
+
 if __name__ == "__main__":
     train(jit_compile=True if "--jit-compile" in sys.argv else "auto")
+    if "--every-rule" in sys.argv:
+        step_every_rule()
     check_environment()
