@@ -26,13 +26,14 @@ class ShardedPasses:
     def measure(
         self, parameters: Sequence[Parameter], gradients: Sequence[Gradient], dtype: str
     ) -> Tensor:
-        def measure_shard(parameter: Parameter, shard: Tensor) -> Tensor:
+        def measure_shard(parameter: Parameter, shard: Gradient) -> Tensor:
             return self.native.measure(parameters, _alone(parameter, shard, len(parameters)), dtype)
 
         whole, sums = list(gradients), []
         for parameter, gradient in zip(parameters, gradients, strict=True):
-            # Every device has all of a sparse gradient.
-            if gradient is not None and not isinstance(gradient, Rows) and is_split(parameter):
+            # Every device has all of a batch's rows. Accumulated rows are split like their table.
+            is_replicated = isinstance(gradient, Rows) and not gradient.is_aligned
+            if gradient is not None and not is_replicated and is_split(parameter):
                 of_shard = functools.partial(measure_shard, parameter)
                 sums.append(shards.sum_over_shards(parameter.variable, gradient, of_shard))
                 whole[parameter.index] = None

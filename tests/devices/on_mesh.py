@@ -190,6 +190,17 @@ def test_the_kernels_run_on_shards(case):
         assert_close(stepped_table(rule, axes), expected)
 
 
+@pytest.mark.uses_keras_ops
+@pytest.mark.parametrize("axes", [BY_COLUMNS, ("batch", "model")])
+def test_accumulated_rows_are_clipped_by_the_norm_of_all_shards(axes):
+    def rule():
+        return ko.SparseSGD(0.1, clipnorm=0.5, gradient_accumulation_steps=2)
+
+    expected = stepped_table(rule)
+    with model_parallel().running():
+        assert_close(stepped_table(rule, axes), expected)
+
+
 def test_a_16_bit_table_that_is_split_by_rows_is_rounded_as_on_one_device():
     expected = stepped_table(ko.RowwiseAdagrad, dtype="bfloat16")
     with model_parallel().running():

@@ -110,7 +110,9 @@ def test_a_skipped_call_leaves_no_trace(make):
 
 
 def test_one_half_of_a_pair_skips_for_both():
-    variables = [variable(np.ones((3, 4)), name="embeddings"), variable(np.ones(4))]
+    layer = ko.layers.SparseEmbedding(3, 4)
+    layer.build()
+    variables = [*layer.weights, variable(np.ones(4))]
     rules = ko.RowwiseAdagrad(0.1), ko.FusedAdam(0.1, skip_nonfinite=True)
     optimizer, before = ko.SparseDense(*rules), snapshot(variables)
     rows = ko.SparseRows(np.array([1]), tensor(np.full((1, 4), np.nan)))

@@ -136,8 +136,8 @@ class History(RuleBasedStateMachine):
         changed = {i for i in trained if not np.array_equal(saved.weights[i], before.weights[i])}
         self.run.forget(changed | (trained - saved.trained))
         is_lossy = bool(changed) or trained != saved.trained
-        if is_lossy and self.is_stock:  # its entries have no names, so it keeps what it has
-            vars(self.run.rule).update(vars(before.rule))
+        if is_lossy and self.is_stock:  # its entries have no names, so it takes only the count
+            vars(self.run.rule).update(vars(before.rule), updates=saved.rule.updates)
         return is_lossy
 
     def build(self):

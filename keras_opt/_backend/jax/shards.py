@@ -61,17 +61,19 @@ def sum_rows(table: Variable, ids: Tensor, values: Tensor) -> Tensor:
     return jax.lax.with_sharding_constraint(sums, sharding)
 
 
-def sum_over_shards(variable: Variable, gradient: Tensor, of: Callable[[Tensor], Tensor]) -> Tensor:
-    """The sum of `of(shard)` over the distinct shards of a dense gradient."""
+def sum_over_shards(variable: Variable, gradient: Any, of: Callable[[Any], Tensor]) -> Tensor:
+    """The sum of `of(shard)` over the distinct shards of a dense gradient, or of aligned rows."""
     sharding = _sharding(variable)
     axes = tuple(name for entry in sharding.spec for name in _mesh_axes(entry))
+    is_rows = isinstance(gradient, Rows)
+
+    def on_shard(*own: Tensor) -> Tensor:
+        return jax.lax.psum(of(Rows(own[0], own[1], is_aligned=True) if is_rows else own[0]), axes)
+
+    specs = (PartitionSpec(sharding.spec[0]), sharding.spec) if is_rows else sharding.spec
     return jax.shard_map(
-        lambda shard: jax.lax.psum(of(shard), axes),
-        mesh=sharding.mesh,
-        in_specs=sharding.spec,
-        out_specs=_WHOLE,
-        check_vma=False,
-    )(gradient)
+        on_shard, mesh=sharding.mesh, in_specs=specs, out_specs=_WHOLE, check_vma=False
+    )(*(gradient[:2] if is_rows else [gradient]))
 
 
 def update_each(
