@@ -1,1 +1,4 @@
-"""The two passes over memory, measuring and updating, on each of the paths that run them."""
+"""The two passes of a step, which measure the gradients and update the variables.
+
+Each path implements both: the C++ core on a CPU or on CUDA, Pallas, and keras.ops.
+"""

@@ -1,7 +1,7 @@
-"""What a wrapper does to its copies of the weights in one step. There are only these two actions.
+"""The two actions that a wrapper can take on its copies of the weights: `Blend` and `Sum`.
 
-A wrapper decides the three fields of its action, and the update pass carries it out. Their twins
-are in custom_ops/core/actions.h.
+In each step a wrapper sets the three fields of its action, and the update pass carries it out.
+custom_ops/core/actions.h has the C++ versions.
 """
 
 import dataclasses
@@ -14,7 +14,7 @@ from keras_opt._types import Flag, Scalar, Tensor
 
 
 class Access(NamedTuple):
-    """Whether an action touches one of its copies in this step."""
+    """Whether an action reads, and whether it writes, one of its copies in this step."""
 
     reads: Flag
     writes: Flag
@@ -24,11 +24,11 @@ class Access(NamedTuple):
 class Blend:
     """Moves one copy toward the weights, as Lookahead and the running averages do."""
 
-    NUMBER: ClassVar[int] = 0  # in the core's `Action`
+    NUMBER: ClassVar[int] = 0  # its value in the core's `Action`
 
-    seed: Flag = False  # first, the copy takes the weights from before the rule's update
+    seed: Flag = False  # first, set the copy to the weights before the rule's update
     weight: Scalar = 0.0  # copy += weight * (w - copy)
-    write_back: Flag = False  # last, the weights take the copy
+    write_back: Flag = False  # last, set the weights to the copy
 
     @classmethod
     def from_controls(cls, seed: Tensor, weight: Tensor, write_back: Tensor) -> Self:
@@ -46,10 +46,10 @@ class Blend:
     def apply(
         self, w: Tensor, old_w: Tensor, copies: Sequence[Tensor], dtype: str
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
-        """The new weights and copies. A copy that cannot have changed is the same object."""
+        """Returns the new weights and copies. A copy known to be unchanged is returned as is."""
         copy, weight = select(self.seed, old_w, copies[0]), real(self.weight, dtype)
         if not never(weight != 0):
-            # A weight of 1 forgets the old copy exactly, whatever it held.
+            # A weight of 1 selects `w` exactly, even if the old copy holds NaN or infinity.
             copy = select(weight == 0, copy, select(weight == 1, w, copy + weight * (w - copy)))
         return select(self.write_back, copy, w), (copy,)
 
@@ -62,8 +62,8 @@ class Sum:
     write_back: ClassVar[bool] = False
 
     add: Flag = False  # recent += w
-    bank: Flag = False  # `recent` moves into `banked`
-    close: Flag = False  # the two together replace `closed`
+    bank: Flag = False  # banked += recent, then recent = 0
+    close: Flag = False  # closed = recent + banked, then both are set to 0
 
     @classmethod
     def from_controls(cls, add: Tensor, bank: Tensor, close: Tensor) -> Self:
@@ -102,5 +102,5 @@ Action: TypeAlias = Blend | Sum
 
 
 def is_busy(actions: Sequence[Action]) -> Flag:
-    """Whether any of `actions` touches a copy."""
+    """Whether any of `actions` reads or writes a copy in this step."""
     return any_of([flag for action in actions for access in action.accesses for flag in access])

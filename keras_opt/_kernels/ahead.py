@@ -1,7 +1,11 @@
-"""Evaluates what a rule's kernel cannot: sums, `ops.whole`, and slots with a shape of their own.
+"""Computes, before the update pass, the values that a rule's kernel cannot compute itself.
 
-Each value is computed when it is first asked for. A number is a vector with an entry for each of
-the rule's variables, or a scalar if it is the same for all. A tensor is one variable's.
+These are sums, the results of `ops.whole`, and slots whose shape is not the variable's. Each value
+is computed on first use.
+
+A *number* is a value with one scalar per variable. It is held as a vector with an entry for each of
+the rule's variables, or as one scalar if all entries are equal. A *tensor* belongs to one variable.
+A *place* is an index into `Graph.terms`.
 """
 
 import dataclasses
@@ -22,11 +26,11 @@ from keras_opt._kernels.update import NO_RULE, GroupOptions, Passes, StepInputs,
 from keras_opt._kernels.values import Op, Source
 from keras_opt._types import Flag, Scalar, Tensor, Variable
 
-Memo: TypeAlias = dict[int, Any]  # by the place of a term
+Memo: TypeAlias = dict[int, Any]  # computed values, by index in `Graph.terms`
 
 
 class Ahead:
-    """The values of one update's graph in one step."""
+    """Evaluates the graph of one `Update` for one step, and caches the values."""
 
     def __init__(
         self,
@@ -37,7 +41,7 @@ class Ahead:
         weights: Callable[[Parameter], Tensor] = Parameter.current,
     ) -> None:
         self.graph, self.update, self.inputs = graph, update, inputs
-        self.peers: list[Ahead] = []  # those of all the rule's updates, for totals
+        self.peers: list[Ahead] = []  # one for each of the rule's updates, for `ops.total`
         self._sum_passes, self._weights = sum_passes, weights
         self._count, self._dtype = len(inputs.gradients), inputs.dtype
         self._parameters = [p for p in update.parameters if inputs.gradients[p.index] is not None]
@@ -47,7 +51,7 @@ class Ahead:
         self._kept: list[Memo] = [{} for _ in inputs.gradients]
 
     def inputs_of(self, trace: Trace) -> StepInputs:
-        """With all that `trace` wants given."""
+        """The step's inputs, plus the given numbers and tensors that `trace` reads."""
         rows = [self._vector(self.number(place)) for place in trace.given_numbers]
         given: list[list[Tensor]] = [[] for _ in self._kept] if trace.given_tensors else []
         for parameter in self._parameters if given else ():
@@ -56,14 +60,18 @@ class Ahead:
         return dataclasses.replace(self.inputs, given_numbers=numbers, given_tensors=given)
 
     def add_new_slots(self, new: dict[int, tuple[Variable, Scalar]]) -> None:
-        """`new` has the slots that other updates have set, by the id of each variable."""
+        """Adds to `new` the next values of the slots that have a shape of their own.
+
+        `new` is keyed by the id of a slot's variable, and may already hold values from the rule's
+        other updates.
+        """
         for name, slot, place in self.graph.new_slots if self._parameters else ():
             for parameter in self._parameters if slot.shape else self._parameters[:1]:
                 variable = parameter.all_slots[name].values
                 if slot.shared and id(variable) in new:
                     continue
                 old = new[id(variable)][1] if id(variable) in new else tensors.read(variable)
-                if slot.shape:  # the sum broadcasts it, and gives it memory of its own
+                if slot.shape:  # adding zeros broadcasts the value and copies it
                     value = ops.zeros_like(old) + self.values([place], parameter)[0]
                     moves = self._by_variable().has_step(parameter)
                 elif slot.shared:
@@ -115,7 +123,7 @@ class Ahead:
         return self._gathered(term)
 
     def _gathered(self, term: Term) -> Tensor:
-        """A number that comes from each variable's tensors."""
+        """Computes a number from each variable's tensors, and stacks them into a vector."""
         values = [tensors.constant(0.0, self._dtype, self.inputs.steps)] * self._count
         for parameter in self._parameters:
             value = self._tensor(term.operands[0], parameter, {})
@@ -162,7 +170,11 @@ class Ahead:
         return [ops.cast(as_tensor(value, dtype, like), dtype) for value in values]
 
     def _tensor(self, place: int, parameter: Parameter, memo: Memo) -> Any:
-        """A value of the variable's size goes into `memo`, so that it is not kept for long."""
+        """Evaluates a term for one variable.
+
+        A value as large as the variable is cached only in the caller's `memo`, so that it is freed
+        soon. Other values are cached for the whole step.
+        """
         term = self.graph.terms[place]
         if term.is_number:
             return self._entry(place, parameter)
@@ -186,7 +198,7 @@ class Ahead:
             value = compute(term.op, operands, parameter.wide_dtype)
             if term.op is not Op.WHERE:
                 return value
-            # A known condition picks one operand as it is, which may be the smaller one.
+            # With a Python condition, `where` returns one operand as is, without broadcasting it.
             value = as_tensor(value, parameter.wide_dtype, self.inputs.steps)
             shape = term.shape(parameter.shape)
             return value if tuple(value.shape) == shape else ops.broadcast_to(value, shape)
@@ -199,7 +211,7 @@ class Ahead:
         )
 
     def _call(self, place: int, term: Term, parameter: Parameter) -> None:
-        """Keeps the results for `parameter`, and for all others in its batch."""
+        """Runs an `ops.whole` on the batch that holds `parameter`, and caches all results."""
         call = term.detail
         count = call.tensor_count + call.result_count
 
@@ -226,13 +238,15 @@ def run_ahead(
     inputs: StepInputs,
     passes: Passes,
 ) -> tuple[list[StepInputs], list[tuple[Variable, Scalar]]]:
-    """The inputs of each of a rule's updates, and the new values of the slots that have a shape.
+    """Computes everything that a rule's updates need before they run. Writes nothing.
 
-    Nothing is written. The new values must be written after the updates.
+    Returns the inputs of each update, and the new values of the slots that have a shape of their
+    own. The caller must write those values after the updates.
     """
 
     def sums(update: Update, given: StepInputs) -> Tensor:
-        return passes.sums(update, dataclasses.replace(given, actions=()))  # it has no wrappers
+        # A sum pass has no wrappers.
+        return passes.sums(update, dataclasses.replace(given, actions=()))
 
     aheads = {
         k: Ahead(update.graph, update, inputs, [functools.partial(sums, x) for x in own])
@@ -248,7 +262,7 @@ def run_ahead(
         completed[k] = ahead.inputs_of(ahead.update.formula)
         ahead.add_new_slots(new)
     for ahead in aheads.values():
-        ahead.peers = []  # a circle would keep the tensors until the next garbage collection
+        ahead.peers = []  # a reference cycle would hold the tensors until garbage collection
     return completed, list(new.values())
 
 
@@ -258,9 +272,9 @@ def averages(
     steps: Tensor,
     weights: Callable[[Parameter], Tensor],
 ) -> list[Tensor]:
-    """The result of a rule's `average` for each of `parameters`, in memory of its own."""
+    """Evaluates a rule's `average` for each of `parameters`. Each result is a fresh copy."""
     is_double = any(parameter.dtype == "float64" for parameter in parameters)
-    # Any tensor marks a variable as taking part. The graph reads no gradient.
+    # The graph reads no gradient, but variables without one are skipped, so `steps` is a dummy.
     inputs = StepInputs([steps] * steps.shape[0], steps, "float64" if is_double else "float32")
     groups = [GroupOptions()] * (parameters[0].group + 1)
     ahead = Ahead(graph, Update(NO_RULE, parameters, groups=groups), inputs, weights=weights)

@@ -1,4 +1,4 @@
-"""A pooled lookup, described so that every path can run it."""
+"""The description of a pooled embedding lookup, shared by the native and keras.ops paths."""
 
 import enum
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ class Combiner(enum.IntEnum):
 
 
 class Padding(enum.IntEnum):
-    """Which id stands for no id. It counts in no combiner and touches no row."""
+    """Which id marks padding. Padding is left out of the combiner and updates no row."""
 
     NONE = 0
     MINUS_ONE = 1
@@ -28,38 +28,38 @@ class Padding(enum.IntEnum):
 
 
 class Lookup(NamedTuple):
-    """One feature's bags. Each gives one row of the table's width."""
+    """One feature's bags of ids. Each bag is pooled into one vector of the table's width."""
 
     name: str  # of the feature
     table: Variable
-    ids: Tensor  # int32 or int64: a row for each bag, or one id for each, or as in `Bags`
+    ids: Tensor  # int32 or int64, of shape (bags, ids per bag) or (bags,), or flat with `lengths`
     lengths: Tensor | None = None
-    weights: Tensor | None = None  # in the shape of `ids`, and of the table's wide type
+    weights: Tensor | None = None  # shaped like `ids`, in the table's `wide_dtype`
     combiner: Combiner = Combiner.SUM
     padding: Padding = Padding.NONE
     trains: bool = True  # whether its gradient goes to the table
-    checks_ids: bool = True  # else an id outside the table reads zeros in silence
+    checks_ids: bool = True  # if False, an out-of-range id silently reads zeros
 
     @property
     def checks(self) -> tuple[Check, Check]:
-        """That of the lengths, and that of the ids."""
+        """The check of the lengths and the check of the ids."""
         return Check(self.name), Check(self.table.path, self.table.shape[0])
 
 
-# Lookups of one width and type, whose rows stand side by side in one matrix.
+# Lookups of the same width and dtype, whose results are concatenated into one matrix.
 Output: TypeAlias = Sequence[Lookup]
 
 
 class Pooled(NamedTuple):
-    """What a path makes of the outputs of a lookup. It is computed with no gradient."""
+    """The result of a path's `look_up`. No gradient is attached to it yet."""
 
-    outputs: list[Tensor]  # a row for each bag
-    tables: list[Variable]  # those that are trained
+    outputs: list[Tensor]  # each has one row per bag
+    tables: list[Variable]  # the tables that are trained
     usages: list[Usage]
 
 
 def by_table(output: Output) -> list[list[tuple[int, Lookup]]]:
-    """The lookups of each table, with their slots in the output."""
+    """Groups an output's lookups by table. Each comes with its index in the output."""
     found: dict[int, list[tuple[int, Lookup]]] = {}
     for slot, lookup in enumerate(output):
         found.setdefault(id(lookup.table), []).append((slot, lookup))
@@ -71,6 +71,6 @@ def has_scales(lookups: Sequence[Lookup]) -> bool:
 
 
 def trained_tables(outputs: Sequence[Output]) -> tuple[list[Variable], dict[int, int]]:
-    """Each once, and by its id its place among them."""
+    """The distinct trained tables, and a map from `id(table)` to its index in that list."""
     tables = {id(each.table): each.table for output in outputs for each in output if each.trains}
     return list(tables.values()), {key: place for place, key in enumerate(tables)}

@@ -15,12 +15,13 @@ from keras_opt._kernels.trace import Call, Graph
 from keras_opt._kernels.values import Source
 from keras_opt._types import Flag, Tensor, Variable
 
-# The most values in a batch. It bounds the function's temporaries, on a CPU to the cache's size.
+# The maximum number of elements in a batch. It limits the size of the function's temporaries, so
+# that on a CPU they fit in the cache.
 _BATCH_ON_GPU, _BATCH_ON_CPU = 1 << 24, 1 << 22
 
 
 class Operands(NamedTuple):
-    """Those of one variable."""
+    """One variable's operands for a call of `ops.whole`."""
 
     arguments: list[Tensor]
     likes: list[Tensor]
@@ -28,7 +29,10 @@ class Operands(NamedTuple):
 
 
 def batches(call: Call, parameters: Sequence[Parameter]) -> Iterator[list[Parameter]]:
-    """The `parameters` of one call have one shape, since each shape is traced for itself."""
+    """Splits `parameters` into batches of one dtype.
+
+    They all have the same shape already, because each shape gets a trace of its own.
+    """
     most = _BATCH_ON_CPU if tensors.is_on_cpu(parameters[0].variable) else _BATCH_ON_GPU
     size = max(most // max(parameters[0].size, 1), 1) if call.is_batched else 1
     for dtype in ("float32", "float64"):
@@ -60,7 +64,10 @@ def results_of(call: Call, batch: Sequence[Operands], first: Parameter) -> list[
 
 
 def check_shapes(graph: Graph, variable: Variable) -> None:
-    """Calls a user's functions on placeholders. An error within JAX's `fit` loses the model."""
+    """Runs the user's `ops.whole` functions on placeholders, to check their result shapes.
+
+    This must happen before training, because an error inside JAX's `fit` loses the model's weights.
+    """
     shape, dtype = tuple(variable.shape), wide_dtype(variable.dtype)
     for term in graph.terms if 0 not in shape else ():
         if term.op is Source.CALL and not term.detail.is_built_in:
@@ -86,8 +93,9 @@ def _called(
     if found != shapes:
         raise ValueError(
             f"The function of `ops.whole` in {call.line} must return tensors of shapes {shapes} "
-            f"for '{variable.path}'. Received: {found}. Compute them with `keras.ops`, and pass "
-            "values with their shapes as `like`: `like=h.rate` for one number."
+            f"for '{variable.path}'. Received: {found}. Compute them with `keras.ops`. For a "
+            "result of another shape, pass a value of that shape as `like`, such as `like=h.rate` "
+            "for one number."
         )
     listed = [ops.cast(x, wide_dtype(variable.dtype)) for x in listed]
     # A user's result may be a view of a slot that the kernel is about to overwrite.

@@ -1,8 +1,8 @@
-"""Checks a path against keras.ops on a small input, before it may touch a model.
+"""Checks a path against keras.ops on a small input, before the path is used on a model.
 
-Both run the rule's own formula for a few steps, one of them skipped, and measure its gradients. A
-dense formula also has one wrapper of each kind around it. A long list of variables is sent in the
-same way for every rule, so it is tried once, with NO_RULE.
+Both run the rule's formula for a few steps, one of them skipped, and measure the gradients. A dense
+formula also runs with a `Blend` and a `Sum` action. A long list of variables is passed the same way
+for every rule, so that case is checked only once, with NO_RULE.
 """
 
 import dataclasses
@@ -38,11 +38,11 @@ from keras_opt._types import Tensor, Variable
 _DENSE = [((2311,), "float32"), ((7, 5), "bfloat16")]
 _MANY_MORE = [((3,), "float32")] * 38
 _TABLE = (3001, 38)
-# Enough for several blocks of the sort. Some rows are named hundreds of times, and some never.
+# Enough ids for several blocks of the sort. Some rows occur hundreds of times, and some never.
 _IDS = 20_000
 _FIRST_STEPS, _LATE_STEP = (1, 0, 2, 3), 1000  # 0 is a skipped step
 
-# A device may fuse and reorder the arithmetic, which can also tip a 16-bit rounding.
+# A device may fuse and reorder the arithmetic, which can also change how a 16-bit value rounds.
 _TOLERANCES = {"bfloat16": 2.0**-7}
 _TOLERANCE, _NEGLIGIBLE = 1e-4, 1e-5
 
@@ -60,7 +60,7 @@ def check(passes: Passes, place: Place, formula: Formula) -> None:
 
 
 def check_lookup(place: Place) -> None:
-    """The core's pooled lookup, on padded ids and on weighted bags that share a table."""
+    """Checks the core's pooled lookup, on padded ids and weighted bags that share a table."""
     random, tensor, rows = np.random.default_rng(0), keras.ops.convert_to_tensor, _TABLE[0]
     lengths = random.integers(9, size=500)
     with native.placed(place):
@@ -80,7 +80,7 @@ def check_lookup(place: Place) -> None:
             list(map(keras.ops.convert_to_numpy, (*each.outputs, *each.usages[0][2:])))
             for each in found
         )
-    is_used = wanted[1] < rows  # the source and the scale of a dropped id are no matter
+    is_used = wanted[1] < rows  # the source and scale of a dropped id are not compared
     for k, (a, b) in enumerate(zip(got, wanted, strict=True)):
         if not np.allclose(
             *((a[is_used], b[is_used]) if k > 1 else (a, b)), _TOLERANCE, _NEGLIGIBLE
@@ -90,7 +90,7 @@ def check_lookup(place: Place) -> None:
 
 @functools.cache
 def code_digest() -> str:
-    """Of the code that a pass rests on."""
+    """A hash of the Keras version and of this package's code, to key cached check results."""
     paths = sorted([*PACKAGE.rglob("*.py"), *SOURCES.glob("*/binding.cc")])
     return cache.digest(keras.__version__, *(path.read_bytes() for path in paths))
 
@@ -100,11 +100,11 @@ def _compare(variable: Variable, expected: Variable) -> None:
     tolerance = _TOLERANCES.get(variable.dtype, _TOLERANCE)
     if not np.allclose(got, wanted, tolerance, _NEGLIGIBLE, equal_nan=True):
         error = np.abs(got - wanted).max()
-        raise WrongNumbers(f"'{variable.name}' is {error:.2g} away from keras.ops")
+        raise WrongNumbers(f"'{variable.name}' differs from keras.ops by {error:.2g}")
 
 
 class _Trial:
-    """Dense variables and a table. The formula updates the kind that it is made for."""
+    """Test data: dense variables and a table. The formula updates whichever kind it is for."""
 
     def __init__(self, formula: Formula) -> None:
         self.random = np.random.default_rng(0)
@@ -115,7 +115,7 @@ class _Trial:
         groups = [GroupOptions(rate_scale=0.5, decay=0.1)]
         slots = {f"slot_{k}": slot for k, slot in enumerate(formula.slots)}
         if isinstance(formula, RowTrace):
-            # A whole number may be the period of a rare event.
+            # An integer constant may be the period of a rare event, so test the steps around it.
             periods = [int(x) for x in formula.constants if x.is_integer() and 1 < x < 2**31]
             events = {t for period in periods for t in (period - 1, period)}
             self.steps = [*_FIRST_STEPS, *sorted({_LATE_STEP, *events})]
@@ -164,7 +164,7 @@ class _Trial:
         return Copies(action, copies)
 
     def _completed(self, inputs: StepInputs) -> StepInputs:
-        """With positive values for all that the formula wants given."""
+        """Adds made-up positive values for the formula's given numbers, tensors or schedules."""
         formula = self.update.formula
         if isinstance(formula, RowTrace):
             return dataclasses.replace(
@@ -215,6 +215,7 @@ class _Trial:
 
     def _gradient(self, shape: tuple[int, ...]) -> np.ndarray:
         values = self.random.standard_normal(shape, "float32")
-        # A row's repeats must have the same sum in any order. Dense values must not be so round:
-        # where they cancel exactly, a fused multiply-add would decide Lion's sign.
+        # Sparse values are rounded so that the repeats of a row sum exactly in any order. Dense
+        # values are not: where they cancelled exactly, a fused multiply-add would decide Lion's
+        # sign.
         return np.round(64 * values) / 64 if shape[0] == _IDS else values

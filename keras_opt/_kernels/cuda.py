@@ -1,4 +1,4 @@
-"""Compiles the CUDA kernels that updates need, loads them, and hands them to the core."""
+"""Compiles the CUDA kernels that updates need, loads them, and registers them with the core."""
 
 import ctypes
 import functools
@@ -18,7 +18,7 @@ _loaded: set[Module] = set()
 
 
 def needed_by(updates: Sequence[Update]) -> set[Module]:
-    """For gradients that have the types of their variables."""
+    """The modules that `updates` need, assuming that each gradient has its variable's dtype."""
     needed = {(each.formula, Formats.of(p)) for each in updates for p in each.parameters}
     # The wrappers and the masters may also get a pass of their own.
     wrapped = (p for each in updates if each.wrappers or each.masters for p in each.parameters)
@@ -27,7 +27,10 @@ def needed_by(updates: Sequence[Update]) -> set[Module]:
 
 
 def load_for_other_types(update: Update, gradients: Sequence[Gradient]) -> None:
-    """A kernel is made for one type of gradient, and only the usual one is known before a step."""
+    """Loads more kernels if a gradient's dtype differs from its variable's.
+
+    A kernel is compiled for one gradient dtype, and the actual dtype is known only in the step.
+    """
     values = [each.values if isinstance(each, Rows) else each for each in gradients]
     pairs = [(p, values[p.index]) for p in update.parameters]
     given = [(p, g) for p, g in pairs if g is not None]
@@ -43,7 +46,7 @@ def images(modules: Iterable[Module], compiler: Compiler) -> list[bytes]:
 
 
 def load(modules: set[Module]) -> None:
-    """On every GPU that can be served. Raises BuildError."""
+    """Compiles and loads `modules` on every supported GPU. Raises BuildError on failure."""
     new = list({COMMON, *modules} - _loaded)
     for compiler, gpus in devices.served().items() if new else ():
         for module, image in zip(new, images(new, compiler), strict=True):

@@ -1,6 +1,6 @@
-"""Prints the CUDA source of a formula in given number formats.
+"""Generates the CUDA source of a formula for given storage formats.
 
-Only the arithmetic and the formats are printed. The loops around them are in custom_ops/cuda.
+Only the arithmetic and the formats are generated. The loops around them are in custom_ops/cuda.
 """
 
 from typing import NamedTuple
@@ -37,7 +37,7 @@ class Module(NamedTuple):
 
     source: str
     kernels: tuple[str, ...]
-    # The core finds the kernels by these two, its `Variant`.
+    # The core looks the kernels up by these two fields, which form its `Variant`.
     rule: str = ""
     numbers: tuple[float, ...] = ()
 

@@ -55,7 +55,8 @@ class DifferentiablePasses:
             variable.assign(result)
 
     def _run(self, work: Callable[[Passes, Any], Any], arguments: Any) -> Any:
-        # A derivative may be asked for long after the trace, so it can close over no tensor.
+        # JAX may call the derivative rule long after this trace has ended, so the functions must
+        # not close over any tensor. All tensors are passed as operands instead.
         template = _mapped(arguments, lambda tensor: _HOLE)
 
         def on(passes: Passes, operands: list[Tensor]) -> Any:
@@ -74,7 +75,7 @@ def _holding(variables: Sequence[Variable], values: Sequence[Tensor]) -> Iterato
         yield
 
 
-_HOLE = object()  # where a tensor stood
+_HOLE = object()  # marks the position of a tensor in a template
 
 
 def _mapped(item: Any, function: Callable[[Any], Any]) -> Any:

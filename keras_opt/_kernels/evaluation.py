@@ -15,19 +15,20 @@ from keras_opt._kernels.trace import Program, Trace
 from keras_opt._kernels.values import Op
 from keras_opt._types import Scalar, Tensor
 
-_LARGEST_EXPONENT = 709.0  # of a float64
+_LARGEST_EXPONENT = 709.0  # `exp` of more than about this overflows float64
 
 
 def evaluate(
     trace: Trace, w: Tensor, g: Tensor, slots: Sequence[Tensor], h: StepValues
 ) -> list[Tensor]:
-    """The new weights and then the new slots, or the terms of the sums."""
+    """Returns the new weights followed by the new slots, or for a sum pass the terms to sum."""
     known = [real(h.t, h.dtype), h.rate, h.decay, *trace.constants, *h.given_numbers]
     numbers = _run(trace.numbers, known, h)
     given = [w, g, *slots, *h.given_tensors]
 
     def in_memory_of_its_own(x: Scalar) -> Tensor:
-        # A number has none, and on torch an input is the variable that is about to be overwritten.
+        # Each result needs its own buffer of the variable's shape. On torch, an input that is
+        # returned unchanged may be the very variable that is about to be overwritten.
         if is_known(x) or x.shape != w.shape or any(x is each for each in given):
             return ops.zeros_like(w) + x
         return x
@@ -36,14 +37,14 @@ def evaluate(
 
 
 def table_numbers(trace: RowTrace, h: StepValues) -> list[Any]:
-    """Whether each phase is due, and then the numbers that the rows need."""
+    """Returns whether each phase is due, followed by the scalars that the row programs read."""
     known = [h.t, h.rate, h.decay, *trace.constants, *[float(h.width)] * trace.widths]
     known += (real(h.schedules[place], h.dtype) for place in trace.schedules)
     return _run(trace.numbers, known, h, has_counts=True)
 
 
 def evaluate_rows(rows: RowProgram, inputs: Sequence[Scalar], h: StepValues) -> list[Tensor]:
-    """For a matrix of rows. A Pallas kernel pads it with zeros, which add nothing to a sum."""
+    """Evaluates a row program on a matrix of rows. Pallas's zero padding does not affect sums."""
     return _run(rows.program, inputs, h, has_counts=True)
 
 
@@ -61,7 +62,7 @@ def _run(
         else:
             arguments = _in_one_type(op, arguments, h.dtype) if has_counts else arguments
             values.append(compute(op, arguments, h.dtype))
-        # In an eager step each of these is as large as the variable, so it is freed at once.
+        # Free each value after its last use: in an eager step it can be as large as the variable.
         for x in operands:
             if last_reader[x] == i and x not in program.outputs:
                 values[x] = None
@@ -69,7 +70,7 @@ def _run(
 
 
 def _in_one_type(op: Op, operands: list[Any], dtype: str) -> list[Any]:
-    """Counts stay integers if `op` allows it, and else become real."""
+    """Casts operands to one dtype: integer if `op` works on counts, and otherwise `dtype`."""
     flag, values = (operands[:1], operands[1:]) if op == Op.WHERE else ([], operands)
     dtypes = {dtype_of(x) for x in values if not is_known(x)}
     if not (integers := dtypes & {"int32", "int64"}):
@@ -83,15 +84,15 @@ def _in_one_type(op: Op, operands: list[Any], dtype: str) -> list[Any]:
 
 
 def compute(op: Op, operands: Sequence[Any], dtype: str) -> Any:
-    """Any operation but the bias correction. `dtype` is for a tensor made of known numbers."""
+    """Applies any op but the bias correction. `dtype` is for a `where` of two Python numbers."""
     if op != Op.WHERE:
         return _FUNCTIONS[op](*operands)
     flag, yes, no = operands
-    # One that was given as a tensor is 1 or 0.
+    # A condition that was computed ahead of the kernel arrives as 1 or 0, not as a bool.
     return select(flag if is_known(flag) or dtype_of(flag) == "bool" else flag != 0, yes, no, dtype)
 
 
-# Python's own numbers raise where a tensor gives inf or NaN. These give what the kernels give.
+# Python floats raise where tensors give inf or NaN. The functions below follow the kernels.
 
 
 def _divide(a: Scalar, b: Scalar) -> Scalar:
@@ -123,7 +124,7 @@ def _expm1(x: Scalar) -> Scalar:
 
 
 def _sign(x: Scalar) -> Scalar:
-    """Not the frameworks' own, since torch's turns a NaN into 0."""
+    """The sign, keeping NaN. The framework's function is not used, since torch's maps NaN to 0."""
     return select(x > 0, 1.0, select(x < 0, -1.0, x))
 
 

@@ -1,4 +1,4 @@
-"""Number formats and rounding. The twin of custom_ops/core/formats.h, bit for bit."""
+"""Number formats and rounding on keras.ops. Matches custom_ops/core/formats.h bit for bit."""
 
 import math
 from collections.abc import Sequence
@@ -27,7 +27,10 @@ def wide_dtype(dtype: str) -> str:
 
 
 def checked_master(master: Tensor, weights: Tensor) -> Tensor:
-    """The master, but the weights wherever they were written from outside."""
+    """The master weights, except where the 16-bit variable was assigned from outside a step.
+
+    Such an element no longer equals its rounded master, and the variable's value is used for it.
+    """
     # Bits are compared since XLA may skip a rounding whose result is only compared.
     rounded = ops.view(ops.cast(master, dtype_of(weights)), "int16")
     return ops.where(rounded == ops.view(weights, "int16"), master, ops.cast(weights, "float32"))
@@ -45,12 +48,18 @@ def row_positions(ids: Tensor, width: int) -> Tensor:
 
 
 def noise(variable: Scalar, t: Scalar, stream: int, where: Tensor) -> Tensor:
-    """A hash of variable, step and position: there is no generator to save or to keep in step."""
+    """Random bits for stochastic rounding, hashed from the variable, step and position.
+
+    With a hash there is no generator state to save or to synchronize.
+    """
     return _mix(_key(variable, t, stream, where) + where)
 
 
 def moment_noise(variable: Scalar, t: Scalar, slot: int, where: Tensor) -> Tensor:
-    """Steps of the golden ratio from a hashed start. Its top bits are independent over time."""
+    """Noise for rounding a small slot: a golden-ratio sequence over positions.
+
+    The start of the sequence is hashed for each step, so the top bits are independent over time.
+    """
     return _key(variable, t, _FIRST_SLOT_STREAM + slot, where) + where * _GOLDEN_STRIDE
 
 
@@ -70,7 +79,10 @@ def _top_bits(x: Tensor, count: int) -> Tensor:
 
 
 def _dither(x: Tensor, dropped: int, noise: Tensor) -> Tensor:
-    """Clears the last bits, rounding away from zero with the probability that they held."""
+    """Rounds float32 stochastically by clearing its lowest `dropped` bits.
+
+    The probability of rounding away from zero is proportional to the value of those bits.
+    """
     mask = 2**dropped - 1
     return ops.where(
         x != x, x, ops.view((ops.view(x, "int32") + (noise & mask)) & ~mask, "float32")
@@ -78,11 +90,12 @@ def _dither(x: Tensor, dropped: int, noise: Tensor) -> Tensor:
 
 
 def narrowed(x: Tensor, dtype: str, noise: Tensor | None) -> Tensor:
-    """`x` in `dtype`: the nearest value, or with `noise` one of its two neighbours."""
+    """Rounds `x` to `dtype`: stochastically if `noise` is given, and otherwise to nearest."""
     if noise is not None and dtype == "bfloat16":
         x = _dither(ops.cast(x, "float32"), 16, noise)
     elif noise is not None and dtype == "float16":
-        # Subnormals lie as far apart as the smallest normal values: round them there.
+        # Subnormals have the same spacing as the smallest normal values, so shift them into that
+        # range, round, and shift back.
         sign = 1 - 2 * ops.cast(x < 0, "float32")
         lift = (
             sign * _SMALLEST_NORMAL_FLOAT16 * ops.cast(abs(x) < _SMALLEST_NORMAL_FLOAT16, "float32")
@@ -92,15 +105,23 @@ def narrowed(x: Tensor, dtype: str, noise: Tensor | None) -> Tensor:
 
 
 def _small_moment_bits(x: Tensor, dropped: int, noise: Tensor) -> Tensor:
-    """To nearest a small moment would stand still: its change in one step is below half a gap."""
+    """Rounds a moment stochastically for 16-bit or 8-bit storage, and returns the float32 bits.
+
+    Rounding to nearest would freeze a moment whose change in one step is less than half the spacing
+    of the format.
+    """
     x = ops.cast(x, "float32")
     bits = ops.view(_dither(x, dropped, _top_bits(noise, dropped)), "int32")
     return ops.where(x != x, _QUIET_NAN, bits)
 
 
 def _encode_int8(x: Tensor, is_signed: bool, noise: Tensor) -> tuple[Tensor, Tensor]:
-    """Codes and each block's top level. A level is an exponent and three bits of fraction."""
-    if math.prod(x.shape) == 0:  # TensorFlow takes no maximum of nothing
+    """Returns the int8 codes and the highest level of each block.
+
+    A level is a float32's exponent and the first three bits of its mantissa. A code stores a level
+    relative to the highest in its block.
+    """
+    if math.prod(x.shape) == 0:  # TensorFlow cannot take the maximum of an empty tensor
         return ops.cast(x, "int8"), ops.cast(ops.reshape(x, (0,)), "int16")
     bits = _small_moment_bits(x, _INT8_DROPPED_BITS, noise)
     levels = _in_blocks(ops.right_shift(bits, _INT8_DROPPED_BITS) & 0x7FF)
@@ -138,7 +159,7 @@ def read_slot(slot: StoredSlot, dtype: str) -> Tensor:
 
 
 def decode_slot(slot: StoredSlot, stored: Sequence[Tensor], dtype: str) -> Tensor:
-    """A slot's values in `dtype`, from the values of `slot.variables`."""
+    """Decodes `stored`, the values of `slot.variables`, into the slot's value in `dtype`."""
     if slot.tops is None:
         return ops.cast(stored[0], dtype)
     codes, tops = stored
@@ -146,7 +167,7 @@ def decode_slot(slot: StoredSlot, stored: Sequence[Tensor], dtype: str) -> Tenso
 
 
 def encode_small_slot(slot: StoredSlot, value: Tensor, noise: Tensor) -> tuple[Tensor, ...]:
-    """The values of `slot.variables`, rounded by `moment_noise`."""
+    """Encodes `value` as the values of `slot.variables`. `noise` comes from `moment_noise`."""
     if slot.tops is not None:
         return _encode_int8(value, slot.slot.small == "signed", noise)
     return (ops.cast(ops.view(_small_moment_bits(value, 16, noise), "float32"), "bfloat16"),)

@@ -1,4 +1,7 @@
-"""The functions that a rule's `update` may call, beside Python's operators."""
+"""The functions that a rule's `update` may call, in addition to Python's operators.
+
+They take and return placeholders, not tensors: each call records an operation in the rule's trace.
+"""
 
 import math
 import traceback
@@ -19,12 +22,12 @@ from keras_opt._kernels.values import (
 
 
 def sqrt(x: Operand) -> Value:
-    """The square root."""
+    """The element-wise square root."""
     return computed(Op.SQRT, x)
 
 
 def abs(x: Operand) -> Value:
-    """The magnitude. Python's own `abs` does the same."""
+    """The element-wise absolute value. Python's built-in `abs` works too."""
     return computed(Op.ABS, x)
 
 
@@ -39,27 +42,27 @@ def log(x: Operand) -> Value:
 
 
 def sign(x: Operand) -> Value:
-    """-1, 0 or 1. A NaN stays one."""
+    """The element-wise sign: -1, 0 or 1. The sign of NaN is NaN."""
     return computed(Op.SIGN, x)
 
 
 def expm1(x: Operand) -> Value:
-    """`exp(x) - 1`, which keeps its digits where `x` is near 0."""
+    """`exp(x) - 1`, computed without loss of precision for `x` near 0."""
     return computed(Op.EXPM1, x)
 
 
 def maximum(a: Operand, b: Operand) -> Value:
-    """The larger one, or NaN if either is."""
+    """The element-wise maximum. It is NaN where either input is NaN."""
     return computed(Op.MAXIMUM, a, b)
 
 
 def minimum(a: Operand, b: Operand) -> Value:
-    """The smaller one, or NaN if either is."""
+    """The element-wise minimum. It is NaN where either input is NaN."""
     return computed(Op.MINIMUM, a, b)
 
 
 def clip(x: Operand, lowest: Operand, highest: Operand) -> Value:
-    """`x`, brought within the two limits."""
+    """`x`, clipped to the range from `lowest` to `highest`."""
     return minimum(maximum(x, lowest), highest)
 
 
@@ -73,7 +76,10 @@ def where(condition: Condition | bool, yes: Operand, no: Operand) -> Value:
 
 
 def sum(x: Operand, axis: int | Sequence[int] | None = None) -> Value:
-    """The sum over the whole variable, as one number. Along `axis`, that axis keeps length 1."""
+    """The sum of `x` over the whole variable, or along `axis`.
+
+    Without `axis` the result is one number. With it, each summed axis is kept with length 1.
+    """
     x = as_value(x)
     if axis is None or x is NO_DECAY:
         return x if x.is_number else Value(Source.SUM, x)
@@ -90,33 +96,36 @@ def _axes(x: Value, axis: int | Sequence[int]) -> tuple[int, ...]:
 
 
 def mean(x: Operand, axis: int | Sequence[int] | None = None) -> Value:
-    """The mean, with the shape that `sum` gives."""
+    """The mean of `x` over the whole variable, or along `axis`. Shapes are as for `sum`."""
     x = as_value(x)
     if x is NO_DECAY:
         return x
-    if axis is None and x.is_elementwise:  # no constant, so that all shapes share the trace
+    # The size is an input and not a constant, so variables of all shapes share one trace.
+    if axis is None and x.is_elementwise:
         return sum(x) / Value(Source.SIZE)
     shape = x.tensor_shape or ()
     return sum(x, axis) / math.prod(shape if axis is None else [shape[i] for i in _axes(x, axis)])
 
 
 def norm(x: Operand, axis: int | Sequence[int] | None = None) -> Value:
-    """The root of the sum of squares, with the shape that `sum` gives."""
+    """The L2 norm of `x` over the whole variable, or along `axis`. Shapes are as for `sum`."""
     return sqrt(sum(as_value(x) ** 2, axis))
 
 
 def total(x: Operand) -> Value:
     """The sum of `sum(x)` over all variables that this step updates, in all groups.
 
-    Call it for every variable, outside any `if`. An `x` of 0 leaves one out.
+    The rule must call it for every variable, so keep it outside any `if`. To leave a variable out
+    of the total, pass 0 as `x`.
     """
     return Value(Source.TOTAL, sum(x))
 
 
 def cautious(u: Operand, g: Operand) -> Value:
-    """The direction `u` where its sign is that of `g`, and else 0, scaled up to make up for it.
+    """Zeroes the update `u` where its sign differs from the gradient's, and rescales the rest.
 
-    From Liang et al., "Cautious Optimizers" (2024), with timm's limit of 1000 on the scale.
+    The result is divided by the fraction of elements that were kept. From Liang et al., "Cautious
+    Optimizers" (2024), with timm's limit of 1000 on the scale.
     """
     agrees = as_value(as_value(u) * g > 0)
     return agrees * u * (1 / maximum(mean(agrees), 1e-3))
@@ -129,16 +138,19 @@ def whole(
     when: Condition | bool = True,
     batched: bool = False,
 ) -> Any:
-    """Calls `function` on real tensors, for what the other functions cannot say. It is not fused.
+    """Calls `function` on real tensors, for operations that this module lacks. It is not fused.
 
     Args:
-        function: It may use `keras.ops` or the framework, and must not change its arguments.
-        *arguments: A rule's values arrive as tensors, and anything else as it is.
+        function: The function to call. It may use `keras.ops` or the framework's own ops, and must
+            not modify its arguments.
+        *arguments: Passed to `function`. Placeholders such as `w` and `g` arrive as tensors, and
+            other arguments arrive unchanged.
         like: A value with the result's shape; by default the first argument. If it is a list or a
-            tuple, `function` returns as many results, and so does this.
-        when: A comparison of single numbers. Where it does not hold, the result is `like` itself.
-        batched: Whether each tensor has one more first axis, which runs over some variables of one
-            shape. That spares calls, and keeps a GPU busy.
+            tuple, `function` and `whole` both return one result for each of its items.
+        when: A comparison of single numbers, such as `h.t % 10 == 0`. In a step where it is false,
+            the result is `like` itself.
+        batched: Whether `function` handles several variables of the same shape in one call. Its
+            tensors then have an extra leading batch axis. This saves calls and keeps a GPU busy.
     """
     like = arguments[0] if like is None and arguments else like
     likes: list[Any] = list(like) if isinstance(like, Sequence) else [like]
@@ -149,7 +161,9 @@ def whole(
     if not (isinstance(when, bool) or (isinstance(when, Condition) and when.is_number)):
         raise TypeError("`when` must compare single numbers, as in `when=h.t % 10 == 0`.")
     if any(isinstance(y, Value) for x in arguments if isinstance(x, list | tuple) for y in x):
-        raise TypeError("`ops.whole` takes no list of the rule's values. Pass each one by itself.")
+        raise TypeError(
+            "`ops.whole` cannot take the rule's values in a list. Pass each one by itself."
+        )
     if when is False:
         return like
     likes = [as_value(x) for x in likes]
