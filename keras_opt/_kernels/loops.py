@@ -1,7 +1,7 @@
-"""Prints the inner loop of a trace as C++, compiles it once, and hands it to the core.
+"""Generates the inner loop of a trace as C++, compiles it, and registers it with the core.
 
-Only the arithmetic is printed. The rest is in cpu_loop.h or cpu_row.h in custom_ops/core. The core
-finds a loop by its program, and interprets a program for which it has none.
+Only the arithmetic is generated. The rest is in cpu_loop.h or cpu_row.h in custom_ops/core. The
+core looks a loop up by its program, and interprets any program that has no compiled loop.
 """
 
 import ctypes
@@ -57,7 +57,7 @@ KO_EXPORT void ko_loop(const Row<T>& given, const double* numbers) {{
 
 
 class Loop(NamedTuple):
-    """All that the machine code depends on."""
+    """Everything that a compiled loop's machine code depends on."""
 
     code: tuple[Layout, Program] | RowProgram
     is_float64: bool = False
@@ -94,7 +94,7 @@ def _is_worth_a_loop(trace: Trace) -> bool:
 
 
 def load(loops: set[Loop]) -> None:
-    """Takes each loop from the cache or compiles it. One that fails is left to the interpreter."""
+    """Loads each loop from the cache or compiles it. If that fails, the core interprets it."""
     if new := loops - _tried:
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             failures = [failure for failure in pool.map(_load, new) if failure]
@@ -107,7 +107,7 @@ def _load(loop: Loop) -> Exception | None:
     library = compiler.loop_library(source(loop), loader.instruction_set())
     try:
         function = loader.load(library, lambda path: ctypes.CDLL(str(path)).ko_loop)
-    except (compiler.BuildError, OSError) as error:  # a full disk is one
+    except (compiler.BuildError, OSError) as error:  # OSError covers a full disk
         return error
     code = (
         encoded_rows(loop.code)
@@ -122,7 +122,7 @@ def _load(loop: Loop) -> Exception | None:
 
 def _tell(failure: Exception) -> None:
     global problem
-    # A wheel is meant to work without a compiler. One that is there and fails is worth a warning.
+    # A wheel must work without a compiler, so warn only if a compiler exists and fails.
     if problem is None and not isinstance(failure, compiler.NoCompiler):
         warnings.warn(
             f"keras_opt cannot compile a rule's loop: {failure}. Its kernel interprets the rule "

@@ -1,6 +1,6 @@
-"""Linear algebra for `ops.whole`, on the framework's own matrix products.
+"""Linear algebra for `ops.whole`, using the framework's matrix products.
 
-The first axis of every tensor runs over a batch of variables, and is not counted in an `axis`.
+The first axis of every tensor is a batch axis over variables. `axis` arguments do not count it.
 """
 
 import math
@@ -10,9 +10,9 @@ from keras_opt._backend import ops, tensors
 from keras_opt._kernels.scalars import dtype_of
 from keras_opt._types import Tensor
 
-# Below this side, products are too short for bfloat16 to save time.
+# If a matrix's shorter side is below this, bfloat16 does not make its products faster.
 _SMALLEST_IN_BFLOAT16 = 128
-# Rounding in an iteration on the Gram matrix grows with each step, so it restarts after these.
+# Rounding errors grow with each step on the Gram matrix, so it is recomputed after this many.
 _STEPS_ON_ONE_GRAM = 3
 
 
@@ -23,7 +23,7 @@ def transposed(x: Tensor) -> Tensor:
 def orthogonalized(
     x: Tensor, rows: int, steps: int, coefficients: tuple[float, float, float], epsilon: float
 ) -> Tensor:
-    """Newton-Schulz steps on `x` as a matrix of so many `rows`, from a norm of 1."""
+    """Reshapes `x` to a matrix of `rows` rows, normalizes it, and runs Newton-Schulz steps."""
     shape, dtype = tuple(x.shape), dtype_of(x)
     x = ops.reshape(x, (shape[0], rows, -1))
     norm = ops.sqrt(ops.sum(x * x, axis=(1, 2), keepdims=True))
@@ -41,9 +41,9 @@ def orthogonalized(
 
 
 def _newton_schulz(x: Tensor, steps: int, a: float, b: float, c: float) -> Tensor:
-    """A step multiplies `x` by a polynomial of its Gram matrix.
+    """Runs `steps` iterations, each of which multiplies `x` by a polynomial of its Gram matrix.
 
-    Several steps can be taken on that small matrix alone, and their product applied once.
+    Several iterations run on the small Gram matrix alone, and their product is applied to `x` once.
     """
     gram = product = x @ transposed(x)
     for step in range(steps):
@@ -58,7 +58,7 @@ def _newton_schulz(x: Tensor, steps: int, a: float, b: float, c: float) -> Tenso
 
 
 def _around(x: Tensor, axis: int) -> Tensor:
-    """As [batch, the earlier axes, `axis`, the later axes]."""
+    """Reshapes `x` to [batch, the earlier axes, `axis`, the later axes]."""
     batch, *shape = x.shape
     return ops.reshape(x, (batch, math.prod(shape[:axis]), shape[axis], -1))
 
@@ -75,7 +75,7 @@ def gram(x: Tensor, axis: int) -> Tensor:
 
 
 def rotated(x: Tensor, axes: Sequence[int], *bases: Tensor) -> Tensor:
-    """The coordinates of `x` in the columns of one basis for each of `axes`."""
+    """Changes the basis of `x` along each of `axes`. The basis vectors are columns of `bases`."""
     shape = tuple(x.shape)
     for axis, basis in zip(axes, bases, strict=True):
         y = _around(x, axis)
@@ -96,7 +96,10 @@ def eigenvectors(symmetric: Tensor) -> Tensor:
 
 
 def refined(symmetric: Tensor, basis: Tensor) -> tuple[Tensor, Tensor]:
-    """One step of power iteration on `basis`, after a sort by its eigenvalues. Also that order."""
+    """Sorts `basis` by its estimated eigenvalues, and runs one step of power iteration.
+
+    Returns the new basis and the sort order.
+    """
     images = _well_scaled(symmetric) @ basis
     order = ops.argsort(-ops.sum(basis * images, axis=1))
     return ops.qr(reordered(images, 1, order))[0], order
@@ -109,6 +112,9 @@ def reordered(x: Tensor, axis: int, order: Tensor) -> Tensor:
 
 
 def _well_scaled(x: Tensor) -> Tensor:
-    """A solver may raise on a NaN, and underflows on the squares of tiny gradients."""
+    """Scales each matrix to a largest magnitude of 1, and replaces NaN with 0.
+
+    A solver may raise on NaN, and underflows on the squares of tiny gradients.
+    """
     x = x / ops.max(abs(x), axis=(1, 2), keepdims=True)
     return ops.where(x == x, x, ops.zeros_like(x))

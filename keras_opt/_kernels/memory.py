@@ -1,4 +1,4 @@
-"""What a dense update on keras.ops reads and writes: one variable, or several small ones."""
+"""How a dense update on keras.ops reads and writes variables: singly, or several as one."""
 
 import collections
 from collections.abc import Iterable, Sequence
@@ -10,12 +10,12 @@ from keras_opt._kernels.scalars import is_known
 from keras_opt._kernels.update import Gradient, Update
 from keras_opt._types import Scalar, Tensor, Variable
 
-# Below this size an eager op costs more to call than its values cost to copy.
+# Below this many elements, calling an eager op costs more than copying the values.
 _SMALL = 1 << 13
 
 
 class Memory:
-    """Whole variables. A Pallas kernel has a subclass for one block of each."""
+    """Reads and writes whole variables. The Pallas kernel's subclass accesses one block."""
 
     def __init__(self, parameter: Parameter) -> None:
         self._shape = parameter.shape
@@ -31,7 +31,11 @@ class Memory:
 
 
 class JoinedMemory(Memory):
-    """Each variable of the first parameter stands for those of all, joined end to end."""
+    """Treats several parameters as one vector.
+
+    Reading or writing a variable of the first parameter accesses the corresponding variables of all
+    of them, concatenated.
+    """
 
     def __init__(self, update: Update, parameters: Sequence[Parameter]) -> None:
         state = zip(*map(update.state_of, parameters), strict=True)
@@ -50,7 +54,7 @@ def in_batches(
     steps: Sequence[Scalar],
     factors: Sequence[Scalar],
 ) -> Iterable[list[Parameter]]:
-    """The parameters, with those together that one evaluation of the trace can serve."""
+    """Groups the parameters into batches that can share one evaluation of the trace."""
     is_alone = update.formula.is_row_wise or update.graph
     if is_alone or not (joining and steps and is_known(steps[0])):
         return ([parameter] for parameter in update.parameters)

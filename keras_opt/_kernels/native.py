@@ -1,4 +1,7 @@
-"""The passes on the C++ core. custom_ops/core/program.h reads what is written here."""
+"""Runs the passes on the C++ core.
+
+Each call is encoded as a list of numbers, its *program*, which custom_ops/core/program.h decodes.
+"""
 
 import dataclasses
 import enum
@@ -24,7 +27,7 @@ from keras_opt._types import Tensor
 
 _PROGRAM_IS_LAST_INPUT = [-1.0]
 _SUMS = -2.0
-_MORE_ON_CUDA = 5  # times the variables in one call, since there each call costs launches
+_MORE_ON_CUDA = 5  # a CUDA call takes this many times more variables, to save launches
 _SLOT_KINDS = {"signed": 1, "positive": 2, None: 3}  # the core's `SlotKind`
 
 
@@ -38,7 +41,7 @@ class _GradientKind(enum.IntEnum):
 
 
 class _Given(NamedTuple):
-    """As the core's `Given`, which can repeat a value along one run of adjacent axes."""
+    """A tensor for the core's `Given`, which can broadcast along one run of adjacent axes."""
 
     values: Tensor
     repeats: int = 1
@@ -58,13 +61,13 @@ class _Given(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class NativePasses:
     on_cuda: bool = False
-    # JAX and TensorFlow keep code for each distinct eager call for good. So there the calls are
-    # made alike, whichever gradients are missing and whatever the arguments are set to.
+    # JAX and TensorFlow compile each distinct eager call and never free the code. With this flag,
+    # calls keep the same signature when gradients are missing or the rule's arguments change.
     makes_calls_alike: bool = False
 
     def prepare(self, updates: Sequence[Update]) -> None:
         self.load_code(updates)
-        # With many small variables, encoding them would be much of each eager step.
+        # Encode the calls once: with many small variables, encoding would dominate an eager step.
         for update in updates:
             update.native_calls = self._calls(update, None, {}, has_offsets=False)
 
@@ -81,12 +84,14 @@ class NativePasses:
         if not self._is_kept(given.values if isinstance(given, Rows) else given):
             return self._measure(parameters, gradients, dtype)
         has_gradient = [gradient is not None for gradient in gradients]
-        if all(has_gradient) or Rows in map(type, gradients):  # a table is too large to stand in
+        # A table is too large to use as a dummy gradient.
+        if all(has_gradient) or Rows in map(type, gradients):
             return self._measure(parameters, [sparse.padded(g) for g in gradients], dtype)
         squares = self._measure(parameters, _filled(parameters, gradients), dtype)
         return select(tensors.constant(has_gradient, "bool", squares), squares, 0.0)
 
     def _is_kept(self, operand: Tensor) -> bool:
+        """Whether this is an eager call whose compiled code the framework will keep."""
         return self.makes_calls_alike and not tensors.is_traced(operand)
 
     def _measure(
@@ -106,7 +111,7 @@ class NativePasses:
         for call, operands in self._with_operands(update, inputs):
             program, operands = self._sent([_SUMS, len(call.state), *call.program], operands)
             operands = [*map(tensors.read, call.state), *operands]
-            # The bindings make a result of two rows.
+            # The bindings' `measure` returns two rows, so ask for half of the values in each.
             half = -(-rows // 2) * count
             results.append(native.measure(program, operands, half, inputs.dtype, call.state[0]))
         return ops.reshape(functools.reduce(operator.add, results), (-1, count))[:rows]
@@ -158,7 +163,7 @@ class NativePasses:
         given: Mapping[int, Sequence[_Given]],
         has_offsets: bool,
     ) -> list[NativeCall]:
-        """With no `gradients`, the calls for a step in which all are dense."""
+        """Encodes the update as native calls. If `gradients` is None, all are taken as dense."""
         formula = update.formula
         if not formula.encoded:
             formula.encoded.extend(map(float, _encoded_formula(formula)))
@@ -196,7 +201,7 @@ def _given_numbers(update: Update, inputs: StepInputs) -> Tensor | None:
 
 
 def _encoded_formula(formula: Formula) -> list[float]:
-    """The start of a call's program."""
+    """Encodes a formula as the first part of a call's program."""
     constants = len(formula.constants), *formula.constants
     if not isinstance(formula, Trace):
         slots = len(formula.slots), *map(Kind.of, formula.slots)
@@ -214,9 +219,9 @@ def _encoded_formula(formula: Formula) -> list[float]:
 
 
 def _filled(parameters: Sequence[Parameter], gradients: Sequence[Gradient]) -> list[Gradient]:
-    """The weights stand in for a missing gradient. They have its shape, and are not applied."""
+    """Replaces each missing gradient with the weights, as a dummy that is never applied."""
     filled = list(gradients)
-    # A call's types tell it apart too, so a stand-in takes that of the gradients beside it.
+    # Dtypes are part of a call's signature, so a dummy takes the dtype of the real gradients.
     given = ((parameter.dtype, filled[parameter.index]) for parameter in parameters)
     dtypes = {dtype: dtype_of(g) for dtype, g in given if not (g is None or isinstance(g, Rows))}
     for parameter in parameters:

@@ -1,4 +1,4 @@
-"""The pooled lookup on the C++ core. custom_ops/core/lookup.h reads what is written here."""
+"""Runs the pooled lookup on the C++ core. custom_ops/core/lookup.h decodes the call."""
 
 import functools
 import operator
@@ -34,8 +34,8 @@ class _Call:
         self.tables: list[Variable] = []
         self.inputs: list[Tensor] = []
         self.checks: list[Check] = []
-        self.results: list[Result] = [((2,), "int32")]  # the problem comes first
-        # Where each output and each usage is to be found among the other results.
+        self.results: list[Result] = [((2,), "int32")]  # the first result reports a failed check
+        # The indices of the outputs and usages in the results, not counting the first result.
         self.pooled: list[int] = []
         self.usages: list[tuple[int, int, int, bool]] = []
 
@@ -54,7 +54,7 @@ class _Call:
                 self._add_feature(slot, lookup)
 
     def _add_usage(self, trained: Sequence[Lookup], dtype: str) -> int:
-        """Returns the core's `ForGradient`."""
+        """Adds the results that the table's gradient needs. Returns the core's `ForGradient`."""
         if not trained:
             return 0
         is_scaled, table = has_scales(trained), self._places[id(trained[0].table)]

@@ -1,7 +1,7 @@
-"""The update pass as two Pallas kernels, for dense variables and for rows.
+"""The update pass as two Pallas kernels, one for dense rules and one for row-wise rules.
 
-They hold no arithmetic. They load a block, trace the reference path's own functions on it, and
-store what changed. Triton wants sizes that are powers of two, so blocks are padded and masked.
+The kernels have no arithmetic of their own. They load a block, call the keras.ops path's functions
+on it, and store what changed. Triton needs power-of-two sizes, so blocks are padded and masked.
 """
 
 import dataclasses
@@ -27,18 +27,18 @@ from keras_opt._types import Flag, Scalar, Tensor, Variable
 Launcher: TypeAlias = Any  # the JAX backend's `Pallas`
 Ref: TypeAlias = Tensor  # an array in the device's memory, inside a kernel
 
-_BLOCK = 1024  # values; a multiple of formats.INT8_BLOCK
+_BLOCK = 1024  # elements per block; a multiple of formats.INT8_BLOCK
 _WIDEST_ROW = 4096  # a row must fit one program's registers
-_MOST_INDICES = 2**31 - 2**23  # they are int32, and padding must not wrap around
+_MOST_INDICES = 2**31 - 2**23  # indices are int32, and padded ones must not overflow
 
 
 def beyond_reach(update: Update) -> str | None:
-    """Why these kernels cannot run `update`, if they cannot."""
+    """The reason why these kernels cannot run `update`, or None if they can."""
     is_row_wise = update.formula.is_row_wise
     for parameter in update.parameters:
         path = parameter.variable.path
         if is_row_wise and parameter.width > _WIDEST_ROW:
-            return f"Pallas takes rows of up to {_WIDEST_ROW} values, not '{path}'"
+            return f"the rows of '{path}' exceed Pallas's limit of {_WIDEST_ROW} values"
         if (parameter.rows if is_row_wise else parameter.size) > _MOST_INDICES:
             return f"'{path}' is too large for Pallas's 32-bit indices"
     return None
@@ -58,13 +58,13 @@ class PallasPasses:
         return measure(parameters, [sparse.padded(g) for g in gradients], dtype)
 
     def sums(self, update: Update, inputs: StepInputs) -> Tensor:
-        return sums(update, inputs)  # likewise
+        return sums(update, inputs)  # XLA fuses these too
 
     def update(self, update: Update, inputs: StepInputs) -> None:
         def operand(x: Scalar) -> Tensor:
             return ops.cast(as_tensor(x, inputs.dtype, inputs.steps), inputs.dtype)
 
-        # Operands even where they are known, so that no step compiles a kernel of its own.
+        # Python numbers are passed as tensors too, so that a new value compiles no new kernel.
         scalars = [inputs.rate, *(x for action in inputs.actions for x in action.controls)]
         scalars += inputs.schedules if update.formula.is_row_wise else ()
         factors = ops.reshape(operand(inputs.factors), (-1,))
@@ -193,7 +193,7 @@ class _Block(Memory):
         self.stores: list[tuple[Ref, tuple[Tensor], Tensor, Tensor]] = []
 
     def _part(self, ref: Ref, is_used: Flag) -> tuple[Ref, tuple[Tensor], Tensor]:
-        # int16 holds the top levels of 8-bit moments, one for each of their own blocks.
+        # An int16 array belongs to an 8-bit slot, and has one top level per INT8_BLOCK values.
         count = _BLOCK // formats.INT8_BLOCK if dtype_of(ref) == "int16" else _BLOCK
         index = self._number * count + tensors.arange(count, self._number)
         return ref, (index,), (index < ref.shape[0]) & is_used
@@ -216,7 +216,10 @@ class _Block(Memory):
 
 
 class _RowKernel(_Kernel):
-    """A tile is some rows, padded in width. It holds the rows named by ids, or consecutive ones."""
+    """Updates a table in tiles of rows, padded to a power-of-two width.
+
+    A tile holds either the rows that the gradient's ids select, or consecutive rows.
+    """
 
     def run(self) -> None:
         parameter, gradient = self.parameter, sparse.padded(self.gradient)
@@ -265,7 +268,7 @@ class _RowKernel(_Kernel):
                 ids = self.pallas.load(inputs[1], (rows,), is_touched)
                 if dtype_of(ids) == "int32":
                     rows = ids
-                else:  # the gradient is aligned, and these are its marks
+                else:  # an aligned gradient: `ids` is positive for each touched row
                     is_touched &= ids > 0
             parts = [self._part(ref, rows, is_touched) for ref in state]
             self._change(row_step, Phase.TOUCHED, parts, step.condition(raw))

@@ -20,13 +20,13 @@ class Parameter:
         group: int = 0,
         spread: Spread | None = None,
     ) -> None:
-        self.index = index  # in the vectors that have an entry for each of a rule's variables
+        self.index = index  # into the vectors that have one entry per variable of the rule
         self.variable = variable
         self.master = master  # the float32 value of a 16-bit variable
-        self.slots = tuple(x for x in slots if x.slot.is_elementwise)  # those that a kernel updates
-        # One for a number holds other variables' numbers too.
+        self.slots = tuple(x for x in slots if x.slot.is_elementwise)  # the kernel updates these
+        # A slot of shape () is stored in a variable that it shares with the other parameters.
         self.shaped_slots = tuple(x for x in slots if not x.slot.is_elementwise)
-        self.group = group  # its place among the `groups` of an update
+        self.group = group  # an index into `Update.groups`
         self.spread = spread  # under `shard_state`, how its state is divided among the devices
 
         self.weights = (variable,) if master is None else (variable, master)
@@ -36,7 +36,7 @@ class Parameter:
         self.note_shape()
 
     def note_shape(self) -> None:
-        """Again after a table has grown."""
+        """Caches the variable's shape. Call it again after a table has grown."""
         self.shape = tuple(self.variable.shape)
         self.rows = self.shape[0] if self.shape else 1
         self.width = math.prod(self.shape[1:])
@@ -49,7 +49,8 @@ class Parameter:
     def current(self, parked: Tensor | None = None) -> Tensor:
         """The weights that the next update would start from, in `wide_dtype`.
 
-        `parked` is the variable's own value, while it shows an average.
+        While an average is swapped into the variable, pass the weights that it replaced as
+        `parked`.
         """
         weights = tensors.read(self.variable) if parked is None else parked
         if self.master is None:

@@ -1,10 +1,13 @@
-"""A trace's programs as C++ statements, and as the numbers that the core reads."""
+"""Converts a trace's programs to C++ statements, and to the numeric encoding for the core."""
 
 from keras_opt._kernels.trace import Layout, Program
 
 
 def statements(program: Program) -> list[str]:
-    """They go from the inputs in `x` to `results`, and hold no text and no number of a rule."""
+    """C++ statements that compute `results` from the inputs in `x`.
+
+    They contain only op names and indices, so no name or constant of a rule reaches the source.
+    """
     lines = [
         f"x[{place}] = compute<Op::k{camel_case(op.name)}>("
         + ", ".join(f"x[{operand}]" for operand in operands)
@@ -19,7 +22,7 @@ def camel_case(name: str) -> str:
 
 
 def encoded(program: Program) -> list[float]:
-    """Each instruction is padded to three operands."""
+    """Encodes a program as numbers. Each instruction is padded to three operands."""
     numbers: list[float] = [program.input_count, len(program.instructions)]
     for op, operands in program.instructions:
         numbers += (int(op), *operands, *operands[:1] * (3 - len(operands)))
@@ -27,5 +30,5 @@ def encoded(program: Program) -> list[float]:
 
 
 def encoded_elements(layout: Layout, program: Program) -> list[float]:
-    """The core finds a compiled loop by these."""
+    """Encodes an element program. The core uses this as the key of its compiled loop."""
     return [*map(float, layout), *encoded(program)]

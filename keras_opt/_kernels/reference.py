@@ -1,4 +1,4 @@
-"""The passes on keras.ops: the fallback, and the judge of the other paths."""
+"""The passes on keras.ops: the fallback, and the reference for checking the other paths."""
 
 import dataclasses
 import functools
@@ -48,7 +48,8 @@ def measure(parameters: Sequence[Parameter], gradients: Sequence[Gradient], dtyp
 def update(update: Update, inputs: StepInputs) -> None:
     parameters = update.parameters
     if update.masters == MasterUse.NONE and all(g is None for g in inputs.gradients):
-        # Only wrappers can act. Their copies may be tables, which a `where` would sweep every step.
+        # There are no gradients, so only wrappers can act. Branch instead of using `where`, which
+        # would read and write whole copies of tables in every step.
         written = [copy for parameter in parameters for copy in update.copies_of(parameter)]
         if not all(never(action.write_back) for action in inputs.actions):
             written += [parameter.variable for parameter in parameters]
@@ -81,7 +82,7 @@ def sums(update: Update, inputs: StepInputs) -> Tensor:
 
 
 class Step:
-    """The inputs of a pass, taken apart by variable."""
+    """Splits the inputs of a pass into values for each variable."""
 
     def __init__(self, update: Update, inputs: StepInputs) -> None:
         self._update, self._inputs = update, inputs
@@ -153,7 +154,7 @@ def for_each_variable(values: Scalar, count: int) -> list[Scalar]:
 
 
 def scaled(g: Tensor, factor: Scalar, dtype: str, may_shrink: bool) -> Tensor:
-    """`g` times one of the `factors` of `StepInputs`."""
+    """Multiplies `g` by one of `StepInputs.factors`. See there for negative factors."""
     if may_shrink and not never(shrinks := factor < 0):
         g, factor = g * select(shrinks, SHRINK, 1.0, dtype), select(shrinks, -factor, factor)
     return g if is_known(factor) and factor == 1 else g * real(factor, dtype)
@@ -178,7 +179,7 @@ def update_dense(
     has_step: Flag,
     h: StepValues,
 ) -> None:
-    """The rule and then the wrappers, on what `memory` holds of one variable."""
+    """Applies the rule and then the wrappers to the part of a variable that `memory` covers."""
     runs_rule = both(gradient is not None, has_step)
     stores = stores_weights(parameter, gradient is not None, has_step, actions)
     if never(stores) and not actions:

@@ -1,4 +1,4 @@
-"""The pooled lookup on keras.ops: the fallback, the judge of the kernels, and what is exported."""
+"""The pooled lookup on keras.ops: the fallback, the kernels' reference, and the export path."""
 
 from collections.abc import Callable, Sequence
 
@@ -22,7 +22,10 @@ _MOST_INT32 = 2**31 - 1
 
 
 class Terms:
-    """What each id of a lookup adds to which bag. All tensors have the shape of `ids`."""
+    """For each id of a lookup: its bag, its scale, and whether it reads a row.
+
+    These tensors all have the shape of `ids`.
+    """
 
     def __init__(self, lookup: Lookup, reports: bool = True) -> None:
         self.lookup, self._reports = lookup, reports
@@ -43,7 +46,7 @@ class Terms:
         self.scales = self._scales(weights)
 
     def _find_bags(self, lengths: Tensor) -> None:
-        """A value past the last bag is in one more, which is dropped."""
+        """Finds each id's bag. Ids past the last bag go into an extra bag, which is dropped."""
         self.bag_count, capacity = ops.shape(lengths)[0], ops.shape(self.ids)[0]
         room = ops.sum(ops.cast(self.ids == self.ids, dtype_of(lengths)))
         ends = ops.cumsum(ops.minimum(ops.maximum(lengths, 0), room + 1))
@@ -61,7 +64,8 @@ class Terms:
             select(ops.min(bad) < 0, ops.min(bad), ops.max(bad)), -_MOST_INT32, _MOST_INT32
         )
         problem = ops.stack([ops.cast(ops.any(is_bad), "int32"), ops.cast(value, "int32")])
-        # Always true. A compiler would drop a report that nothing depends on.
+        # The comparison is always true. It makes the result depend on the report, which a compiler
+        # would otherwise remove as dead code.
         self.counts &= sparse.reported(problem, (check,), [problem])[0][0] >= 0
 
     def _sums(self, terms: Tensor) -> Tensor:
@@ -70,7 +74,7 @@ class Terms:
         return ops.segment_sum(terms, self.bag_of, self.bag_count + 1)[: self.bag_count]
 
     def _scales(self, weights: Tensor | None) -> Tensor:
-        """Each id's weight, over its bag's divisor."""
+        """Each id's weight, divided by the combiner's divisor for its bag."""
         combiner = self.lookup.combiner
         if weights is None:
             weights = ops.cast(self.counts, wide_dtype(self.lookup.table.dtype))
@@ -88,13 +92,13 @@ class Terms:
         return weights * ops.take(factor, self.bag_of, axis=0)
 
     def pooled(self, rows: Tensor) -> Tensor:
-        """From one row for each id, in the order of the flattened ids."""
+        """Pools `rows`, which has one row for each id in the order of the flattened ids."""
         rows = ops.reshape(rows, (*ops.shape(self.ids), rows.shape[1]))
         rows = select(self.reads[..., None], ops.cast(rows, dtype_of(self.scales)), 0.0)
         return self._sums(rows * self.scales[..., None] if has_scales([self.lookup]) else rows)
 
     def looked_up(self, read_rows: Callable[[Tensor], Tensor]) -> Tensor:
-        """The framework itself can differentiate this, with a gradient that may be dense."""
+        """Reads and pools the rows with differentiable ops. The gradient may be dense."""
         ids = ops.reshape(select(self.reads, self.ids, 0), (-1,))
         rows = read_rows(ids)
         if not self.lookup.trains:

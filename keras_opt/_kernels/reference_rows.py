@@ -32,7 +32,7 @@ def update_table(
         rows = merged(gradient, parameter)
         table.change_rows(select(has_step, rows.ids, parameter.rows), condition(rows.values))
     else:
-        # Nothing to merge, and sorting the ids would gather a table that is split over devices.
+        # No id repeats here. Sorting ids would also gather a table that is split over devices.
         values = gradient.values if isinstance(gradient, Rows) else gradient
         values = ops.reshape(values, (parameter.rows, parameter.width))
         if isinstance(gradient, Rows):
@@ -57,7 +57,10 @@ class RowStep:
     def changed(
         self, phase: Phase, old: Sequence[Tensor], g: Tensor, positions: Callable[[], Tensor]
     ) -> list[Tensor]:
-        """The new rows of the table and its slots, as stored. What stays is the same object."""
+        """The new rows of the table and its slots, in their storage dtypes.
+
+        A value that the phase does not change is returned as the same object.
+        """
         parameter, rows = self.parameter, self.phases[phase]
         assert rows is not None
         widened, g = (ops.cast(x, parameter.wide_dtype) for x in (old[0], g))
@@ -118,6 +121,6 @@ class _Table:
 
 
 def widths(parameter: Parameter) -> list[int]:
-    """Those of the table and of its slots."""
+    """The row width of the table, followed by that of each slot."""
     slots = (1 if isinstance(each.slot, RowSlot) else parameter.width for each in parameter.slots)
     return [parameter.width, *slots]
