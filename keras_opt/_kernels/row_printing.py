@@ -1,6 +1,6 @@
-"""A row's program as C++ statements on a `Row`, and as the numbers that the core reads.
+"""Converts a row program to C++ statements on a `Row`, and to the core's numeric encoding.
 
-A core implements `Row` in custom_ops/core/cpu_row.h, and a warp in custom_ops/cuda/rows.cuh.
+custom_ops/core/cpu_row.h implements `Row` for a CPU core, and custom_ops/cuda/rows.cuh for a warp.
 """
 
 from collections.abc import Iterable, Sequence
@@ -12,11 +12,15 @@ from keras_opt._kernels.values import Op
 
 _FIRST_SLOT = 2
 _TYPES = {Kind.TABLE_NUMBER: "double", Kind.ROW_COUNT: "int64_t"}  # the others are `T`
-_HAS_PROGRAM = -1  # with which no dense program starts
+_HAS_PROGRAM = -1  # no dense program's encoding starts with this
 
 
 def row_statements(rows: RowProgram) -> list[str]:
-    """A condition on a whole row marks a rare event, so rows with none get a loop of their own."""
+    """The C++ statements that update one row.
+
+    A condition that holds for a whole row is assumed to be rare. Rows for which all such conditions
+    are false get a separate loop without those `where`s.
+    """
     program, kinds = rows.program, rows.kinds
     choices = {
         value: operands
@@ -113,5 +117,5 @@ def _input(rows: RowProgram, value: int) -> str:
 
 
 def encoded_rows(rows: RowProgram) -> list[float]:
-    """The core finds a compiled loop by these."""
+    """Encodes a row program. The core uses this as the key of its compiled loop."""
     return [_HAS_PROGRAM, float(rows.is_on_halves), *encoded(rows.program), *map(int, rows.kinds)]

@@ -1,4 +1,4 @@
-"""Records a row-wise rule's arithmetic. Its `w` and `g` are one row, and `ops.sum` is over that."""
+"""Traces a row-wise rule. Its `w` and `g` are one row, and `ops.sum` sums over that row."""
 
 import dataclasses
 import enum
@@ -12,20 +12,20 @@ from keras_opt._kernels.values import Condition, Decay, Node, Op, Source, Value,
 
 RowFormula: TypeAlias = Callable[[Value, Value, SlotValues, StepInfo], Value]
 
-# On a count and a whole number, these work in integers. A float32 holds only 2^24 steps.
+# These ops use integer arithmetic on a row's count, because float32 is exact only up to 2^24.
 ON_COUNTS = (Op.ADD, Op.SUBTRACT, Op.MODULO, Op.LESS, Op.LESS_EQUAL, Op.EQUAL, Op.WHERE)
 
 
 class Sweep(NamedTuple):
-    """What a rule does to every row of a table, in a step for which `is_due` holds."""
+    """A formula that a rule applies to every row of a table, in steps where `is_due` holds."""
 
     is_due: Callable[[StepInfo], Condition]
-    formula: RowFormula  # it has no gradient
+    formula: RowFormula  # a sweep has no gradient to pass as `g`
     is_on_halves: bool = False  # if set, `w` is a row's second half, and `g` is its first
 
 
 class Kind(enum.IntEnum):
-    """What a value of a row's program is. The numbers are those of the core's `SlotKind`."""
+    """The kind of a value in a row program. The numbers match the core's `SlotKind`."""
 
     TABLE_NUMBER = 0
     ELEMENTS = 3
@@ -46,7 +46,7 @@ class Phase(enum.IntEnum):
 
 
 class RowProgram(NamedTuple):
-    """From a row's `w`, `g` and slots, and the table's numbers, to its new `w` and slots."""
+    """Computes a row's new `w` and slots from its `w`, `g`, slots and the table's scalars."""
 
     program: Program
     kinds: tuple[Kind, ...]  # of each value
@@ -55,9 +55,11 @@ class RowProgram(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class RowTrace:
-    """`numbers` runs once for each table, from `t`, the rate, the decay, `constants` and the width.
+    """A row-wise rule's arithmetic: one program for the table, and one for each phase.
 
-    Its first outputs say whether each phase is due, and the rest are the table's numbers.
+    `numbers` runs once for each table. Its inputs are `t`, the rate, the decay, `constants`, the
+    row width and the schedules. Its first outputs say whether each phase is due, and the rest are
+    the scalars that the row programs read.
     """
 
     is_row_wise: ClassVar[bool] = True
@@ -65,10 +67,10 @@ class RowTrace:
     slots: tuple[Slot, ...]
     constants: tuple[float, ...]
     numbers: Program
-    widths: int  # how many of its inputs are the width: one for each `ops.mean`
+    widths: int  # how many inputs of `numbers` are the row width: one per `ops.mean`
     phases: tuple[RowProgram | None, ...]  # by `Phase`
-    schedules: tuple[int, ...] = ()  # its last inputs, by their places among the rule's schedules
-    # The native path keeps its encoding here, which would be much of each eager step.
+    schedules: tuple[int, ...] = ()  # the last inputs of `numbers`, as indices of schedules
+    # The native path caches its encoding here, since encoding would dominate an eager step.
     encoded: list[float] = dataclasses.field(default_factory=list, init=False, compare=False)
 
     @property
@@ -77,7 +79,7 @@ class RowTrace:
 
     @property
     def structure(self) -> object:
-        """What two formulas share if they differ only in their numbers."""
+        """A key that is equal for formulas that differ only in their constants."""
         return self.numbers, self.widths, self.phases, len(self.schedules)
 
 

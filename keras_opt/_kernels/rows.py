@@ -10,7 +10,7 @@ from keras_opt._types import Tensor
 
 
 def _inside(ids: Tensor, parameter: Parameter) -> Tensor:
-    """All ids that are dropped become the one just past the table."""
+    """Replaces each out-of-range id with the id just past the end of the table."""
     return select((ids >= 0) & (ids < parameter.rows), ids, parameter.rows)
 
 
@@ -21,7 +21,7 @@ def _sum_by_row(ids: Tensor, values: Tensor, parameter: Parameter) -> Tensor:
 
 
 def as_rows(values: Tensor, shape: tuple[int, ...], leading_axes: int = 1) -> Tensor:
-    """`values` as one row of `shape` after another. Of empty rows, a reshape cannot count."""
+    """Reshapes `values` to `(count, *shape)`. With empty rows, -1 cannot infer the count."""
     count = -1 if math.prod(shape) else math.prod(ops.shape(values)[:leading_axes])
     return ops.reshape(values, (count, *shape))
 
@@ -31,7 +31,10 @@ def densified(rows: Rows, parameter: Parameter) -> Tensor:
 
 
 def merged(rows: Rows, parameter: Parameter) -> Rows:
-    """Distinct ids with their sums as a matrix. Zeros past the table keep the shape fixed."""
+    """Sums the rows of repeated ids, and returns distinct ids with a matrix of their sums.
+
+    To keep shapes static, the result is padded with rows of zeros whose id is past the table's end.
+    """
     if rows.is_aligned:
         is_touched, values = (
             rows.ids > 0,

@@ -15,12 +15,14 @@ class Slot:
     >>> state = {"m": ko.Slot(small="signed"), "rows": ko.Slot(shape=(512, 1))}
 
     Args:
-        small: Lets `state_dtype` store it in 16 or 8 bits. "signed" is for a value such as Adam's
-            first moment, which 8 bits may flush to 0. "positive" is for one such as the second,
-            which they may round up. With None it is always float32, or float64.
-        start: Its value before the variable's first update: a number, or "weights".
-        shape: A shape of its own, in which `keras.ops` updates it. With `()` it is one number.
-        shared: Whether all variables have one such number between them.
+        small: Lets `state_dtype` store the slot in 16 or 8 bits. Use "signed" for a value like
+            Adam's first moment: 8-bit storage may flush tiny values to 0. Use "positive" for one
+            like the second moment: tiny values may be rounded up instead. With None the slot is
+            always float32, or float64 for a float64 variable.
+        start: The slot's value before the variable's first update: a number, or "weights".
+        shape: The slot's shape, if it is not the variable's. Such a slot is updated with
+            `keras.ops`, outside the kernel. With `()` it is one number for each variable.
+        shared: Whether all variables share a single number. Requires `shape=()`.
     """
 
     small: Literal["signed", "positive"] | None = None
@@ -34,7 +36,9 @@ class Slot:
         if isinstance(self.start, str):
             _checks.choice("start", self.start, ("weights",))
             if self.small:
-                raise ValueError("A copy of the weights needs all its digits. Leave `small` out.")
+                raise ValueError(
+                    "A slot that starts at the weights needs full precision. Leave `small` out."
+                )
         else:
             object.__setattr__(self, "start", _checks.number("start", self.start, "[-inf, inf]"))
         if self.shape is not None:
@@ -67,7 +71,7 @@ class StoredSlot(NamedTuple):
     name: str
     slot: Slot
     values: Variable
-    tops: Variable | None = None  # in 8 bits: the top level of each block of values
+    tops: Variable | None = None  # for 8-bit storage: the highest level in each block
 
     @property
     def variables(self) -> tuple[Variable, ...]:

@@ -1,4 +1,4 @@
-"""A dense rule's arithmetic as it is recorded: what a kernel runs, and what runs ahead of it."""
+"""The recorded form of a dense rule: a `Trace` for the kernel, a `Graph` for what precedes it."""
 
 import dataclasses
 from collections.abc import Callable
@@ -31,26 +31,28 @@ class Layout(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Trace:
-    """One kernel's arithmetic, in two programs.
+    """One kernel's arithmetic, as two programs.
 
-    `numbers` runs once for each variable: from `t`, the rate, the decay, the `constants` and the
-    given numbers to the numbers that the elements need. `elements` runs for each element: from `w`,
-    `g`, the slots, the given tensors and those numbers to the new `w` and slots. It holds no number
-    itself, so one compiled loop serves every rate and every beta.
+    `numbers` runs once for each variable. It takes `t`, the rate, the decay, the `constants` and
+    the given numbers, and returns the scalars that `elements` needs.
+
+    `elements` runs for each element. It takes `w`, `g`, the slots, the given tensors and those
+    scalars, and returns the new `w` and slots. It contains no constants, so one compiled loop
+    serves every rate and every beta.
     """
 
     is_row_wise: ClassVar[bool] = False
 
-    slots: tuple[Slot, ...]  # those with a value for each element
+    slots: tuple[Slot, ...]  # only the element-wise slots
     constants: tuple[float, ...]
     numbers: Program
     elements: Program
-    # What a kernel cannot compute is given to it. These are places in the terms of a graph.
+    # Values that the kernel cannot compute are "given" to it as inputs. These index `Graph.terms`.
     given_numbers: tuple[int, ...] = ()
     given_tensors: tuple[int, ...] = ()
-    is_sum: bool = False  # whether `elements` gives the terms of sums, and nothing is written
-    graph: "Graph | None" = None  # if the rule has more to it than this kernel
-    # The native path keeps its encoding here, which would be much of each eager step.
+    is_sum: bool = False  # if set, the outputs of `elements` are summed and nothing is written
+    graph: "Graph | None" = None  # None if this kernel is the whole rule
+    # The native path caches its encoding here, since encoding would dominate an eager step.
     encoded: list[float] = dataclasses.field(default_factory=list, init=False, compare=False)
 
     @property
@@ -59,7 +61,7 @@ class Trace:
 
     @property
     def structure(self) -> object:
-        """What two formulas share if they differ only in their numbers."""
+        """A key that is equal for formulas that differ only in their constants."""
         return self.slots, self.numbers, self.elements, len(self.given_numbers), self.layout
 
 
@@ -67,14 +69,14 @@ class Trace:
 class Call:
     """A use of `ops.whole`. Its operands are the tensors, then `like`, then `when` if given."""
 
-    TENSOR: ClassVar[object] = object()  # stands for each of those among the `arguments`
+    TENSOR: ClassVar[object] = object()  # marks the position of each tensor in `arguments`
 
     function: Callable[..., Any]
     arguments: tuple[object, ...]
     result_count: int
     returns_several: bool
     is_batched: bool
-    line: str  # of the rule's source, for errors
+    line: str  # the file and line of the call, for error messages
 
     @property
     def is_built_in(self) -> bool:
@@ -91,7 +93,7 @@ class Term(NamedTuple):
     detail: Any
     is_number: bool
     is_elementwise: bool
-    own_shape: Shape  # if it is neither, so that variables of all shapes can share the others
+    own_shape: Shape  # () for numbers and element-wise terms, so that any variable shape fits
 
     def shape(self, of_variable: Shape) -> Shape:
         return of_variable if self.is_elementwise else self.own_shape
@@ -104,11 +106,12 @@ class SumPass(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Graph:
-    """All values of a rule. Each is named by its place in `terms`."""
+    """All values that a rule computes. Each is identified by its index in `terms`."""
 
     terms: tuple[Term, ...]
     sum_passes: tuple[SumPass, ...] = ()
     totals: tuple[int, ...] = ()
-    new_slots: tuple[tuple[str, Slot, int], ...] = ()  # of those with a shape of their own
-    # The formula of the shared slots and the count of totals, on which all variables must agree.
+    # Name, slot and new value of each slot with a shape of its own.
+    new_slots: tuple[tuple[str, Slot, int], ...] = ()
+    # The formulas of the shared slots and the number of totals. It must be equal for all variables.
     shared: object = None

@@ -36,15 +36,15 @@ _OF_A_VARIABLE = (Source.COUNT, Source.RATE, Source.DECAY, Source.SIZE, Source.S
 
 @dataclasses.dataclass(frozen=True)
 class StepInfo:
-    """What a rule knows of one variable's update, as `h`."""
+    """The `h` argument of a rule's `update`: the step count, rate, decay and variable shape."""
 
-    t: Value  # the variable's own count of updates, 1 at the first
+    t: Value  # the variable's own step count, which is 1 in its first update
     rate: Value  # the learning rate times the group's scale
     decay: Decay
     shape: Shape
 
     def bias_correction(self, beta: Operand, t: Value | None = None) -> Value:
-        """`1 - beta^t`, by default at the variable's own count."""
+        """`1 - beta^t`. By default `t` is the variable's own step count."""
         if t is None and not isinstance(beta, Value):
             return computed(Op.BIAS_CORRECTION, float(beta), self.t)
         return -ops.expm1((self.t if t is None else t) * log_of(beta))
@@ -57,19 +57,19 @@ class StepInfo:
 
 
 def log_of(beta: Operand) -> Operand:
-    """Of a decay factor, which may be 0, or come from a schedule."""
+    """The logarithm of a decay factor, which may be scheduled. It stays finite at 0."""
     if isinstance(beta, Value):
         return ops.maximum(ops.log(beta), _LOG_OF_ZERO)
     return math.log(beta) if beta else _LOG_OF_ZERO
 
 
 def decay_for(has_decay: bool | Decay, as_number: Decay) -> Decay:
-    """`has_decay` is a placeholder itself if the decay is a schedule."""
+    """The value of `h.decay`. For a scheduled decay, `has_decay` is already its placeholder."""
     return has_decay if isinstance(has_decay, Decay) else as_number if has_decay else NO_DECAY
 
 
 class SlotValues:
-    """A variable's slots, as `s`. A rule reads and assigns them as `s.m` or as `s["m"]`."""
+    """The `s` argument of a rule's `update`. Read and assign a slot as `s.m` or `s["m"]`."""
 
     def __init__(self, values: Mapping[str, Value], shapes: Mapping[str, Shape | None]) -> None:
         vars(self).update(values, _shapes=shapes)
@@ -77,7 +77,7 @@ class SlotValues:
     def __getattr__(self, name: str) -> Value:
         raise AttributeError(
             f"The rule uses the slot '{name}', which `slots` does not declare. Add "
-            f"`'{name}': keras_opt.Slot()` to what that returns."
+            f"`'{name}': keras_opt.Slot()` to the dict that `slots` returns."
         )
 
     def __setattr__(self, name: str, operand: Operand) -> None:
@@ -85,7 +85,8 @@ class SlotValues:
         if shape is None and value.tensor_shape == ():  # the one element of a scalar variable
             value = ops.sum(value)
         _check_fit(value, shape, f"The slot '{name}'")
-        if value.tensor_shape != shape:  # broadcast, or a sum of the slot would miss its repeats
+        # Broadcast now, so that a later sum covers the slot's whole shape.
+        if value.tensor_shape != shape:
             value = ops.where(as_value(0.0) == 0, value, old)
         vars(self)[name] = value
 
@@ -98,9 +99,9 @@ class SlotValues:
 def _check_fit(value: Value, shape: Shape | None, holder: str) -> None:
     if not fits(value.tensor_shape, shape):
         raise ValueError(
-            f"{holder} {'is one number' if shape is None else f'has shape {shape}'}, and is given "
-            f"a value of shape {value.tensor_shape}. Reduce that with `ops.sum` or `ops.mean`, or "
-            "declare another shape."
+            f"{holder} {'is one number' if shape is None else f'has shape {shape}'}, but the rule "
+            f"assigns it a value of shape {value.tensor_shape}. Reduce the value with `ops.sum` or "
+            "`ops.mean`, or declare another shape."
         )
 
 
@@ -120,12 +121,15 @@ class _Inputs:
         self.in_loop = [name for name, slot in slots.items() if slot.is_elementwise]
         if len(self.in_loop) > MOST_SLOTS:
             raise ValueError(
-                f"A rule can have {MOST_SLOTS} slots of the variable's shape. Received: "
+                f"A rule can have {MOST_SLOTS} slots of the variable's shape at most. Received: "
                 f"{', '.join(self.in_loop)}. Declare the others with `Slot(shape=shape)`."
             )
 
     def started(self, name: str) -> Value:
-        """Slots are stored as zeros at first, since 8 bits could not hold every other start."""
+        """The slot's value, which is `slot.start` in the variable's first update.
+
+        The stored slot starts as zeros, because 8-bit storage cannot represent every start value.
+        """
         slot = self.slots[name]
         if slot.shared or not slot.start:
             return self.stored[name]
@@ -147,7 +151,7 @@ def trace(
         in_loop += (s[name] for name in inputs.in_loop)
         apart = {name: s[name] for name in slots if name not in inputs.in_loop}
 
-        # A variable adds its share to a total even if it has no use for the result.
+        # Keep totals whose result is unused here: other variables may need this one's share.
         totals = [node for node in made if node.op is Source.TOTAL]
         nodes = needed_for([*in_loop, *apart.values(), *totals])
         places = {id(node): place for place, node in enumerate(nodes)}
@@ -167,7 +171,7 @@ def trace(
 def trace_average(
     average: Callable[[Value, SlotValues], Operand], slots: Mapping[str, Slot], shape: Shape
 ) -> Graph:
-    """The last term is the result."""
+    """Traces a rule's `average`. The last term of the graph is the result."""
     with _pointing_at_the_line_of(average), recording():
         inputs = _Inputs(slots, shape)
         s = SlotValues(inputs.stored, inputs.shapes)
@@ -186,7 +190,7 @@ def _as_weights(result: Value | float | None, shape: Shape) -> Value:
 
 @contextlib.contextmanager
 def _pointing_at_the_line_of(method: Callable[..., object]) -> Iterator[None]:
-    """Puts the line into the message, since Keras and `fit` bury it in a long traceback."""
+    """Adds the failing line of `method` to an error message, as Keras's tracebacks bury it."""
     try:
         yield
     except Exception as error:
@@ -199,7 +203,7 @@ def _pointing_at_the_line_of(method: Callable[..., object]) -> Iterator[None]:
         if "self.learning_rate" in (line.line or ""):
             message += "\nIn a rule, the learning rate is `h.rate`."
         elif not frames[-1].filename.startswith(str(PACKAGE)):
-            message += "\nA rule can call `keras_opt.ops`, and other functions by `ops.whole`."
+            message += "\nA rule can call `keras_opt.ops`. Wrap other functions in `ops.whole`."
         error.args = (message,)
         raise
 
@@ -250,8 +254,9 @@ def _kernel(
     given_tensors = [node for node in given if not node.is_number]
     if len(given_tensors) > MOST_GIVEN:
         raise ValueError(
-            f"A rule's elements can use {MOST_GIVEN} results of `ops.whole` and values of other "
-            f"shapes. Received: {len(given_tensors)}. Combine some in one `ops.whole`."
+            f"A rule's element-wise formula can read at most {MOST_GIVEN} tensors that come from "
+            f"`ops.whole` or have another shape. Received: {len(given_tensors)}. Combine some of "
+            "them in one `ops.whole`."
         )
 
     elementwise = [node for node in nodes if _is_for_a_kernel(node) and node.is_elementwise]
@@ -279,8 +284,8 @@ def program_of(inputs: Sequence[Node], nodes: Iterable[Node], outputs: Sequence[
         places[id(node)] = len(places)
     if len(places) > MOST_VALUES:
         raise ValueError(
-            f"A rule can compute {MOST_VALUES} values. Received: {len(places)}. Move a part of it "
-            "into `ops.whole`."
+            f"A rule can compute {MOST_VALUES} values at most. Received: {len(places)}. Move part "
+            "of it into `ops.whole`."
         )
     return Program(len(inputs), tuple(instructions), tuple(places[id(x)] for x in outputs))
 
@@ -288,7 +293,7 @@ def program_of(inputs: Sequence[Node], nodes: Iterable[Node], outputs: Sequence[
 def _sum_passes(
     inputs: _Inputs, nodes: Sequence[Node], places: Mapping[int, int]
 ) -> Iterator[SumPass]:
-    """Sums share a pass if none of them needs another."""
+    """Groups the sums into passes. Sums can share a pass if none depends on another."""
     depths: dict[int, int] = {}
     by_depth = collections.defaultdict(list)
     for node in nodes:
@@ -310,8 +315,8 @@ def _shared_formula(shared: Mapping[str, Node], totals: Sequence[Node]) -> objec
     own = [x for x in nodes if x.op in _OF_A_VARIABLE or x.op is Source.SLOT]
     if any(x.op is not Source.SLOT or x.detail not in shared for x in own):
         raise ValueError(
-            "A shared slot has one value for all variables, so it cannot be given one variable's "
-            "count, rate, decay, sum or slot. Put that inside `ops.total`."
+            "A shared slot has one value for all variables, so it cannot depend on one variable's "
+            "count, rate, decay, sum or slot. Put that term inside `ops.total`."
         )
     places = {id(node): place for place, node in enumerate(nodes)}
     terms = [(x.op, x.detail, *(places.get(id(y)) for y in x.operands)) for x in nodes]

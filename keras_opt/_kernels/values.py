@@ -1,4 +1,4 @@
-"""The placeholders that a rule's `update` is called with. Their arithmetic records itself."""
+"""The placeholders that are passed to a rule's `update`. They record each operation on them."""
 
 import contextlib
 import contextvars
@@ -14,7 +14,7 @@ Shape: TypeAlias = tuple[int, ...]
 Operand: TypeAlias = "Value | float"
 
 MOST_NODES = 4096  # so that an endless loop in a rule ends in an error
-_MOST_FACTORS = 16  # a higher power is not multiplied out
+_MOST_FACTORS = 16  # integer powers up to this are expanded into products
 
 
 class Op(enum.IntEnum):
@@ -39,17 +39,17 @@ class Op(enum.IntEnum):
     LOG = enum.auto()
     POWER = enum.auto()
     MODULO = enum.auto()
-    ROW_SUM = enum.auto()  # what a sum is in the program of a row
+    ROW_SUM = enum.auto()  # `ops.sum` in a row program
 
 
 class Source(enum.Enum):
-    """Where a value comes from that is no result of an `Op`, and what its `detail` is."""
+    """The origin of a value that no `Op` computes. The comments give the node's `detail`."""
 
     CONSTANT = enum.auto()  # the number
     COUNT = enum.auto()
     RATE = enum.auto()
     DECAY = enum.auto()
-    SCHEDULE = enum.auto()  # its place among the rule's schedules
+    SCHEDULE = enum.auto()  # its index among the rule's schedules
     SIZE = enum.auto()
     WEIGHTS = enum.auto()
     GRADIENT = enum.auto()
@@ -58,7 +58,7 @@ class Source(enum.Enum):
     AXIS_SUM = enum.auto()  # the axes
     TOTAL = enum.auto()
     CALL = enum.auto()  # a `Call` of `ops.whole`
-    RESULT = enum.auto()  # its place among the results of a call
+    RESULT = enum.auto()  # its index among the results of a call
 
 
 _serial_numbers = itertools.count()
@@ -67,7 +67,7 @@ _nodes_made: contextvars.ContextVar[list["Node"]] = contextvars.ContextVar("node
 
 @contextlib.contextmanager
 def recording() -> Iterator[list["Node"]]:
-    """Gives the list of the nodes that are made in this context, and limits its length."""
+    """Yields a list that collects the nodes created in this context, up to MOST_NODES."""
     before = _nodes_made.set([])
     try:
         yield _nodes_made.get()
@@ -77,7 +77,7 @@ def recording() -> Iterator[list["Node"]]:
 
 def _not_a_tensor(what: str) -> str:
     return (
-        f"A rule's values are placeholders, so {what}. Write Python's operators and the functions "
+        f"A rule's values are placeholders, so {what}. Use Python's operators and the functions "
         "of `keras_opt.ops`. `ops.whole(function, x)` runs any other function on real tensors."
     )
 
@@ -94,8 +94,9 @@ class Node:
         is_elementwise: bool = False,
     ) -> None:
         self.op, self.operands, self.detail = op, operands, detail
-        self.tensor_shape = shape  # None for one number for the whole variable
-        self.is_elementwise = is_elementwise  # whether a kernel's loop has it, element by element
+        self.tensor_shape = shape  # None if it is a single number for the whole variable
+        # Whether it has a value for each of the variable's elements.
+        self.is_elementwise = is_elementwise
         if isinstance(op, Op):
             self.tensor_shape = _joint_shape(operands)
             self.is_elementwise = any(x.is_elementwise for x in operands)
@@ -104,7 +105,7 @@ class Node:
         made.append(self)
         if len(made) > MOST_NODES:
             raise ValueError(
-                f"A rule can have {MOST_NODES} operations. Move a long loop into `ops.whole`."
+                f"A rule can have {MOST_NODES} operations at most. Put long loops in `ops.whole`."
             )
 
     @property
@@ -125,7 +126,7 @@ class Node:
 
     def __getattr__(self, name: str) -> NoReturn:
         if name in ("shape", "ndim", "size"):
-            raise AttributeError(f"A rule's values have no `{name}`. The variable's is `h.shape`.")
+            raise AttributeError(f"A rule's values have no `{name}`. Use `h.shape` instead.")
         raise AttributeError(_not_a_tensor(f"they have no `{name}`"))
 
 
@@ -138,8 +139,8 @@ def _joint_shape(operands: tuple[Node, ...]) -> Shape | None:
         if not any(x.is_elementwise for x in operands):
             return np.broadcast_shapes(*shapes) if shapes else None
     raise ValueError(
-        f"The shapes {' and '.join(map(str, shapes))} do not broadcast within the variable's. Give "
-        "a slot a 1 for each axis that it lacks, as in `Slot(shape=(rows, 1))`."
+        f"The shapes {' and '.join(map(str, shapes))} do not broadcast to the variable's shape. "
+        "Give a slot length 1 on each axis that it lacks, as in `Slot(shape=(rows, 1))`."
     )
 
 
@@ -155,7 +156,7 @@ class Value(Node):
     """A real number, or a tensor of them."""
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        """A NumPy number on the left of an operator arrives here."""
+        """Handles an operator whose left operand is a NumPy scalar."""
         name = _OPERATORS.get(ufunc.__name__)
         if not name or options or isinstance(inputs[0], Node) or np.ndim(inputs[0]):
             self._refuse()
@@ -195,7 +196,7 @@ class Value(Node):
         return computed(Op.ABS, self)
 
     def __pow__(self, exponent: Operand) -> "Value":
-        # A general power takes some twenty times as long, which matters only in the loop.
+        # A general power is about twenty times slower, which matters only for element-wise values.
         if isinstance(exponent, numbers.Real) and (type(exponent) is int or not self.is_number):
             power = float(exponent)
             if power == 0.5:
@@ -256,13 +257,17 @@ def _checked_condition(x: Condition | bool) -> Condition | bool:
     if isinstance(x, bool | np.bool_):
         return bool(x)
     raise TypeError(
-        "`&` and `|` join comparisons, such as `(a > 0) & (b > 0)`, and Python's flags. To negate "
-        "a flag write `not`, since `~` makes a number of it."
+        "`&` and `|` take comparisons or Python bools, as in `(a > 0) & (b > 0)`. To negate a "
+        "Python bool, write `not`: `~` turns it into an integer."
     )
 
 
 class Decay(Value):
-    """A variable's weight decay. An `if` may test it for 0, since having none is its own trace."""
+    """A variable's weight decay, `h.decay`.
+
+    Unlike other values, an `if` may compare it with 0, because variables without decay are traced
+    separately.
+    """
 
     def __bool__(self) -> bool:
         return self is not NO_DECAY
@@ -278,7 +283,7 @@ class Decay(Value):
 
 
 def scheduled(place: int) -> Decay:
-    """An argument that is a schedule. Like a decay, it counts as not 0 in an `if`."""
+    """The placeholder of a scheduled argument. An `if` treats it as nonzero."""
     return Decay(Source.SCHEDULE, detail=place)
 
 
@@ -295,8 +300,8 @@ def _is_zero(operand: Operand) -> bool:
     return not isinstance(operand, Node) and operand == 0
 
 
-# The decay of a variable that has none. A product with it is itself, and adding it changes nothing,
-# so decay terms drop out of the trace. They would cost time, and 0 * inf would make a NaN.
+# `h.decay` for a variable without decay. A product with NO_DECAY is NO_DECAY, and adding it is a
+# no-op, so decay terms drop out of the trace. They would cost time, and 0 * inf would give NaN.
 NO_DECAY = Decay(Source.CONSTANT, detail=0.0)
 
 
@@ -308,7 +313,7 @@ def as_value(operand: Operand) -> Value:
     if isinstance(operand, numbers.Real):
         return Value(Source.CONSTANT, detail=float(operand))
     raise TypeError(
-        "A rule computes with its own values and with Python's numbers. Received: a "
+        "A rule can compute only with its own values and Python numbers. Received: a "
         f"{type(operand).__name__}. Keep a tensor in a slot, or make it in `ops.whole`."
     )
 
