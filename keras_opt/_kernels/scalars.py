@@ -1,8 +1,8 @@
-"""Arithmetic for deciding a step, on values that may be Python's or on the device.
+"""Arithmetic and logic on a step's counts and flags, which are Python numbers or tensors.
 
-Where reading a value is free, as in an eager step on a CPU, counts and flags are Python numbers and
-deciding costs next to nothing. Elsewhere the same code builds tensors and never waits for one.
-A value is *known* if it is a Python number.
+Where reading a value is free, as in an eager step on a CPU, they are Python numbers, and the logic
+costs almost nothing. Elsewhere the same code builds tensors and never waits for the device. A value
+is called *known* if it is a Python number.
 """
 
 from collections.abc import Iterable
@@ -24,12 +24,12 @@ def is_known(value: Scalar) -> "TypeIs[float]":
 
 
 def always(flag: Flag) -> bool:
-    """Whether `flag` is known to be set. Of a tensor, Python cannot tell."""
+    """Whether `flag` is known to be true. Returns False for any tensor."""
     return flag is True
 
 
 def never(flag: Flag) -> bool:
-    """Whether `flag` is known to be clear."""
+    """Whether `flag` is known to be false. Returns False for any tensor."""
     return flag is False
 
 
@@ -51,7 +51,7 @@ def real(value: Scalar, dtype: str = "float32") -> Scalar:
 
 
 def as_tensor(value: Scalar, dtype: str, like: Tensor) -> Tensor:
-    """A known value gets `dtype` and the device of `like`. A tensor stays as it is."""
+    """Converts a known value to `dtype`, on the device of `like`. A tensor is returned as is."""
     return tensors.constant(value, dtype, like) if is_known(value) else value
 
 
@@ -86,7 +86,7 @@ def negated(flag: Flag) -> Flag:
 
 
 def select(flag: Flag, yes: Scalar, no: Scalar, dtype: str | None = None) -> Any:
-    """`yes` where `flag` is set, else `no`. `dtype` is for the case that both are known."""
+    """`yes` where `flag` is true, else `no`. `dtype` applies only if both are Python numbers."""
     if isinstance(flag, bool):
         return yes if flag else no
     if yes is no and not is_known(yes):

@@ -1,4 +1,4 @@
-"""Chooses for each device between the fused paths and keras.ops, and remembers why."""
+"""Chooses a fused path or keras.ops for each device, and records the reason for a fallback."""
 
 import contextlib
 import dataclasses
@@ -22,9 +22,9 @@ _SILENCE = "KERAS_OPT_KERNELS=reference selects keras.ops without this message."
 
 @dataclasses.dataclass(frozen=True)
 class Choice:
-    path: Path | None  # None is keras.ops
-    reasons: Sequence[str] = ()  # why the paths before it were passed over
-    is_alarming: bool = False  # worth a warning, or an error under `fused`
+    path: Path | None  # None means keras.ops
+    reasons: Sequence[str] = ()  # why each preferred path was rejected
+    is_alarming: bool = False  # whether to warn, or to raise under KERAS_OPT_KERNELS=fused
 
 
 class Selector:
@@ -58,7 +58,7 @@ class Selector:
         checks_formulas: bool = True,
         needs_core: bool = False,
     ) -> Choice:
-        """The first path that can run `updates` on `variables`, here and in the present trace."""
+        """Chooses the first path that can run `updates` on `variables` in the current trace."""
         if self.problem and not self.has_paths:
             return Choice(None, [self.problem])
         if forced := getattr(self._this_thread, "choice", None):
@@ -94,7 +94,10 @@ class Selector:
     def _failure(
         self, path: Path, place: Place, formulas: Sequence[Formula], updates: Sequence[Update]
     ) -> Choice | None:
-        """Opens and checks `path` as far as this process has not. One failure rules it out."""
+        """Opens `path` and checks any new formulas. Returns why it cannot be used, or None.
+
+        One failure rules the path out on that device for the rest of the process.
+        """
         key = place, path.name
         if key not in self._failed and (path.open or path.needs_check):
             untried = {
@@ -107,7 +110,7 @@ class Selector:
                     _outside_any_trace(lambda: self._try(path, place, list(untried.values())))
                 if path.on_cuda:  # the check has compiled the formulas, but not in all formats
                     cuda.load(cuda.needed_by(updates))
-            except Exception as error:  # each framework has its own kinds
+            except Exception as error:  # each framework raises its own exception types
                 self._failed[key] = _explained(path, error)
         return self._failed.get(key)
 
@@ -120,7 +123,7 @@ class Selector:
             self._passed.add((place, path.name, formula.structure))
 
     def _check(self, path: Path, place: Place, formula: Formula) -> None:
-        """A pass is kept in the cache, as it takes seconds."""
+        """Checks `path` against keras.ops. That takes seconds, so success is cached on disk."""
         mark = None
         if path.identity:
             rests_on = path.name, str(place), path.identity(), check.code_digest()
@@ -134,7 +137,7 @@ class Selector:
 
     @contextlib.contextmanager
     def using(self, path: Path | None) -> Iterator[None]:
-        """Optimizers that this thread builds in this context take `path`, unchecked."""
+        """Forces `path`, without checking it, on optimizers that this thread builds inside."""
         before = getattr(self._this_thread, "choice", None)
         self._this_thread.choice = Choice(path)
         try:
@@ -156,7 +159,7 @@ class Selector:
             self.obstacles_met.append(reason)
 
     def tell(self, choice: Choice) -> None:
-        """Notes why a choice is not the first, and warns of it once."""
+        """Records why a fallback was chosen. If it is alarming, warns once or raises."""
         reason = "; ".join(choice.reasons)
         if reason and not choice.path:
             self._note_obstacle(reason)
@@ -179,16 +182,16 @@ class Selector:
 
 
 def _limit_of_pallas(updates: Sequence[Update]) -> str | None:
-    """Why Pallas is not made for `updates`, if it is not."""
+    """The reason why Pallas cannot run `updates`, or None if it can."""
     if any(sharded.is_split(parameter) for update in updates for parameter in update.parameters):
-        return "Pallas takes no variable that is split over devices"
+        return "Pallas cannot update a variable that is split over devices"
     if any(parameter.spread for update in updates for parameter in update.parameters):
-        return "Pallas takes no state that `shard_state` has divided"
+        return "Pallas cannot update state that `shard_state` has divided"
     return next(filter(None, map(pallas.beyond_reach, updates)), None)
 
 
 def _outside_any_trace(action: Callable[[], None]) -> None:
-    """Traces, strategies, streams and Keras's scopes all belong to a thread: a new one has none."""
+    """Runs `action` in a new thread, which has no active trace, strategy, stream or scope."""
     with ThreadPoolExecutor(1) as thread:
         thread.submit(action).result()
 
@@ -201,7 +204,7 @@ def _explained(path: Path, error: Exception) -> Choice:
     fault = "gives wrong numbers" if is_wrong else "does not run"
     reason = (
         f"its {path.name} {fault} here ({first_line}). Upgrade the framework and the driver, "
-        f"delete {compiler.cache_folder()}, and report this if it stays"
+        f"delete {compiler.cache_folder()}, and report this if it persists"
     )
     return Choice(None, [reason], is_alarming=is_wrong)
 

@@ -1,4 +1,4 @@
-"""The passes on the C++ core, where some variables are split over devices."""
+"""Runs the passes on the C++ core when some variables are split over devices."""
 
 import dataclasses
 import functools
@@ -18,7 +18,8 @@ from keras_opt._types import Tensor
 @dataclasses.dataclass(frozen=True)
 class ShardedPasses:
     native: NativePasses
-    note_obstacle: Callable[[str], None]  # is told why a variable was left to keras.ops
+    # Receives the reason when a variable falls back to keras.ops.
+    note_obstacle: Callable[[str], None]
 
     def prepare(self, updates: Sequence[Update]) -> None:
         self.native.load_code(updates)
@@ -42,7 +43,7 @@ class ShardedPasses:
         return functools.reduce(operator.add, sums)
 
     def sums(self, update: Update, inputs: StepInputs) -> Tensor:
-        # XLA adds a split variable's sums up over the devices.
+        # Split variables use keras.ops, because XLA then adds their sums across the devices.
         parts = [
             passes.sums(update.only(parameters), inputs)
             for passes, split in ((self.native, False), (reference, True))
@@ -82,12 +83,12 @@ def is_split(parameter: Parameter) -> bool:
 
 
 def _obstacle(update: Update, parameter: Parameter) -> str | None:
-    """Why a kernel that took a shard for the whole variable would give other numbers."""
+    """The reason why the kernel cannot update this variable shard by shard, or None."""
     if update.formula.is_row_wise and shards.split_axes(parameter.variable) != (0,):
         return SPLIT_WITHIN_ROWS
     if isinstance(update.formula, Trace) and update.formula.given_tensors:
         return SPLIT_AND_WHOLE
-    # The noise needs only an offset if each shard is one run of the variable's elements.
+    # An offset reproduces the rounding noise only if each shard is contiguous in the variable.
     is_one_run = shards.split_axes(parameter.variable) == (0,)
     has_blocks = any(slot.tops is not None for slot in parameter.slots)
     is_beyond = update.depends_on_position(parameter) and (has_blocks or not is_one_run)

@@ -1,7 +1,7 @@
-"""State that `shard_state` has divided among the devices of data parallelism.
+"""Optimizer state that `shard_state` divides among data-parallel devices.
 
-It is flattened, padded with zeros, and cut into one piece of equal length for each device. So any
-shape divides evenly, and a piece is one run of elements, which a kernel can take for a variable.
+The state is flattened, padded with zeros, and cut into one piece of equal length for each device.
+That way any shape divides evenly, and a kernel can treat a contiguous piece as a whole variable.
 """
 
 import math
@@ -16,11 +16,11 @@ from keras_opt._types import Tensor, Variable
 
 class Spread(NamedTuple):
     devices: Any  # the backend's `data_parallel.Devices`
-    piece: int  # the elements that each device holds
+    piece: int  # the number of elements on each device
 
     @classmethod
     def of(cls, devices: Any, size: int, block: int = 1) -> "Spread | None":
-        """Pieces of whole blocks. None for state too small to give each device one."""
+        """Divides `size` into pieces of whole blocks. None if a device would get no full block."""
         if devices is None or size < devices.count * block:
             return None
         return cls(devices, -(-size // (devices.count * block)) * block)
@@ -30,7 +30,7 @@ class Spread(NamedTuple):
 
 
 class SpreadVariable:
-    """Stands for a whole variable outside the update pass. Reading it gathers the pieces."""
+    """Presents divided state as one variable outside the update pass. Reading it gathers it."""
 
     _layout = None
 
@@ -58,5 +58,5 @@ class SpreadVariable:
 
 
 def held(variable: Any) -> Variable:
-    """The Keras variable that holds it."""
+    """The Keras variable behind a `SpreadVariable`. Any other variable is returned as is."""
     return variable.local if isinstance(variable, SpreadVariable) else variable

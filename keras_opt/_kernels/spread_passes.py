@@ -27,11 +27,11 @@ class SpreadPasses:
     def measure(
         self, parameters: Sequence[Parameter], gradients: Sequence[Gradient], dtype: str
     ) -> Tensor:
-        return self.inner.measure(parameters, gradients, dtype)  # each device has all of them
+        return self.inner.measure(parameters, gradients, dtype)  # gradients are not divided
 
     @tensors.uncompiled
     def sums(self, update: Update, inputs: StepInputs) -> Tensor:
-        # Padding would add terms of its own, so state that has some is gathered for its sums.
+        # Padding would add terms to the sums, so padded state is gathered and summed whole.
         even = [p for p in update.parameters if p.spread and _is_even(p.spread, p.size)]
         parts = []
         if others := [parameter for parameter in update.parameters if parameter not in even]:

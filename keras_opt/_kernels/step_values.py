@@ -1,4 +1,4 @@
-"""The numbers of one variable's update, where it runs on keras.ops or in a Pallas kernel."""
+"""The scalars of one variable's update, for the keras.ops and Pallas paths."""
 
 import dataclasses
 import math
@@ -11,19 +11,19 @@ from keras_opt._types import Scalar, Tensor
 
 @dataclasses.dataclass
 class StepValues:
-    """A trace is evaluated with these."""
+    """The inputs of a trace other than the weights, the gradient and the slots."""
 
     t: Scalar
     rate: Scalar
     decay: float
     dtype: str  # of the arithmetic
-    index: Scalar  # the variable's, which seeds its rounding noise
+    index: Scalar  # the variable's index, which seeds its rounding noise
     width: int  # of its rows
     bias_correction: Callable[[float], Scalar]  # from beta to 1 - beta^t
     given_numbers: Sequence[Scalar] = ()
     given_tensors: Sequence[Tensor] = ()
     schedules: Sequence[Scalar] = ()
-    offset: Scalar = 0  # of a shard's first element in its variable
+    offset: Scalar = 0  # the position of a shard's first element in the whole variable
 
 
 def bias_correction(steps: Tensor, dtype: str, beta: float) -> Tensor:
@@ -33,7 +33,7 @@ def bias_correction(steps: Tensor, dtype: str, beta: float) -> Tensor:
 
 
 class BiasCorrections:
-    """Works each bias correction out for all variables at once."""
+    """Computes each beta's bias correction for all variables at once, and caches it."""
 
     def __init__(self, steps: Tensor) -> None:
         self._steps = steps

@@ -1,6 +1,6 @@
-"""The update pass, described so that every path can run it.
+"""The description of an update pass, which every path takes as its input.
 
-An `Update` is what stays the same from step to step, and `StepInputs` is what changes.
+An `Update` holds what stays the same from step to step, and `StepInputs` holds what changes.
 """
 
 import dataclasses
@@ -20,8 +20,8 @@ from keras_opt._types import Flag, Scalar, Tensor, Variable
 Formula: TypeAlias = Trace | RowTrace
 Gradient: TypeAlias = Tensor | Rows | None
 
-# The second row of a measurement is that of the gradient times this. It cannot overflow, so it is
-# finite exactly when all elements are.
+# `measure` also sums the squares of the gradient times this factor. That sum cannot overflow, so it
+# is finite exactly when all elements are.
 SHRINK = 2.0**-80
 
 # For a pass in which only the wrappers act.
@@ -29,7 +29,7 @@ NO_RULE = trace(lambda w, g, s, h: w, {})
 
 
 class GroupOptions(NamedTuple):
-    """What groups and exclusions decide for a variable, apart from its formula."""
+    """A variable's rate scale and weight decay, as set by groups and exclusions."""
 
     rate_scale: float = 1.0
     decay: float = 0.0
@@ -44,8 +44,8 @@ class Copies(NamedTuple):
 
 class MasterUse(enum.IntEnum):
     NONE = 0
-    CHECKED = 1  # a variable that differs from its rounded master was written from outside
-    TRUSTED = 2  # a stock optimizer has just moved the master
+    CHECKED = 1  # use the master, except where the variable was assigned from outside
+    TRUSTED = 2  # use the master as is: a stock optimizer has just updated it
 
 
 class NativeCall(NamedTuple):
@@ -67,11 +67,12 @@ class Update:
     groups: Sequence[GroupOptions] = (GroupOptions(),)
     masters: MasterUse = MasterUse.NONE
     clip_value: float | None = None
-    rounds_stochastically: bool = False  # 16-bit variables with no master; else to nearest
+    rounds_stochastically: bool = False  # applies to 16-bit variables with no master
     may_shrink: bool = False  # whether a factor can be negative: see `StepInputs`
 
     def __post_init__(self) -> None:
-        # The native path keeps here its calls for the usual step, in which all gradients are dense.
+        # The native path caches its calls here for the usual step, in which all gradients are
+        # dense.
         self.native_calls: list[NativeCall] | None = None
 
     def only(self, parameters: Sequence[Parameter]) -> "Update":
@@ -82,7 +83,7 @@ class Update:
         return self.formula.graph if isinstance(self.formula, Trace) else None
 
     def sum_passes(self) -> list["Update"]:
-        """The read-only passes that come before it."""
+        """The read-only passes that compute the sums which this update needs."""
         passes = self.graph.sum_passes if self.graph else ()
         return [dataclasses.replace(self, formula=each.trace, wrappers=()) for each in passes]
 
@@ -90,37 +91,38 @@ class Update:
         return [copy for wrapper in self.wrappers for copy in wrapper.by_index[parameter.index]]
 
     def state_of(self, parameter: Parameter) -> list[Variable]:
-        """All that the pass may write for `parameter`, in the order in which the core takes it."""
+        """The variables that the pass may write for `parameter`, in the order the core expects."""
         return [*parameter.weights, *parameter.slot_variables, *self.copies_of(parameter)]
 
     def rounds_weights_stochastically(self, parameter: Parameter) -> bool:
         return self.rounds_stochastically and parameter.dtype in NARROW and parameter.master is None
 
     def depends_on_position(self, parameter: Parameter) -> bool:
-        """Rounding noise and 8-bit blocks depend on an element's place in the whole variable."""
+        """Whether results depend on element positions, through rounding noise or 8-bit blocks."""
         has_small_slots = any(slot.is_small for slot in parameter.slots)
         return has_small_slots or self.rounds_weights_stochastically(parameter)
 
 
 @dataclasses.dataclass(frozen=True)
 class StepInputs:
-    """A variable with a count in `steps` is updated by its gradient, if it has one.
+    """The inputs of an update pass that change from step to step.
 
-    With or without one, its master and its 16-bit value are then brought to agree.
+    A variable is updated if it has a gradient and its entry in `steps` is not 0. If the entry is
+    not 0, its master and its 16-bit value are synchronized even without a gradient.
     """
 
     gradients: Sequence[Gradient]  # by the parameter's index
     steps: Tensor  # each variable's count after this update, or 0 if it has no update
     dtype: str  # of the scalars
     rate: Scalar = 0.0
-    # What gradients are multiplied by: one for each, or one for all. Clipping can need less than
-    # float32 holds, so a negative factor means: times SHRINK, and then times its magnitude.
+    # The factors that scale the gradients: one per variable, or one for all. Clipping can need a
+    # factor too small for float32, so a negative factor `f` stands for `SHRINK * -f`.
     factors: Scalar = 1.0
     actions: Sequence[Action] = ()  # one for each of the update's wrappers
-    # If given, one flag decides for all: set, every gradient is applied; clear, nothing changes.
+    # An optional flag for all variables: if true every gradient is applied, else nothing changes.
     is_update: Flag | None = None
     all_dense: bool = False  # whether each gradient is known to be a dense tensor
-    # What the trace wants given: a row of each number, and by the parameter's index its tensors.
+    # Values computed ahead of the kernel: a row for each number, and tensors by parameter index.
     given_numbers: Tensor | None = None
     given_tensors: Sequence[Sequence[Tensor]] = ()
     schedules: Sequence[Scalar] = ()  # the present values of the rule's scheduled arguments
@@ -129,10 +131,10 @@ class StepInputs:
 
 
 class Passes(Protocol):
-    """What each path offers."""
+    """The interface that each path implements."""
 
     def prepare(self, updates: Sequence[Update]) -> None:
-        """Does ahead of the first step whatever these updates would otherwise do in it."""
+        """Compiles and encodes what these updates need, so that the first step does not."""
 
     def measure(
         self, parameters: Sequence[Parameter], gradients: Sequence[Gradient], dtype: str
@@ -140,7 +142,7 @@ class Passes(Protocol):
         """Two rows: each gradient's sum of squares, and that of the gradient times SHRINK."""
 
     def sums(self, update: Update, inputs: StepInputs) -> Tensor:
-        """A row for each sum of the trace. It has 0 for a variable with no update."""
+        """One row per sum of the trace, one column per variable. A variable not updated has 0."""
 
     def update(self, update: Update, inputs: StepInputs) -> None:
         """Changes the weights, slots and copies in place."""
