@@ -1,14 +1,16 @@
-"""The few things that keras.ops cannot do. Only the backend in use is imported.
+"""Framework-specific code for what keras.ops cannot do. Only the backend in use is imported.
 
-Each backend has the same five modules with the same names; JAX's docstrings explain them.
-  tensors        reading, writing and steering a step
+Each backend has the same five modules with the same functions. The JAX versions document them.
+  tensors        reading and writing variables, and control flow in a step
   sparse         lookups and sparse gradients
-  storage        making and editing a table without a copy of it
+  storage        creating and editing a table without copying it
   native         the binding to the kernels
   data_parallel  the devices that `shard_state` divides state among
-Only JAX splits variables over devices. There `shards` works on them one shard at a time.
-Only TensorFlow has checkpoints of its own. There `checkpoints` shows them the state.
-Only torch steps eagerly under `fit`. There `joining` lets small variables share their ops.
+Three more modules apply to one backend each.
+
+  shards         JAX: updates variables that are split over devices, one shard at a time
+  checkpoints    TensorFlow: exposes the optimizer's state to `tf.train.Checkpoint`
+  joining        torch, whose `fit` is eager: concatenates small variables to save op calls
 """
 
 from typing import TYPE_CHECKING, Any
@@ -18,7 +20,7 @@ try:
 except ModuleNotFoundError as error:
     if error.name not in ("tensorflow", "torch", "jax"):
         raise
-    # Keras takes TensorFlow unless told otherwise, whichever framework is installed.
+    # Keras defaults to TensorFlow, even if only another framework is installed.
     raise ModuleNotFoundError(
         f"Keras is set to the {error.name!r} backend, which is not installed. Install it, or set "
         "KERAS_BACKEND to the one that you have: 'tensorflow', 'torch' or 'jax'.",

@@ -1,4 +1,4 @@
-"""Small files in the cache: GPU kernels, and the marks of checks that were passed."""
+"""Reads and writes small cache files: GPU kernels, and markers of checks that have passed."""
 
 import contextlib
 import hashlib
@@ -14,7 +14,7 @@ from keras_opt._backend.compiler import (
     sealed_content,
 )
 
-_KEPT = 1024  # of each kind
+_KEPT = 1024  # the maximum number of files of each kind
 
 
 def digest(*parts: object) -> str:
@@ -22,12 +22,12 @@ def digest(*parts: object) -> str:
 
 
 def read(name: str) -> bytes | None:
-    """None if the file is missing or damaged."""
+    """The file's content, or None if it is missing or damaged."""
     return sealed_content(cache_folder() / name)
 
 
 def write(name: str, content: bytes) -> None:
-    """`name` begins with its kind and a hyphen. A cache that cannot be written only costs time."""
+    """Writes a file named "<kind>-...". I/O errors are ignored, as a miss only costs time."""
     folder = cache_folder()
     with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)

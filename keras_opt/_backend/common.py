@@ -1,4 +1,4 @@
-"""What the three backends share."""
+"""Types and helpers that the three backends share."""
 
 import dataclasses
 import functools
@@ -17,9 +17,9 @@ Place: TypeAlias = Hashable  # a device, in a backend's own terms
 # The shape and type of a tensor that a kernel is to make. On TensorFlow a length may be a tensor.
 Result: TypeAlias = tuple[tuple[Any, ...], str]
 
-TABLE_MARK = "_keras_opt_table"  # an attribute of the variables that our layers look rows up in
+TABLE_MARK = "_keras_opt_table"  # an attribute that marks a variable as a table of our layers
 
-# What the kernels cannot do one shard at a time.
+# The cases that the kernels cannot update one shard at a time.
 SPLIT_WITHIN_ROWS = "tables of a row-wise rule whose columns are split over devices"
 SPLIT_AND_DITHERED = (
     "split variables that have 8-bit state, or are rounded stochastically and not split by rows"
@@ -30,19 +30,19 @@ SPLIT_AND_WHOLE = "variables that are split over devices, under a rule that step
 class Rows(NamedTuple):
     """A sparse gradient: row `ids[i]` of the table gets `scales[i] * values[sources[i]]`.
 
-    So the ids of a bag share one row of values. An id outside the table is dropped.
+    `sources` lets all ids of a bag share one row of `values`. Out-of-range ids are dropped.
     """
 
     ids: Tensor
     values: Tensor
-    sources: Tensor | None = None  # None counts 0, 1, 2, ...
-    scales: Tensor | None = None  # None is 1. Only with `sources`
+    sources: Tensor | None = None  # None means 0, 1, 2, ...
+    scales: Tensor | None = None  # None means 1. Requires `sources`
     # If set, `values` has the table's shape, and `ids` is a positive float for each touched row.
     is_aligned: bool = False
 
     @property
     def tensors(self) -> list[Tensor]:
-        """In the order in which the core takes them."""
+        """The tensors that are present, in the order that the core expects."""
         return [x for x in (self.values, self.ids, self.sources, self.scales) if x is not None]
 
     def map(self, function: Callable[[Any], Any]) -> "Rows":
@@ -80,22 +80,22 @@ def joined(parts: Sequence[Rows], ops: Any) -> Rows:
 class Usage(NamedTuple):
     """The rows of one table that went into one output of a lookup."""
 
-    table: int  # its place among the tables that are trained
+    table: int  # an index into the list of trained tables
     output: int
     ids: Tensor
     sources: Tensor
     scales: Tensor | None
 
     def gradient(self, of_output: Tensor) -> Rows:
-        """`of_output` has one row for each bag."""
+        """The table's gradient, given the output's gradient with one row for each bag."""
         return Rows(self.ids, of_output, self.sources, self.scales)
 
 
 class Found(NamedTuple):
-    """The rows in a framework's own kind of gradient."""
+    """The rows that were extracted from a framework's sparse gradient."""
 
     parts: tuple[Rows, ...]
-    is_checked: bool  # by one of our lookups
+    is_checked: bool  # whether one of our lookups has already checked the ids
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,7 +103,7 @@ class Obstacle:
     """Why a step cannot use the kernels although they are loaded."""
 
     reason: str
-    is_documented: bool = True  # else it is worth a warning, or an error under `fused`
+    is_documented: bool = True  # if False, warn, or raise under KERAS_OPT_KERNELS=fused
 
 
 SPREAD = Obstacle("variables that are split over several devices, unless by a layout on JAX")
@@ -118,19 +118,19 @@ class Path:
     """One fused way to run a step's passes on one device."""
 
     name: str
-    open: Callable[[], object] | None = None  # loads what it needs, or raises
-    needs_check: bool = False  # against keras.ops, before its first use
-    pallas: Any = None  # launches kernels that are traced from the formulas; else the core runs
+    open: Callable[[], object] | None = None  # loads the path's libraries, or raises
+    needs_check: bool = False  # whether to check it against keras.ops before its first use
+    pallas: Any = None  # the Pallas launcher, or None if the C++ core runs the passes
     on_cuda: bool = False  # whether the core launches kernels that NVRTC has compiled
-    # The versions and devices that it rests on. With these, a passed check is kept in the cache.
+    # Returns the versions and devices that the path depends on, as the cache key of a passed check.
     identity: Callable[[], object] | None = None
 
 
 def keras_ops_with(**replacements: Any) -> Any:
-    """keras.ops with a few additions, and without the functions that narrow 64-bit tensors."""
+    """A copy of keras.ops with a few additions, and with the backend's `replacements`."""
 
     def sum_along(x: Any, axes: tuple[int, ...], factors: list[Any]) -> Any:
-        """If `x` is a product, `factors` are its two. A compiler may do better with those."""
+        """Sums `x`. If it is a product, `factors` are its operands, which JAX's version uses."""
         return ops.sum(x, axis=axes, keepdims=True)
 
     additions = {"add_product": _add_product, "sum_along": sum_along}
@@ -144,13 +144,13 @@ def _add_product(x: Any, weight: float, a: Any, b: Any, factor: float) -> Any:
 
 @functools.cache
 def cpu_multiplies_bfloat16() -> bool:
-    """Whether it has AVX-512's instructions for that, as all with Intel's AMX do too."""
+    """Whether the CPU has AVX-512 BF16 instructions, which every CPU with Intel's AMX has too."""
     info = pathlib.Path("/proc/cpuinfo")
     return info.exists() and "avx512_bf16" in info.read_text()
 
 
 def wrapped_to_int32(position: int) -> int:
-    """The noise of rounding counts positions modulo 2^32."""
+    """Wraps a position to int32, since the rounding noise uses positions modulo 2^32."""
     return (position + 2**31) % 2**32 - 2**31
 
 
@@ -161,7 +161,7 @@ def first_axis_of(layout: Any) -> Any:
 
 
 class Check(NamedTuple):
-    """What a lookup checks: the ids for a table of so many `rows`, or else a feature's lengths."""
+    """One check of a lookup: ids against a table's `rows`, or bag lengths if `rows` is None."""
 
     name: str
     rows: int | None = None
@@ -181,16 +181,16 @@ class Check(NamedTuple):
         )
 
     def warn(self, received: int | None = None) -> None:
-        """For a step that could not raise."""
+        """Warns about the failed check, for a step that could not raise."""
         outcome = "looked up zeros and changed no row for it"
         if self.rows is None:
             outcome = "took a negative length as 0, and cut the bags off where the values end"
-        message = f"{self.message(received)} The step could not stop, so it {outcome}."
+        message = f"{self.message(received)} The step could not raise, so it {outcome}."
         warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 def raise_problem(problem: Sequence[int], checks: Sequence[Check]) -> None:
-    """A problem is the number of the check that failed, from 1, and the value that failed it."""
+    """Raises if a check failed. `problem` is its 1-based number (0 for none) and the bad value."""
     number, value = problem
     if number:
         raise ValueError(checks[number - 1].message(value))

@@ -10,7 +10,7 @@ from keras_opt._backend import compiler
 
 _Loaded = TypeVar("_Loaded")
 
-opened: list[Path] = []  # the libraries of this process
+opened: list[Path] = []  # the libraries that this process has opened
 
 
 @functools.cache
@@ -27,13 +27,13 @@ def instruction_set() -> str:
 
 
 def load(library: compiler.Library, open_library: Callable[[Path], _Loaded]) -> _Loaded:
-    """Opens the first candidate that works, so a damaged or foreign file is built anew."""
+    """Opens the first candidate file that loads. A damaged or incompatible file is rebuilt."""
     failure = None
     try:
         for path in compiler.candidates(library):
             try:
                 result = open_library(path)
-            except Exception as error:  # each framework has its own kind
+            except Exception as error:  # each framework raises its own exception type
                 failure = error
             else:
                 opened.append(path)
@@ -42,7 +42,7 @@ def load(library: compiler.Library, open_library: Callable[[Path], _Loaded]) -> 
         if failure is None:
             raise
         raise compiler.BuildError(
-            f"its {library.name} library does not load ({failure}), and to build it anew, {error}"
+            f"its {library.name} library does not load ({failure}), and a rebuild failed: {error}"
         ) from error
     raise compiler.BuildError(
         f"its {library.name} library does not load ({failure}). "

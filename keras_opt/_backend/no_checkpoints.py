@@ -1,4 +1,4 @@
-"""Stands in for `checkpoints` on the backends that have no checkpoints of their own to serve."""
+"""A no-op `checkpoints` module for JAX and torch, which have no `tf.train.Checkpoint`."""
 
 
 def track(*arguments: object) -> None:

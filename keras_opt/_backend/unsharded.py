@@ -1,4 +1,4 @@
-"""Stands in for `shards` on the backends where no variable is updated shard by shard."""
+"""The `shards` module for TensorFlow and torch, where no variable is updated shard by shard."""
 
 from keras_opt._types import Variable
 

@@ -12,7 +12,10 @@ from keras_opt._backend.cuda import driver, nvrtc
 
 @functools.cache
 def served() -> dict[nvrtc.Compiler, list[driver.Gpu]]:
-    """An old card for the display is left out. Raises BuildError if no GPU is left."""
+    """The usable GPUs, grouped by compiler. Raises BuildError if there are none.
+
+    A GPU that no compiler supports, such as an old display card, is left out.
+    """
     found = collections.defaultdict(list)
     failure = BuildError("NVIDIA's driver lists no GPU. Check CUDA_VISIBLE_DEVICES")
     for gpu in driver.gpus():
@@ -32,7 +35,7 @@ def _identity() -> object:
 
 
 def report() -> str:
-    """Says which NVRTC, driver and GPUs there are, and what to do about any that is missing."""
+    """Describes the NVRTC, driver and GPUs that were found, and how to fix what is missing."""
 
     def answer(describe: Callable[[], str]) -> str:
         try:
@@ -65,7 +68,7 @@ def report() -> str:
 
 
 def path(name: str, framework: str, open_binding: Callable[[], object] | None = None) -> Path:
-    """The native path on CUDA. `framework` is its version."""
+    """The native path on CUDA. `framework` is the framework's version."""
     return Path(
         name,
         open_binding,

@@ -81,7 +81,7 @@ def version() -> tuple[int, int]:
 
 
 def gpus() -> list[Gpu]:
-    """Those that this process can see."""
+    """The GPUs that this process can see."""
     version()
     _call("cuInit", 0, fix="See whether `nvidia-smi` lists a GPU, and check CUDA_VISIBLE_DEVICES")
     return [_gpu(_integer("cuDeviceGet", i)) for i in range(_integer("cuDeviceGetCount"))]
@@ -99,7 +99,7 @@ _images: list[bytes] = []
 
 
 def load(image: bytes, names: Sequence[str]) -> list[c_void_p]:
-    """The handles of kernels in a cubin or in PTX. They serve every context, and stay loaded."""
+    """Loads a cubin or PTX for good, and returns kernel handles that work in any context."""
     fix = "Upgrade NVIDIA's driver"
     _images.append(image)
     library, kernels = c_void_p(), [c_void_p() for _ in names]
@@ -110,9 +110,10 @@ def load(image: bytes, names: Sequence[str]) -> list[c_void_p]:
 
 
 def copy_to(gpu: Gpu, kernels: Sequence[c_void_p]) -> None:
-    """Does now what a kernel's first launch would, if the framework uses this GPU.
+    """Loads `kernels` onto `gpu` now, if the framework uses that GPU.
 
-    That waits for the GPU with a lock of the driver held, which can hang a step on several GPUs.
+    Otherwise the first launch would load them. Loading waits for the GPU while it holds a driver
+    lock, which can hang a step that runs on several GPUs.
     """
     is_in_use, context = c_int(), c_void_p()
     _call("cuDevicePrimaryCtxGetState", gpu.device, byref(c_uint()), byref(is_in_use))

@@ -28,13 +28,13 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     **{f"nvrtcGet{x}": (c_void_p, c_char_p) for x in ("ProgramLog", "CUBIN", "PTX")},
 }
 
-OLDEST_ARCHITECTURE = 70  # the sort needs its `match` instruction
+OLDEST_ARCHITECTURE = 70  # the sort kernel needs the `match` instruction
 INSTALL = "`pip install --upgrade nvidia-cuda-nvrtc-cu12`"
 
-# Without contraction into fused multiply-adds, as in the core.
+# Fused multiply-adds are off, as in the CPU core.
 _OPTIONS = ("--std=c++17", "--fmad=false", "--device-as-default-execution-space")
 _STANDARD_HEADERS = ("cmath", "cstdint", "cstring")
-# Where pip puts each major version. 12 comes first, as it asks least of the driver.
+# Where pip installs each major version. 12 comes first because it works with older drivers.
 _IN_PACKAGES = {12: "nvidia/cuda_nvrtc/lib", 13: "nvidia/cu13/lib"}
 
 
@@ -46,7 +46,8 @@ class Compiled(NamedTuple):
 
 class Nvrtc:
     def __init__(self, path: Path) -> None:
-        # NVRTC asks the loader for this one by name, and the loader does not look beside it.
+        # NVRTC loads its builtins library by name, and the dynamic loader does not search NVRTC's
+        # folder. So load that library first.
         for builtins in path.parent.glob("libnvrtc-builtins.so.*") if path.is_absolute() else ():
             ctypes.CDLL(str(builtins))
         self.path, self._library = path, ctypes.CDLL(str(path))
@@ -93,7 +94,7 @@ class Nvrtc:
                 errors = [line for line in log.splitlines() if "error" in line]
                 raise BuildError(
                     f"{self} failed for {target} ({errors[0] if errors else log or status}). "
-                    f"Run {INSTALL}, and report this if it stays"
+                    f"Run {INSTALL}, and report this if it persists"
                 )
             return Compiled(self._output(program, "CUBIN"), self._output(program, "PTX"), log)
         finally:
@@ -105,7 +106,7 @@ def _strings(texts: Sequence[str]) -> Any:
 
 
 def _places() -> Iterator[Path]:
-    """In pip's packages, in a toolkit, and last by name alone, for the loader to find."""
+    """Candidate NVRTC files: in pip packages, in CUDA toolkits, then bare names for the loader."""
     nvcc = shutil.which(os.environ.get("NVCC", "").strip() or "nvcc")
     toolkits = [os.environ.get("CUDA_HOME"), nvcc and Path(nvcc).parent.parent, sys.prefix]
     in_toolkits = [Path(home, lib) for home in toolkits if home for lib in ("lib64", "lib")]
@@ -120,7 +121,7 @@ def _places() -> Iterator[Path]:
 
 @functools.cache
 def installed() -> list[Nvrtc]:
-    """The first of each major version, in the order of choice."""
+    """The first NVRTC found of each major version, in order of preference."""
     found: dict[str, Nvrtc] = {}
     for path in _places():
         try:
@@ -134,7 +135,7 @@ def installed() -> list[Nvrtc]:
 
 @dataclasses.dataclass(frozen=True)
 class Compiler:
-    """An NVRTC, and what it compiles for."""
+    """An NVRTC and the target that it compiles for."""
 
     nvrtc: Nvrtc
     target: str
@@ -148,7 +149,7 @@ class Compiler:
         return self.target.startswith("sm_")
 
     def image(self, kind: str, source: str) -> bytes:
-        """What the driver loads. It comes from the cache, or is put there."""
+        """The cubin or PTX of `source`. It is read from the cache, or compiled and cached."""
         name = self.file_name(kind, source)
         if (image := cache.read(name)) is None:
             compiled = self.nvrtc.compile(source, self.target)
@@ -179,7 +180,8 @@ def compiler_for(architecture: int, driver: tuple[int, int] | None = None) -> Co
     for nvrtc in usable:
         if architecture in nvrtc.architectures:
             return Compiler(nvrtc, name)
-    # For a GPU that is newer than NVRTC, the driver compiles PTX, unless that is newer than itself.
+    # The GPU is newer than NVRTC, so emit PTX for the driver to compile. The driver cannot compile
+    # PTX from an NVRTC that is newer than itself.
     usable.sort(key=lambda each: each.version)
     for nvrtc in reversed(usable):
         older = [each for each in nvrtc.architectures if each < architecture]
