@@ -1,6 +1,6 @@
 """The devices along a mesh's batch axis, for `shard_state`.
 
-A share is one array with the pieces of all devices, which is split so that each holds its own.
+On JAX a *share* is one global array of all devices' pieces, sharded so that each holds its own.
 """
 
 import dataclasses
@@ -27,7 +27,7 @@ class Devices:
 
     @property
     def layout(self) -> Any:
-        """That of a variable which holds a share."""
+        """The layout of a variable that holds a share."""
         return keras.distribution.TensorLayout([self.axis], self.mesh)
 
     def share_length(self, piece: int) -> int:
@@ -41,15 +41,15 @@ class Devices:
         return self._placed(jnp.pad(flat, (0, self.count * piece - len(flat))), self.axis)
 
     def gathered(self, shares: Sequence[Tensor]) -> Sequence[Tensor]:
-        """Each with all its pieces on every device, and still padded."""
+        """Replicates each share on every device. The padding is not removed."""
         return self._placed(shares)
 
     def total(self, share: Tensor) -> Tensor:
-        """The sum of pieces that each have a first axis of length 1."""
+        """Sums the devices' pieces. Each piece must have a first axis of length 1."""
         return share.sum(axis=0)
 
     def run(self, body: Callable[..., list[Tensor]], *shares: Any) -> list[Tensor]:
-        """Calls `body` on each device, with its place and its pieces. Returns shares."""
+        """Calls `body` on each device, with the device's index and its pieces. Returns shares."""
         spec = PartitionSpec(self.axis)
         return jax.shard_map(
             lambda *pieces: body(jax.lax.axis_index(self.axis), *pieces),
@@ -61,7 +61,7 @@ class Devices:
 
 
 def devices() -> Devices | None:
-    """None unless several devices share each batch."""
+    """The data-parallel devices, or None if batches are not split over several."""
     distribution = keras.distribution.distribution()
     if distribution is None or distribution.batch_dim_name is None:
         return None

@@ -17,12 +17,12 @@ from keras_opt._backend.jax import native
 
 _TARGET = "keras_opt_check_ids"
 
-# By a number that is the same in every process, so that the compilation cache finds the step.
+# Keyed by a checksum, which is the same in every process, so JAX's compilation cache still hits.
 _checks: dict[int, tuple[Check, ...]] = {}
 
 
 def reported(problem: Tensor, checks: tuple[Check, ...], results: list[Tensor]) -> list[Tensor]:
-    """Gives `results` back. Nothing is reported unless one of them is used."""
+    """Returns `results`, tied to a report of `problem`. JAX drops the report if none is used."""
     by_callback = functools.partial(_by_callback, checks)
     if not native.is_open():
         return by_callback(problem, results)
@@ -34,7 +34,7 @@ def reported(problem: Tensor, checks: tuple[Check, ...], results: list[Tensor]) 
 
 
 def report_late() -> None:
-    """What a GPU has sent since each lookup's last call."""
+    """Warns about the problems that a GPU has sent since each lookup's last call."""
     if native.is_open():
         loader.core().ko_report_bad_ids()
 
@@ -76,7 +76,10 @@ def _connect() -> None:
 
 
 def _by_callback(checks: tuple[Check, ...], problem: Tensor, results: list[Tensor]) -> list[Tensor]:
-    """For want of the core. JAX's compilation cache keeps no step that has a callback."""
+    """Reports through a Python callback, where the core is not available.
+
+    This is the fallback because JAX's compilation cache does not store steps that have a callback.
+    """
 
     def warn(problem: Any, results: Any) -> Any:
         if problem[0]:  # under vmap, both branches of a conditional run

@@ -1,4 +1,4 @@
-"""The kernels on JAX: through its foreign function interface, and on NVIDIA GPUs Pallas first."""
+"""Binds the kernels to JAX through its FFI. On NVIDIA GPUs, Pallas is tried first."""
 
 import contextlib
 import ctypes
@@ -61,7 +61,10 @@ def _open_cuda() -> None:
 
 
 def may_need_no_core() -> bool:
-    """Whether Pallas may be enough. Asking for the devices would start JAX too early."""
+    """Whether a CUDA plugin is installed, so that Pallas may work without the C++ core.
+
+    It checks the plugins because listing the devices would initialize JAX too early.
+    """
     return any("cuda" in each.name for each in metadata.entry_points(group="jax_plugins"))
 
 
@@ -72,15 +75,19 @@ def device() -> str:
 
 
 def whereabouts(variable: Variable) -> Any:
-    """Cheap, and changes when the path may have to. None if there is no telling now."""
+    """A cheap key for the variable's placement, or None if it is not known now.
+
+    When the key changes, the path may have to be chosen again.
+    """
     value = _keras.storage(variable)
     return None if isinstance(value, jax.core.Tracer) else getattr(value, "sharding", None)
 
 
 def survey(variables: Sequence[Variable]) -> Any:
-    """The place where a step on `variables` runs, or the Obstacle."""
+    """The device on which a step on `variables` runs, or an `Obstacle` if no kernel can run it."""
     shardings = {whereabouts(variable) for variable in variables} - {None}
-    # What a layout splits is updated shard by shard. Of other splits, a trace knows nothing.
+    # A variable that a Keras layout splits is updated shard by shard. Other shardings are not
+    # visible while a step is traced, so the kernels cannot handle them.
     if any(_is_sharded(whereabouts(v)) and not split_axes(v) for v in variables):
         return SPREAD
     homes = {frozenset(sharding.addressable_devices) for sharding in shardings}
@@ -98,7 +105,7 @@ def _is_sharded(sharding: object) -> bool:
 
 
 def paths(place: Any) -> list[Path]:
-    """In the order of choice."""
+    """The fused paths for `place`, in order of preference."""
     if place.platform == "cpu":
         return [Path("JAX FFI call")]
     identity = jax.__version__, jaxlib.__version__, place.client.platform_version, place.device_kind
@@ -120,7 +127,7 @@ def placed(place: Any) -> contextlib.AbstractContextManager[Any]:
 
 
 def stepper(place: Any, step: Callable[..., None], state: list[Variable]) -> Callable[..., None]:
-    """`step`, a function of tensors that changes `state`, run as training in `place` runs it."""
+    """Wraps `step`, which changes `state`, so that it runs the way training does on `place`."""
 
     @jax.jit
     def stateless(values: list[Tensor], *arguments: Tensor) -> list[Tensor]:

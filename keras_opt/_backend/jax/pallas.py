@@ -14,12 +14,13 @@ from keras_opt._backend.compiler import BuildError
 Ref = Any  # an array in the device's memory, inside a kernel
 Body = Callable[[Sequence[Ref], Sequence[Ref]], None]
 
-# Enough to fill the largest GPUs. Each program loops, so an idle launch costs the same at any size.
+# Enough programs to fill the largest GPUs. Each loops over its blocks, so a launch that has nothing
+# to do costs the same for any size of variable.
 _MOST_PROGRAMS = 4096
 
 
 def _modules() -> tuple[Any, Any]:
-    """Imported late: a JAX without them must still train, on another path."""
+    """Imports Pallas lazily, so that a JAX without it can still train on another path."""
     from jax.experimental import pallas
     from jax.experimental.pallas import triton
 
@@ -33,7 +34,7 @@ def check_device(device: Any) -> None:
 
 @dataclasses.dataclass(unsafe_hash=True)
 class _Kernel:
-    """What JAX's cache knows a kernel by, so that it traces it once for each shape."""
+    """The key of a kernel in `jit`'s cache, so that JAX traces it only once for each shape."""
 
     key: Hashable
     blocks: int
@@ -68,7 +69,7 @@ class Pallas:
     def launch(
         self, key: Hashable, blocks: int, body: Body, inputs: list[Tensor], state: list[Tensor]
     ) -> list[Tensor]:
-        """The new `state`. `key` must hold all that `body` depends on, but for shapes and types."""
+        """Returns the new `state`. `key` must cover all `body` uses, except shapes and dtypes."""
         kernel = _Kernel(key, blocks, self.interpret, body)
         try:
             return _call(kernel, inputs, state)
@@ -76,7 +77,7 @@ class Pallas:
             kernel.body = None  # or the cache would keep the optimizer and its state alive
 
     def after(self, earlier: list[Tensor], tensor: Tensor) -> Tensor:
-        """`tensor`, for work that must not start before all of `earlier` is computed."""
+        """Returns `tensor` behind a barrier, so that its users wait for all of `earlier`."""
         return jax.lax.optimization_barrier((earlier, tensor))[1]
 
     def for_each_block(self, blocks: int, is_active: Any, visit: Callable[[Tensor], None]) -> None:
@@ -87,12 +88,12 @@ class Pallas:
         jax.lax.fori_loop(jnp.int32(0), count, lambda k, _: visit(first + k * stride), None)
 
     def load(self, ref: Ref, index: tuple[Tensor, ...], mask: Tensor) -> Tensor:
-        """Zeros where `mask` is clear, and there no memory is read."""
+        """Loads `ref[index]`. Where `mask` is false, it gives zeros and reads no memory."""
         index, mask = self._masked(ref, index, mask)
         return _modules()[1].load(ref.at[index], mask=mask, other=jnp.zeros(mask.shape, ref.dtype))
 
     def store(self, stores: Sequence[tuple[Ref, tuple[Tensor, ...], Tensor, Tensor]]) -> None:
-        """All of a block's writes, each as ref, index, mask and value."""
+        """Performs all writes of one block. Each is a tuple of ref, index, mask and value."""
         triton = _modules()[1]
         if not self.interpret:
             # Several warps may load a value that one of them stores, such as a row's accumulator.

@@ -1,7 +1,7 @@
-"""Variables that a layout spreads over a mesh, and work on each device's own shard of them.
+"""Runs work on each device's shard of a variable that a Keras layout splits over a mesh.
 
-XLA cannot look into a native call, so it would gather all operands on every device. Inside
-`shard_map` the call sees one shard, as if that were the whole variable.
+XLA cannot partition a native call, so it would gather all operands on every device. Inside
+`shard_map` the call sees one shard, and treats it as the whole variable.
 """
 
 from collections.abc import Callable, Sequence
@@ -44,7 +44,7 @@ def split_axes(variable: Variable) -> tuple[int, ...]:
 
 
 def on_every_device(rows: Rows, table: Variable) -> Rows:
-    """Gathers the batch's rows. Left to itself, XLA may sum one table-sized array per device."""
+    """Replicates `rows` on every device. Otherwise XLA may sum a table-sized array per device."""
     sharding = _sharding(table)
     if sharding is None:
         return rows
@@ -79,9 +79,10 @@ def sum_over_shards(variable: Variable, gradient: Any, of: Callable[[Any], Tenso
 def update_each(
     state: Sequence[Variable], gradient: Any, update: Callable[[Any, Tensor], None]
 ) -> None:
-    """Calls `update` while `state`, weights first, holds one shard.
+    """Calls `update` on each shard, while the variables in `state` hold only that shard.
 
-    It gets that shard's gradient, and for a variable that is split by rows the shard's offset.
+    `state[0]` must be the weights. `update` receives the shard's gradient and its offset in the
+    variable. The offset is meaningful only for a variable that is split by rows.
     """
     sharding = _sharding(state[0])
     specs = [_spec(variable) for variable in state]
@@ -116,6 +117,6 @@ def update_each(
 
 
 def _within_shard(ids: Tensor, rows: int, entry: Any) -> Tensor:
-    """Counts from this shard's first row. Other shards' ids go past the end, and are dropped."""
+    """Makes `ids` relative to this shard. Other shards' ids move past the end, to be dropped."""
     ids = ids - jax.lax.axis_index(_mesh_axes(entry)).astype(ids.dtype) * rows
     return jnp.where((ids >= 0) & (ids < rows), ids, rows)

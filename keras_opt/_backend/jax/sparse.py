@@ -1,10 +1,12 @@
 """Lookups whose gradient stays sparse on JAX, which has no sparse gradients.
 
-A lookup's backward pass returns the true dense gradient and files a note of its rows under the
-identity of that array. An optimizer that finds the note uses the rows, and XLA drops the unused
-array. Any other use of the table makes a new array with no note: that costs speed, never
-correctness. A lookup also returns the table, and the next one starts from there, so that the
-gradients of several lookups meet in our backward pass and not in JAX's addition.
+A lookup's backward pass returns the correct dense gradient, and also records its rows in `_notes`,
+keyed by the identity of that array. An optimizer that finds the note uses the rows, and XLA removes
+the unused dense array. Any other use of the table produces a new gradient array that has no note,
+which is slower but still correct.
+
+A lookup also returns the table as a *link*, which the next lookup takes as its input. The gradients
+of several lookups are then added in our backward pass, which keeps the note, and not by JAX.
 """
 
 import functools
@@ -67,7 +69,7 @@ def may_use_kernel(tables: Sequence[Variable]) -> bool:
 
 
 def needs_gradient(weights: Tensor) -> bool:
-    """Whether a derivative by these may be asked for."""
+    """Whether the gradient with respect to `weights` may be needed."""
     current = _current_trace()
     is_differentiating = type(current).__name__ in ("JVPTrace", "LinearizeTrace")
     return is_traced(weights) and (weights._trace is current or not is_differentiating)
@@ -78,7 +80,10 @@ def records_gradient(table: Variable) -> bool:
 
 
 def can_attach(tables: Sequence[Variable]) -> bool:
-    """Inside remat, scan, cond, vmap or jit a table belongs to an outer trace."""
+    """Whether the tables belong to the current trace, as `attach_gradient` requires.
+
+    Inside remat, scan, cond, vmap or jit, a table belongs to an outer trace.
+    """
     current = _current_trace()
     return all(read(table)._trace is current for table in tables)
 
@@ -86,7 +91,7 @@ def can_attach(tables: Sequence[Variable]) -> bool:
 def attach_gradient(
     outputs: list[Tensor], tables: Sequence[Variable], usages: Sequence[Usage]
 ) -> list[Tensor]:
-    """Makes `outputs`, which were computed with no gradient, pass theirs on to `tables` as rows."""
+    """Gives `outputs` a backward pass that sends their gradient to `tables` as rows."""
     values = [read(table) for table in tables]
     layout = tuple((x.table, x.output) for x in usages), tuple((x.shape, x.dtype) for x in values)
     starts = [_newest_link.get(value, value) for value in values]
@@ -130,7 +135,7 @@ def _backward(layout: Any, entries: Any, cotangents: Any) -> tuple[None, list[An
 
 
 def _added(total: Tensor | None, rows: Rows, shape: tuple[int, int], dtype: Any) -> Tensor:
-    """In `lax`, since `jnp` would trace several functions anew for each table's shape."""
+    """Adds `rows` to `total`. It uses `lax`, since `jnp` would retrace for each table shape."""
     total = lax.full(shape, 0, dtype) if total is None else total
     values = lax.convert_element_type(rows.per_id(ops), dtype)
     axes = lax.ScatterDimensionNumbers((1,), (0,), (0,))
@@ -156,7 +161,7 @@ def is_sparse(value: Any) -> bool:
 
 
 def padded(gradient: Any) -> Any:
-    """Outside `jit`, rounds the number of rows up, or each number would compile a kernel."""
+    """Outside `jit`, pads the row count to a power of two, as each count compiles a kernel."""
     if not isinstance(gradient, Rows) or gradient.is_aligned or gradient.sources is not None:
         return gradient
     ids, values = gradient.ids, gradient.values
@@ -165,7 +170,7 @@ def padded(gradient: Any) -> Any:
     more = max(1 << (len(values) - 1).bit_length(), _FEWEST_ROWS) - len(values)
     if not more:
         return gradient
-    # By NumPy, since JAX would compile the padding itself for each number.
+    # Pad in NumPy, since JAX would compile the padding op for each row count too.
     more_ids = np.pad(np.asarray(ids), (0, more), constant_values=-1)
     more_values = np.pad(np.asarray(values), [(0, more)] + [(0, 0)] * (values.ndim - 1))
     ids, values = jax.device_put((more_ids, more_values), _home_of(values))
@@ -177,13 +182,13 @@ def _home_of(array: Tensor) -> Any:
 
 
 def find_rows(gradient: Any) -> Found | None:
-    """The rows of a gradient that is sparse in the framework's own way."""
+    """The rows of a sparse gradient, or None if the gradient is dense."""
     parts = _notes.get(gradient)
     return None if parts is None else Found(parts, is_checked=True)
 
 
 def dense_shape(gradient: Any) -> tuple[int, ...] | None:
-    """The shape that a gradient with rows stands for, if it says."""
+    """The dense shape of a sparse gradient, or None if it is not known."""
     return tuple(gradient.shape)
 
 
@@ -209,7 +214,10 @@ def checked_ids(ids: Tensor, rows: int, table: str) -> Tensor:
 
 
 def reported(problem: Tensor, checks: tuple[Check, ...], results: list[Tensor]) -> list[Tensor]:
-    """Raises a lookup's problem, or warns of it in a compiled step. Use the results returned."""
+    """Raises if `problem` reports a failed check, or warns in a compiled step.
+
+    The caller must use the returned results, or the compiler removes the report.
+    """
     if is_traced(problem):
         return id_check.reported(problem, checks, results)
     raise_problem(problem.tolist(), checks)
@@ -222,10 +230,10 @@ def warn_of_dropped_ids() -> None:
 
 
 def read_rows(variable: Variable, ids: Tensor) -> Tensor:
-    """Ids past the end read the last row."""
+    """Gathers rows. An id past the end reads the last row."""
     return jnp.take(read(variable), ids, axis=0, mode="clip")
 
 
 def write_rows(variable: Variable, ids: Tensor, rows: Tensor) -> None:
-    """Ids are distinct, but for those past the end, which write nothing."""
+    """Scatters rows. Ids past the end write nothing, and the others must be distinct."""
     variable.assign(read(variable).at[ids].set(rows, mode="drop"))

@@ -1,4 +1,4 @@
-"""Makes and edits a table outside a step on JAX, without holding it twice."""
+"""Creates and edits a table outside a step on JAX, without a second copy in memory."""
 
 import functools
 from collections.abc import Iterable
@@ -24,7 +24,7 @@ def _with_rows(whole: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
 
 
 def assembled(shape: tuple[int, ...], dtype: str, pieces: Iterable[Tensor]) -> Tensor:
-    """The concatenation of `pieces`, of which only one exists at a time."""
+    """Concatenates `pieces`, holding only one of them in memory at a time."""
     whole, start = jnp.zeros(shape, dtype), 0
     for piece in pieces:
         # Waiting keeps Python from making all pieces ahead of their use.
@@ -34,7 +34,7 @@ def assembled(shape: tuple[int, ...], dtype: str, pieces: Iterable[Tensor]) -> T
 
 
 def overwrite_rows(variable: Variable, ids: np.ndarray, rows: Tensor) -> None:
-    """In place. The ids are distinct, and lie in the table."""
+    """Overwrites rows in place. The ids must be distinct and in range."""
     variable.assign(jax.block_until_ready(_with_rows(read(variable), ids, rows)))
 
 

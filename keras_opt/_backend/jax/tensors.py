@@ -1,4 +1,4 @@
-"""Reading, writing and steering a step on JAX."""
+"""Variable access and control flow for a step on JAX."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -21,13 +21,13 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 RETRACES_BY_ITSELF = False
 # Whether a user can take the derivative of a step. Only then is there `with_derivative_of`.
 DIFFERENTIATES_STEPS = True
-# Keras's names of the usual types, where `fit` is eager and would feel how long Keras takes.
+# Keras's names for common dtypes: a shortcut past `standardize_dtype` for an eager `fit`.
 DTYPE_NAMES: dict[Any, str] = {}
 
 
 def _sum_along(x: Tensor, axes: tuple[int, ...], factors: list[Tensor]) -> Tensor:
-    # XLA stores a product that two sums read, which takes five times as long as both sums. Behind
-    # the barrier, the sum of rows has a product of its own.
+    # If two sums read one product, XLA writes the product to memory, which takes five times as long
+    # as both sums. The barrier gives the sum over the last axis its own product to fuse.
     if axes == (x.ndim - 1,) and [jnp.shape(each) for each in factors] == [x.shape] * 2:
         x = jnp.multiply(*jax.lax.optimization_barrier(factors))
     return jnp.sum(x, axes, keepdims=True)
@@ -71,7 +71,7 @@ def is_compiling() -> bool:
 
 
 def would_be_frozen(value: Tensor) -> bool:
-    """Whether a trace would keep a variable's present `value` for good."""
+    """Whether the current trace would capture `value` as a constant."""
     return not is_traced(value) and is_traced(jnp.zeros(()) + 0)
 
 
@@ -80,7 +80,7 @@ def with_derivative_of(
     function: Callable[[list[Tensor]], Any],
     operands: list[Tensor],
 ) -> Any:
-    """Calls `function`, which computes the same as `exact` and has no derivative of its own."""
+    """Calls `function`, but differentiates `exact`, which must compute the same values."""
     both = jax.custom_jvp(function)
     both.defjvp(lambda primals, tangents: jax.jvp(exact, primals, tangents))
     return both(operands)
@@ -99,17 +99,17 @@ def layout_of_rows(layout: Any) -> Any:
 
 
 def after(tensors: Sequence[Tensor]) -> contextlib.AbstractContextManager[Any]:
-    """Nothing in this context runs if computing `tensors` fails."""
+    """A context whose ops do not run if computing `tensors` fails. A no-op on JAX."""
     return contextlib.nullcontext()
 
 
 def as_variable(variable: Any) -> Variable | None:
-    """A Keras variable that shares the value of the framework's own kind, if there is one."""
+    """Wraps a framework variable as a Keras variable sharing its value, or returns None."""
     return None
 
 
 def aliases(variable: Variable) -> tuple[Any, ...]:
-    """The framework's own objects that stand for `variable` for as long as it lives."""
+    """The framework objects that identify `variable` throughout its life. JAX has none."""
     return ()
 
 
@@ -121,17 +121,17 @@ def as_tensor(value: Any) -> Tensor:
 
 
 def is_plain_tensor(value: Any) -> bool:
-    """A quick yes for a dense tensor. A no only means a closer look."""
+    """A fast check for a dense tensor. False only means that the full check is needed."""
     return False
 
 
 def is_plain_gradient(gradient: Any, shape: tuple[int, ...]) -> bool:
-    """A quick yes for a dense floating gradient of this shape. A no only means a closer look."""
+    """A fast check for a dense float gradient of `shape`. False means: run the full check."""
     return False
 
 
 def with_shape(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """Makes the step check what the trace left open."""
+    """Adds a run-time shape check if the traced shape is incomplete. A no-op on JAX."""
     return tensor
 
 
@@ -146,7 +146,7 @@ def arange(count: int, like: Tensor) -> Tensor:
 
 
 def copy(tensor: Tensor) -> Tensor:
-    """A value that no later step can change. Here `fit` would donate a shared buffer."""
+    """A copy that no later step can change. JAX's `fit` would donate a shared buffer."""
     return jnp.array(tensor, copy=True)
 
 
@@ -162,8 +162,9 @@ def known(tensor: Tensor) -> Any:
 def read(variable: Variable) -> Tensor:
     if _keras.storage(variable) is None and not _keras.stateless_scope():
         raise RuntimeError(
-            f"'{variable.path}' holds no value, because JAX's `fit` keeps the values to itself "
-            "within an epoch. In a callback, go through `self.model`, which puts them back."
+            f"'{variable.path}' holds no value. On JAX, `fit` keeps the values outside the "
+            "variables during an epoch. In a callback, reach the variable through `self.model`: "
+            "reading that attribute copies the values back."
         )
     return variable.value
 
@@ -185,7 +186,7 @@ def fetch(variable: Variable) -> Any:
 
 
 def glance(variable: Variable) -> Any:
-    """A value that it had lately, if a step that cannot fail can learn one without waiting."""
+    """A recent value of `variable`, read without waiting for the device, or None."""
     return None
 
 
@@ -195,7 +196,7 @@ def assign(variable: Variable, value: Any) -> None:
 
 
 def when(flag: Any, variables: Sequence[Variable], action: Callable[[], None]) -> None:
-    """Runs `action`, which writes none but `variables`, if `flag` is set."""
+    """Runs `action` if `flag` is true. It must write no variable outside `variables`."""
     if isinstance(flag, bool):
         if flag:
             action()
@@ -208,7 +209,7 @@ def when(flag: Any, variables: Sequence[Variable], action: Callable[[], None]) -
 def either_way(
     flag: Any, compute: Callable[[], list[Tensor]], others: list[Tensor]
 ) -> list[Tensor]:
-    """What `compute` returns if `flag` is set, and else `others`, without calling it."""
+    """Returns `compute()` if `flag` is true. Otherwise skips it and returns `others`."""
     if isinstance(flag, bool):
         return compute() if flag else others
     return jax.lax.cond(flag, compute, lambda: others)
@@ -220,12 +221,12 @@ def beside(variable: Variable) -> contextlib.AbstractContextManager[Any]:
 
 
 def identity(like: Tensor) -> Tensor:
-    """The identity matrix that goes with a batch of square ones."""
+    """An identity matrix with the size and dtype of the square matrices in `like`."""
     return jnp.eye(like.shape[-1], dtype=like.dtype)
 
 
 def has_fast_bfloat16(like: Tensor) -> bool:
-    """Whether its device multiplies matrices faster in bfloat16 than in float32."""
+    """Whether the device multiplies matrices faster in bfloat16 than in float32."""
     device = jax.devices()[0]
     capability = str(getattr(device, "compute_capability", "")).partition(".")[0]
     return device.platform == "tpu" or (capability.isdigit() and int(capability) >= 8)
@@ -241,10 +242,11 @@ def may_branch_around_update(variable: Variable) -> bool:
 
 
 def update_when(flag: Any, variables: Sequence[Variable], action: Callable[[], None]) -> None:
-    """`when`, for an action that is seldom skipped and is harmless if its results are dropped.
+    """Like `when`, for an action that is rarely skipped and is safe to run and then discard.
 
-    XLA's CPU compiler copies what a `where` chooses between, and its GPU compiler what a
-    conditional passes through. Which of them gets the step is known only when it is lowered.
+    It uses a conditional on a CPU and `where` elsewhere. XLA's CPU compiler copies the operands of
+    a `where`, and its GPU compiler copies what passes through a conditional. The platform is known
+    only when the step is lowered.
     """
     if isinstance(flag, bool):
         return when(flag, variables, action)
@@ -279,15 +281,19 @@ def _assign_all(variables: Sequence[Variable], values: Sequence[Tensor]) -> None
 
 
 def fail_if(flag: Tensor, message: str, written: Sequence[Variable]) -> bool:
-    """Makes a compiled step fail once `written` are stored. Returns whether it can.
+    """Makes a compiled step fail if `flag` is true, after `written` are stored.
 
-    Not here: an error from a compiled step would leave the donated weights deleted.
+    Returns whether the backend can do that. JAX cannot: an error from a compiled step would leave
+    the donated weights deleted.
     """
     return False
 
 
 def sum_over_replicas(gradients: list[Any], variables: list[Variable]) -> list[Any]:
-    """The gradients of the whole batch. JAX's are that already, but rows lie where they arose."""
+    """Returns the gradients of the global batch.
+
+    JAX's gradients already cover it, but sparse rows still have to be replicated on every device.
+    """
     return [
         shards.on_every_device(g, variable) if type(g) is Rows else g
         for g, variable in zip(gradients, variables, strict=True)
