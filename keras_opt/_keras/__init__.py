@@ -24,7 +24,7 @@ def call_on_placeholders(function: Callable[[list[Tensor]], object], specs: list
 
 @contextlib.contextmanager
 def nested_stateless_scope() -> Iterator[None]:
-    """A scope that sees the enclosing one's values, which Keras's own do not."""
+    """A stateless scope that inherits the enclosing scope's values, which Keras's does not do."""
     scope = keras.StatelessScope(initialize_variables=False)
     if enclosing := stateless_scope():
         scope.state_mapping.update(enclosing.state_mapping)
@@ -33,7 +33,7 @@ def nested_stateless_scope() -> Iterator[None]:
 
 
 def assign_any_shape(variable: Variable, value: Tensor) -> None:
-    """Lets a stateless scope hold one shard in place of the variable, which `assign` refuses."""
+    """Assigns without a shape check in a stateless scope, so that `value` can be one shard."""
     if scope := stateless_scope():
         scope.add_update((variable, value))
     else:
@@ -41,9 +41,10 @@ def assign_any_shape(variable: Variable, value: Tensor) -> None:
 
 
 class ObservedVariable(keras.Variable):
-    """An integer whose owner learns of each value that is assigned to it.
+    """An integer variable that calls `after_assign` with each value that is assigned to it.
 
-    Keras has no other hook at the point where JAX's trainer hands its results back.
+    Keras has no other hook at the point where JAX's trainer writes its results back to the
+    variables.
     """
 
     def __init__(self, name: str, after_assign: Callable[[Tensor], None]) -> None:
@@ -64,7 +65,8 @@ def pass_for_a_loss_scaler(optimizer: KerasOptimizer) -> None:
     """Makes `optimizer` an instance of LossScaleOptimizer, by changing its class to a subclass.
 
     Under `mixed_float16`, `compile` adds Keras's own scaler around any optimizer that is not one,
-    and the loss would be scaled twice. Whether a wrapper has a scaler depends on what it holds.
+    and the loss would be scaled twice. The class must change per instance, because whether a
+    wrapper has a scaler depends on the optimizers inside it.
     """
     if not isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
         optimizer.__class__ = _with_loss_scaler_base(optimizer.__class__)
@@ -77,14 +79,14 @@ def _with_loss_scaler_base(cls: Any) -> type:
     namespace["_unpickle_model"] = cls._unpickle_model
     twin = type(cls.__name__, (cls, keras.optimizers.LossScaleOptimizer), namespace)
     package, _, name = keras.saving.get_registered_name(cls).rpartition(">")
-    if package:  # it is saved under the original's name, which must still load the original
+    if package:  # save the subclass under the original's name, and load it as the original
         for each in (twin, cls):
             keras.saving.register_keras_serializable(package, name)(each)
     return twin
 
 
 def storage(variable: Any) -> Any:
-    """The framework's own object. `variable.value` costs more than a small tensor's update."""
+    """The framework object behind `variable`. `variable.value` is slower than a small update."""
     return variable._value
 
 
@@ -93,7 +95,7 @@ def storages(variables: Sequence[Any]) -> list[Any]:
 
 
 def constrained(variables: Sequence[Any]) -> list[int]:
-    """Which of them have a constraint. It can be set at any time, so each step asks."""
+    """The indices of the variables with a constraint. Not cached: one can be set at any time."""
     return [i for i, variable in enumerate(variables) if variable._constraint is not None]
 
 
@@ -102,7 +104,7 @@ def layout_of(variable: Any) -> Any:
 
 
 def stand_in(variable: Any, value: Tensor) -> Variable:
-    """A variable like it that holds `value` itself, and that nothing tracks."""
+    """An untracked shallow copy of `variable` that holds `value`, without copying the tensor."""
     own = copy.copy(variable)
     own._value, own._shape, own._ndim, own._layout = value, tuple(value.shape), value.ndim, None
     return own
@@ -113,7 +115,7 @@ def set_shape(variable: Any, shape: Sequence[int]) -> None:
 
 
 def initialize_anew(variable: Any, value: Tensor) -> None:
-    """Gives it a new one of the framework's own objects."""
+    """Replaces the framework object behind `variable` with a new one that holds `value`."""
     variable._initialize(value)
 
 
@@ -122,17 +124,17 @@ def stop_autocast(variable: Any) -> None:
 
 
 def leave_inputs_alone(layer: keras.Layer) -> None:
-    """Spares `__call__` a walk over all inputs, for a layer that has converted them itself."""
+    """Stops `__call__` from converting the inputs, for a layer that converts them itself."""
     layer._convert_input_args, layer._allow_non_tensor_positional_args = False, True
 
 
 def note_new_call(layer: keras.Layer) -> None:
-    """For a layer whose class has changed. Keras keeps the signature of `call`."""
+    """Refreshes Keras's cached signature of `call`, after the layer's class has changed."""
     layer._call_signature = inspect.signature(layer.call)
 
 
 def is_graph(layer: keras.Layer) -> bool:
-    """Whether it is a functional or sequential model, and no subclass of those."""
+    """Whether `layer` is exactly a Functional or Sequential model, and not a subclass."""
     return type(layer) in (Functional, keras.Sequential)
 
 
@@ -141,7 +143,7 @@ def forget_compiled_steps(model: keras.Model) -> None:
 
 
 def impersonate(master: Any, variable: Variable, optimizer: KerasOptimizer) -> None:
-    """Makes a stock optimizer's choices by name, path or identity apply to `master` too."""
+    """Makes a stock optimizer treat `master` like `variable`: same name, constraint and decay."""
     master._name, master._path = variable.name, variable.path
     master.constraint = variable.constraint
     for part in (optimizer, *getattr(optimizer, "optimizers", ())):
@@ -155,13 +157,13 @@ def built_variables(optimizer: KerasOptimizer) -> list[Variable]:
 
 
 def mark_built(optimizer: KerasOptimizer, variables: Sequence[Variable]) -> None:
-    # Past Keras's tracking, which would count the model's variables as the optimizer's own.
+    # Bypass Keras's tracking, which would count the model's variables as the optimizer's own.
     object.__setattr__(optimizer, "_trainable_variables", list(variables))
     optimizer.built = True
 
 
 def call_counter(optimizer: KerasOptimizer) -> Variable:
-    """Counts calls, where `iterations` counts updates."""
+    """The variable that counts calls of `apply`. `iterations` counts only the updates."""
     return optimizer._iterations
 
 
@@ -184,7 +186,7 @@ def publish_ema(optimizer: KerasOptimizer, averages: Sequence[Variable | None]) 
 
 
 def forward_ema(wrapper: KerasOptimizer, inner: KerasOptimizer) -> None:
-    """`SwapEMAWeights` looks through only one `inner_optimizer`."""
+    """Exposes `inner`'s EMA on `wrapper`, since `SwapEMAWeights` looks only one level deep."""
     averages = getattr(inner, "_model_variables_moving_average", None)
     own, theirs = list(map(id, built_variables(wrapper))), list(map(id, built_variables(inner)))
     if averages is not None and set(own) == set(theirs):
@@ -193,7 +195,10 @@ def forward_ema(wrapper: KerasOptimizer, inner: KerasOptimizer) -> None:
 
 
 def serialized(optimizer: KerasOptimizer) -> dict[str, Any]:
-    """On torch, Keras names its own torch classes, which no other backend can run."""
+    """Serializes `optimizer` so that any backend can load it.
+
+    On torch, Keras would name its torch-specific optimizer classes, which no other backend can run.
+    """
 
     def portable(config: Any) -> Any:
         if isinstance(config, list):
@@ -208,7 +213,7 @@ def serialized(optimizer: KerasOptimizer) -> dict[str, Any]:
 
 
 def sync_state(model: keras.Model) -> None:
-    """Within an epoch, JAX's trainer holds the values and the variables hold nothing."""
+    """Copies values back into the variables, which JAX's trainer leaves empty during an epoch."""
     for name in ("state_sync", "jax_state_sync"):  # the second is Keras 3.15's
         if hasattr(model, name):
             getattr(model, name)()
@@ -228,21 +233,21 @@ def statistics_of(model: keras.Layer) -> list[Variable]:
 
 
 def divert_loading(optimizer: KerasOptimizer, receive: Callable[[Any], None] | None) -> None:
-    """Has Keras hand the optimizer's part of a file to `receive`. None ends that."""
+    """Replaces the optimizer's `load_own_variables` with `receive`. None restores it."""
     optimizer.__dict__.pop("load_own_variables", None)
     if receive:
         optimizer.__dict__["load_own_variables"] = receive
 
 
 def stock_slots(optimizer: KerasOptimizer, attribute: str) -> dict[int, Variable]:
-    """One kind of a stock optimizer's state, by the id of each variable that has it."""
+    """The slots in a stock optimizer's `attribute`, keyed by the id of the trained variable."""
     slots = getattr(optimizer, attribute, None) or ()
     pairs = zip(built_variables(optimizer), slots, strict=False)
     return {id(variable): slot for variable, slot in pairs if slot is not None}
 
 
 def decays(optimizer: KerasOptimizer, variable: Variable) -> bool:
-    """Whether a stock optimizer's exclusions spare it. It may not be built yet."""
+    """Whether `variable` is not excluded from the optimizer's weight decay. Works before build."""
     if optimizer._var_key(variable) in getattr(optimizer, "_exclude_from_weight_decay", ()):
         return False
     pattern = getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
@@ -250,19 +255,19 @@ def decays(optimizer: KerasOptimizer, variable: Variable) -> bool:
 
 
 def replace_optimizer(model: keras.Model, optimizer: KerasOptimizer) -> None:
-    """As `compile` would, but the metrics and the rest stay. It also works within `fit`."""
+    """Sets the model's optimizer without resetting metrics as `compile` does. Works in `fit`."""
     model.optimizer = model._compile_config.config["optimizer"] = optimizer
     if model.train_function is not None:
         model.make_train_function(force=True)
 
 
 def accumulated_gradients(optimizer: KerasOptimizer) -> dict[int, Variable]:
-    """The sums of a stock optimizer that accumulates, by the id of each variable."""
+    """A stock optimizer's gradient accumulators, keyed by the id of the trained variable."""
     return stock_slots(optimizer, "_accumulated_gradients")
 
 
 def overridden_hooks(cls: type) -> list[str]:
-    """Which of the methods that Keras's own `apply` calls a subclass has replaced."""
+    """The methods called by Keras's `apply` that a subclass from outside Keras overrides."""
     base = keras.optimizers.Optimizer
     hooks = ("update_step", "_clip_gradients", "_apply_weight_decay", "_backend_update_step")
     own = [c for c in cls.__mro__ if issubclass(c, base) and not c.__module__.startswith("keras.")]

@@ -1,7 +1,7 @@
-"""Learns from the call stack what Keras is doing, where it tells an optimizer too little.
+"""Inspects the call stack to learn what Keras is doing, where Keras offers no hook for that.
 
-Each function gives None if it does not find what it looks for. The optimizer then behaves as it
-does when a user calls it directly.
+Most functions return None, False or an empty list if they do not find the frame they look for. The
+optimizer then behaves as if a user had called it directly.
 """
 
 import dataclasses
@@ -17,7 +17,7 @@ from keras.src.saving import saving_lib
 
 
 def _frames() -> Iterator[FrameType]:
-    """From the innermost outward."""
+    """The frames of the call stack, from the innermost outward."""
     frame: FrameType | None = sys._getframe(1)
     while frame := frame and frame.f_back:
         yield frame
@@ -28,7 +28,7 @@ def _is_in_keras(frame: FrameType) -> bool:
 
 
 def move_to_front(callback: keras.callbacks.Callback) -> keras.callbacks.CallbackList | None:
-    """In the list that is setting up `callback`, which it returns."""
+    """Moves `callback` to the front of the `CallbackList` that is calling it. Returns that list."""
     owners = (frame.f_locals.get("self") for frame in _frames())
     lists = (owner for owner in owners if isinstance(owner, keras.callbacks.CallbackList))
     found = next((each for each in lists if callback in each.callbacks), None)
@@ -38,7 +38,7 @@ def move_to_front(callback: keras.callbacks.Callback) -> keras.callbacks.Callbac
 
 
 def model(method: str | None = None) -> keras.Model | None:
-    """The model from whose own code, or from that one method of it, this call comes."""
+    """The innermost model on the call stack. With `method`, only frames of that method count."""
     for frame in filter(_is_in_keras, _frames()):
         if method in (None, frame.f_code.co_name):
             owner = frame.f_locals.get("self")
@@ -50,10 +50,10 @@ def model(method: str | None = None) -> keras.Model | None:
 class Purpose(enum.Enum):
     """What Keras is reading `optimizer.variables` for."""
 
-    LOAD_BY_POSITION = enum.auto()  # a stock optimizer around it is loading its own file
+    LOAD_BY_POSITION = enum.auto()  # a stock optimizer that wraps ours is loading its state
     GET_STATE_TREE = enum.auto()
     SET_STATE_TREE = enum.auto()
-    TRAIN_ON_JAX = enum.auto()  # it is about to take the values out of all variables
+    TRAIN_ON_JAX = enum.auto()  # JAX's trainer is about to take the values out of all variables
 
 
 _PURPOSES = {
@@ -64,7 +64,10 @@ _PURPOSES = {
 
 
 def purpose_of_variables() -> Purpose | None:
-    """Call it from a `variables` property, which those of stock wrappers may have called."""
+    """Why Keras is reading `variables`. Call it from that property.
+
+    It skips the frames of other `variables` properties, such as those of stock wrappers.
+    """
     on_the_way = ("purpose_of_variables", "variables")
     reader = next(frame for frame in _frames() if frame.f_code.co_name not in on_the_way)
     if reader.f_code.co_name == "_get_jax_state":  # by name, as its module imports JAX
@@ -74,11 +77,11 @@ def purpose_of_variables() -> Purpose | None:
 
 class StateTree(NamedTuple):
     optimizer_paths: Collection[str]
-    trains_other_variables: bool  # than the model that it is given to
+    trains_other_variables: bool  # whether its trainable variables differ from the model's
 
 
 def state_tree() -> StateTree:
-    """The one whose optimizer variables `set_state_tree` is about to assign."""
+    """Describes the state tree that the running `set_state_tree` call is about to assign."""
     setting = next(f for f in _frames() if f.f_code is keras.Model.set_state_tree.__code__).f_locals
     model, trained = setting["self"], setting["state_tree"].get("trainable_variables")
     own = {variable.path for variable in model.trainable_variables}
@@ -95,7 +98,7 @@ class FileLoad:
     _failed: Collection[int]
 
     def when_done(self, action: Callable[[bool], None]) -> None:
-        """Calls `action` once Keras has visited everything, with whether the load stands."""
+        """Calls `action(succeeded)` once Keras has visited every layer and optimizer."""
         store, close, handled = self._store, self._store.close, sys.exception()
 
         def close_and_act() -> None:
@@ -138,6 +141,6 @@ def is_exporting() -> bool:
 
 
 def models() -> list[keras.Model]:
-    """All that this call comes through."""
+    """All Keras models on the call stack, from the innermost outward."""
     owners = (frame.f_locals.get("self") for frame in filter(_is_in_keras, _frames()))
     return [owner for owner in owners if isinstance(owner, keras.Model)]

@@ -1,4 +1,4 @@
-"""Reaches the arrays in Keras's weight files, which its stores hand over only whole."""
+"""Accesses slices of the arrays in Keras's weight files, whose stores only copy them whole."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ def _is_one_file(store: Any) -> bool:
 
 
 def new_dataset(store: Any, key: str, shape: tuple[int, ...], dtype: str) -> Any:
-    """An array in the file to assign rows to, or None if this kind of store has none."""
+    """Creates an HDF5 dataset to write rows into, or returns None for other kinds of store."""
     if not _is_one_file(store):
         return None
     if not store._h5_entry_initialized:
@@ -23,7 +23,7 @@ def new_dataset(store: Any, key: str, shape: tuple[int, ...], dtype: str) -> Any
 
 
 def saved_array(store: Any, key: str) -> Any:
-    """Has a `shape`, and is read by `rows_of`. Keras's checks against hostile files apply."""
+    """A saved array to read with `rows_of`. Keras's checks for malicious files still apply."""
     if not _is_one_file(store):
         return store[key]
     return saving_lib.safe_get_h5_dataset(store._h5_entry_group, key)

@@ -1,4 +1,4 @@
-"""Shows an optimizer's state to `tf.train.Checkpoint`, which finds only its attributes."""
+"""Exposes an optimizer's state to `tf.train.Checkpoint`, which finds only its attributes."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -11,7 +11,7 @@ from tensorflow import Tensor
 
 
 def track(optimizer: keras.Optimizer, name: str, variable: Variable) -> None:
-    """A checkpoint that was restored before the build assigns to `variable` here."""
+    """Tracks `variable`. A checkpoint restored before the build assigns its value at this point."""
     optimizer._track_trackable(variable, f"state_{name}", overwrite=True)
 
 
@@ -21,7 +21,11 @@ def track_parked(
     get: Callable[[], Sequence[Any]],
     put: Callable[[Sequence[Tensor]], None],
 ) -> None:
-    """`get` and `put` have a value for each of `variables`, or none at all."""
+    """Tracks the weights that are set aside while an average is swapped in.
+
+    `get` returns, and `put` receives, either one value for each of `variables` or an empty
+    sequence.
+    """
     if variables:
         parked = _Parked([variable.dtype for variable in variables], get, put)
         optimizer._track_trackable(parked, "parked_weights", overwrite=True)
@@ -33,7 +37,7 @@ def track_text(
     get: Callable[[], str],
     put: Callable[[str], Callable[[], None]],
 ) -> None:
-    """What `put` returns is called once the rest of the checkpoint is restored as well."""
+    """Tracks a string. `put` returns a callback, which runs when the whole restore has finished."""
     optimizer._track_trackable(_Text(get, put), name, overwrite=True)
 
 
@@ -47,7 +51,7 @@ class _Text(tf.__internal__.tracking.Trackable):
     def _restore_from_tensors(self, restored: dict[str, Tensor]) -> None:
         text = restored["text"].numpy() if tf.executing_eagerly() else b""
         if text:
-            # TensorFlow has no hook for the end, but holds all that it has read until then.
+            # TensorFlow has no hook for the end of a restore, but it frees this tensor only then.
             weakref.finalize(restored["text"], self._put(text.decode()))
 
 

@@ -1,4 +1,4 @@
-"""TensorFlow's strategies keep every variable whole on each replica."""
+"""Rejects `shard_state` under a TensorFlow strategy, which mirrors every variable."""
 
 import tensorflow as tf
 

@@ -45,7 +45,7 @@ def open_library(path: pathlib.Path) -> None:
 
 @functools.cache
 def _xla_libraries() -> tuple[ctypes.CDLL, ctypes.CDLL]:
-    """Built only when a step is first traced under XLA, since that takes long."""
+    """Loads the XLA libraries on first use, because building them is slow."""
 
     def open_ops(path: pathlib.Path) -> ctypes.CDLL:
         tf.load_op_library(str(path))
@@ -117,7 +117,7 @@ def stepper(place: _Place, step: Callable[..., None], state: list[Variable]) -> 
 
 
 def _beside(variable: Variable) -> contextlib.AbstractContextManager[Any]:
-    """An op with no variable among its inputs would go to a GPU whenever there is one."""
+    """Pins ops to `variable`'s device. Ops with no variable input would default to a GPU."""
     name = "" if is_under_xla() else _device_of(variable)
     return tf.device(name) if name else contextlib.nullcontext()
 

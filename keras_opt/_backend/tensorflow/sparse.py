@@ -22,11 +22,11 @@ from keras_opt._backend.common import (
 from keras_opt._backend.tensorflow.tensors import after, is_under_xla, local, ops, read, with_filler
 from keras_opt._keras import callers
 
-# XLA needs fixed shapes, so there an id is left out by moving it past every table. XLA's scatters
-# drop such an id, and its gathers read the last row.
+# XLA needs static shapes, so an id is dropped by setting it to this value, past every table's end.
+# XLA's scatters ignore such an id, and its gathers read the last row.
 _LEFT_OUT = 2**31 - 1
 
-# XLA also drops assertions. Instead it counts here how often each of a lookup's checks has failed.
+# XLA removes assertions, so a step under XLA counts the failures of each check in these variables.
 _failures: dict[tuple[Check, ...], tf.Variable] = {}
 
 
@@ -35,7 +35,10 @@ def is_exporting(ids: Tensor) -> bool:
 
 
 def _is_in_unknown_graph() -> bool:
-    """A user's own function with no tape in it may be differentiated, or converted, later."""
+    """Whether a user's `tf.function` is being traced with no gradient tape active.
+
+    Such a graph may still be differentiated or converted later.
+    """
     is_known = tf.executing_eagerly() or record.could_possibly_record()
     return not (is_known or callers.is_traced_by_keras())
 
@@ -57,7 +60,10 @@ def can_attach(tables: Sequence[Variable]) -> bool:
 
 
 class _RowSlices(tf.IndexedSlices):
-    """Spreads each bag's gradient over its ids only for a reader that is not one of our rules."""
+    """`IndexedSlices` that are computed lazily from `rows`.
+
+    Our rules read `rows` directly. Only other readers pay for expanding it to one row per id.
+    """
 
     def __init__(self, rows: Rows, table: Variable) -> None:
         self.rows, self.table = rows, table
@@ -65,7 +71,8 @@ class _RowSlices(tf.IndexedSlices):
     def __getattr__(self, name: str) -> Any:
         if name not in ("_values", "_indices", "_dense_shape"):
             raise AttributeError(name)
-        # The first reader may be inside a conditional, whose tensors no other could use.
+        # Build in the graph of `values`. The first reader may be inside a conditional, and later
+        # readers could not use tensors that were made there.
         values: tf.Tensor = self.rows.values
         with values.graph.as_default() if tf.is_symbolic_tensor(values) else tf.init_scope():
             slices = sparse_for_stock(self.rows, tuple(self.table.shape))
@@ -79,7 +86,8 @@ class _RowSlices(tf.IndexedSlices):
 def attach_gradient(
     outputs: list[Tensor], tables: Sequence[Variable], usages: Sequence[Usage]
 ) -> list[Tensor]:
-    # TensorFlow passes zeros for an output that the loss does not use, and those would touch rows.
+    # Track which outputs the loss uses. TensorFlow passes zeros as the gradient of the others, and
+    # their rows would then count as touched.
     used: set[int] = set()
 
     def noting_use(k: int, output: Tensor) -> Tensor:
@@ -107,7 +115,7 @@ def attach_gradient(
 
 
 def _watched(table: Variable) -> Tensor:
-    """What a tape knows the table by. That is its handle, since reading it may make a copy."""
+    """The tensor that a tape watches for `table`: its handle, since a read may copy the table."""
     if _keras.stateless_scope():
         return read(table)
     resource_variable_ops.variable_accessed(_keras.storage(table))

@@ -1,4 +1,4 @@
-"""Makes and edits a table outside a step on TensorFlow, without holding it twice."""
+"""Creates and edits a table outside a step on TensorFlow, without a second copy in memory."""
 
 from collections.abc import Iterable
 
@@ -38,5 +38,5 @@ def replace_value(variable: Variable, value: Tensor) -> None:
     _keras.set_shape(variable, value.shape)
     with (strategy or tf.distribute.get_strategy()).scope(), tf.device(old[0].device):
         _keras.initialize_anew(variable, value)
-    for copy in old:  # a graph that still holds it must fail, and not train the old table
+    for copy in old:  # so that a stale graph fails instead of training the old table
         tf.raw_ops.DestroyResourceOp(resource=copy.handle)

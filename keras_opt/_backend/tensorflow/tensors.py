@@ -1,4 +1,4 @@
-"""Reading, writing and steering a step on TensorFlow.
+"""Variable access and control flow for a step on TensorFlow.
 
 Under a distribution strategy each replica runs the whole step on its own copy of the variables,
 from gradients that were summed first. The copies stay equal because the step is deterministic.
@@ -126,7 +126,7 @@ def known(tensor: Tensor) -> Any:
 
 
 def local(variable: Variable) -> Any:
-    """The tf.Variable, or within a replica its copy there."""
+    """The `tf.Variable` behind `variable`. In a replica context, that replica's copy."""
     value = _keras.storage(variable)
     if isinstance(value, tf.distribute.DistributedValues) and tf.distribute.has_strategy():
         return value if tf.distribute.in_cross_replica_context() else value._get()
@@ -170,7 +170,7 @@ def glance(variable: Variable) -> Any:
 def assign(variable: Variable, value: Any) -> None:
     stored = _keras.storage(variable)
     if tf.executing_eagerly() and local(variable) is not stored:
-        # Within a replica, `assign` would hand over to the next one in the middle of a build.
+        # In a replica context, `assign` would switch to the next replica in the middle of a build.
         for copy in stored.values:
             copy.assign(tf.cast(value, variable.dtype))
     else:
@@ -202,7 +202,7 @@ def either_way(
 ) -> list[Tensor]:
     if isinstance(flag, bool):
         return compute() if flag else others
-    return tf.nest.flatten(tf.cond(flag, compute, lambda: others))  # it unpacks a list of one
+    return tf.nest.flatten(tf.cond(flag, compute, lambda: others))  # `cond` unpacks a list of one
 
 
 def beside(variable: Variable) -> contextlib.AbstractContextManager[Any]:
@@ -215,7 +215,7 @@ def identity(like: Tensor) -> Tensor:
 
 def has_fast_bfloat16(like: Tensor) -> bool:
     if not (gpus := tf.config.get_visible_devices("GPU")):
-        return cpu_multiplies_bfloat16() and not is_under_xla()  # XLA would widen it first
+        return cpu_multiplies_bfloat16() and not is_under_xla()  # XLA would upcast to float32
     details = map(tf.config.experimental.get_device_details, gpus)
     return any(each.get("compute_capability", (0,))[0] >= 8 for each in details)
 
@@ -256,7 +256,7 @@ def _sendable(values: Tensor) -> Tensor:
 
 
 def with_filler(slices: tf.IndexedSlices, filler_id: int) -> tf.IndexedSlices:
-    """With one more row, of zeros. TensorFlow crashes when it sums empty rows over replicas."""
+    """Appends a row of zeros, since TensorFlow crashes when it all-reduces empty slices."""
     widths = [[0, 1]] + [[0, 0]] * (slices.values.shape.rank - 1)
     ids = tf.pad(slices.indices, [[0, 1]], constant_values=filler_id)
     return tf.IndexedSlices(tf.pad(slices.values, widths), ids, slices.dense_shape)
@@ -264,7 +264,7 @@ def with_filler(slices: tf.IndexedSlices, filler_id: int) -> tf.IndexedSlices:
 
 def _without_fillers(slices: tf.IndexedSlices, variable: Variable) -> Rows:
     ids, values = slices.indices, slices.values
-    if is_under_xla():  # which needs fixed shapes, and drops them by itself
+    if is_under_xla():  # XLA needs static shapes, and ignores ids past the table's end
         return Rows(tf.where(ids < 0, tf.constant(variable.shape[0], ids.dtype), ids), values)
     is_kept = ids >= 0
     if getattr(getattr(variable, TABLE_MARK, None), "masks_zero", False):  # see `sparse._RowSlices`
@@ -276,7 +276,7 @@ def sum_over_replicas(gradients: list[Any], variables: list[Variable]) -> list[A
     replica = _replica()
     if replica is None:
         return gradients
-    # Sums of rows stay rows: they are put one after the other.
+    # Sparse gradients stay sparse: the all-reduce concatenates their rows.
     given = [
         with_filler(tf.IndexedSlices(_sendable(g.per_id(ops)), g.ids), -1)
         if isinstance(g, Rows)
@@ -305,7 +305,8 @@ def apply_stock(
         when(flag, (), lambda: optimizer.apply(gradients, variables))
         return
 
-    # It will clip each replica's gradient and then sum them. So one replica gets the whole sum.
+    # A stock optimizer clips each replica's gradient and then sums them. The gradients are summed
+    # already, so the first replica gets the whole sum and the others get zeros.
     is_first = tf.equal(replica.replica_id_in_sync_group, 0)
 
     def share(gradient: Any) -> Any:
@@ -315,7 +316,7 @@ def apply_stock(
             return with_filler(tf.IndexedSlices(values, indices, gradient.dense_shape), 0)
         return None if gradient is None else tf.where(is_first, gradient, tf.zeros_like(gradient))
 
-    # Replicas cannot meet inside a conditional, so the conditional goes around all of them.
+    # Replicas cannot synchronize inside a conditional, so one conditional encloses all of them.
     def across_replicas(strategy: Any, flags: Any, shares: Any) -> None:
         def act() -> None:
             strategy.extended.call_for_each_replica(
