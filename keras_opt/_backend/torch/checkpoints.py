@@ -1,4 +1,4 @@
-"""Makes the `state_dict` of one of torch's optimizers. It serves every backend."""
+"""Helpers that build the `state_dict` of a torch optimizer. Used with any Keras backend."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,6 +12,6 @@ def as_tensor(array: Any) -> torch.Tensor:
 
 
 def param_group(optimizer: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """With all the keys that this version of torch expects, and no parameters yet."""
+    """A `param_groups` entry with all keys that this version of torch expects, and no `params`."""
     made = getattr(torch.optim, optimizer)([torch.zeros(1, 1)], **arguments)
     return {**made.param_groups[0], "params": []}

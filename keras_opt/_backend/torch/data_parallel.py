@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-_BUCKET_VALUES = 2**23  # small tensors share a collective, up to so many values after it
+_BUCKET_VALUES = 2**23  # small tensors share one all-gather, of about this many values in total
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Devices:
         return own if len(own) == piece else torch.cat([own, own.new_zeros(piece - len(own))])
 
     def gathered(self, shares: Sequence[Tensor]) -> Iterator[Tensor]:
-        """One bucket at a time, so that the weights are never held twice."""
+        """All-gathers one bucket at a time, to avoid a second copy of all the weights."""
         ends = itertools.accumulate(self.count * len(share) for share in shares)
         keyed = [
             ((share.dtype, end // _BUCKET_VALUES), share)
@@ -57,7 +57,7 @@ def devices() -> Devices | None:
     if not (dist.is_available() and dist.is_initialized()):
         return None
     group, distribution = None, keras.distribution.distribution()
-    if distribution is not None:  # as `fit` finds the group for its wrapper
+    if distribution is not None:  # use the same process group as `fit`'s DDP wrapper
         group = distribution.device_mesh.backend_mesh.get_group(distribution.batch_dim_name)
     count = dist.get_world_size(group)
     return Devices(group, count, dist.get_rank(group)) if count > 1 else None

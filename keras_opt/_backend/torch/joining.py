@@ -1,4 +1,4 @@
-"""Many tensors as one vector, with one call each way, since an eager op costs microseconds."""
+"""Reads and writes many small tensors as one vector, since each eager op costs microseconds."""
 
 from collections.abc import Sequence
 

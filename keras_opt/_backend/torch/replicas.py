@@ -1,7 +1,7 @@
 """Keeps our tables out of DistributedDataParallel's dense buckets, and exchanges their rows.
 
-The promise is DDP's own: after a backward pass outside `no_sync`, `.grad` is the mean over the
-processes. So it holds for any optimizer, and for whatever reads the gradients before the step.
+DDP's guarantee still holds: after a backward pass outside `no_sync`, `.grad` is the mean over the
+processes. So this works with any optimizer, and with code that reads the gradients before the step.
 """
 
 import enum
@@ -21,12 +21,16 @@ from keras_opt._backend.torch.tensors import ops
 
 
 def watch_for_wrappers() -> None:
-    """`fit` makes its wrapper out of our sight, so torch is asked to tell of every new one."""
+    """Installs a global hook to see each new DDP wrapper, since `fit` creates one internally."""
     torch.nn.modules.module.register_module_module_registration_hook(_take_tables)
 
 
 def _take_tables(wrapper: Any, name: str, model: Any) -> None:
-    """DDP stores its model after it has read what to ignore, and before it fills its buckets."""
+    """Makes a new DDP wrapper ignore our tables, and sets up their exchange.
+
+    The hook fires when DDP stores its model, which is after DDP has read the parameters to ignore
+    and before it fills its buckets.
+    """
     if not isinstance(wrapper, DistributedDataParallel) or name != "module":
         return
     ignored = getattr(wrapper, "parameters_to_ignore", None)
@@ -50,7 +54,10 @@ def _take_tables(wrapper: Any, name: str, model: Any) -> None:
 
 
 def _names_by_parameter(model: Any) -> dict[Tensor, list[str]]:
-    """Keras lists a variable once in each layer around it, and DDP must ignore every name."""
+    """All names of each parameter, all of which DDP must ignore.
+
+    Keras registers a variable in every layer that encloses it.
+    """
     names: dict[Tensor, list[str]] = {}
     for path, module in model.named_modules():
         for name, parameter in module.named_parameters(recurse=False):
@@ -64,7 +71,7 @@ def _tables_in(model: Any) -> set[Tensor]:
     return {_keras.storage(v) for layer in layers for v in layer.weights if hasattr(v, TABLE_MARK)}
 
 
-# Not an attribute of the wrapper: a copy of that has new parameters, which need their own hooks.
+# Kept outside the wrapper, because a copied wrapper has new parameters that need new hooks.
 _exchanges: "weakref.WeakKeyDictionary[Any, _Exchange]" = weakref.WeakKeyDictionary()
 
 
@@ -83,7 +90,7 @@ def _after_forward(wrapper: Any, inputs: Any, outputs: Any) -> None:
 
 
 class _Kind(enum.IntEnum):
-    """What the processes agree on is the highest that any of them has."""
+    """The kind of a table's gradient. All processes use the highest kind that any of them has."""
 
     NONE = 0
     ROWS = 1
@@ -97,9 +104,9 @@ class _Exchange:
         self._tables, self._group = wrapper.keras_opt_tables, wrapper.process_group
         self._size = dist.get_world_size(self._group)
         self._is_due = False
-        # Rows that all processes hold already. Sent again, they would multiply with each pass.
+        # Rows that were already exchanged. Sending them again would duplicate them in each pass.
         self._shared: list[tuple[Rows, ...]] = [()] * len(self._tables)
-        # On all parameters, since a process must take part even if it looked nothing up.
+        # Hook all parameters, since a process must join the exchange even if it used no table.
         for parameter in wrapper.parameters():
             if parameter.requires_grad:
                 hook = parameter.register_post_accumulate_grad_hook(self._on_gradient)
@@ -115,8 +122,8 @@ class _Exchange:
 
     @torch.no_grad()
     def _average(self) -> None:
-        # Reentrant checkpointing runs a pass inside a node of another, which is still to end. After
-        # the outermost, a backward pass that did not go through the wrapper must stay local.
+        # Reentrant checkpointing nests backward passes, so stay armed while an outer one runs.
+        # After the outermost, disarm: a backward pass that bypasses the wrapper must stay local.
         self._is_due = torch._C._current_autograd_node() is not None
         offers = [self._offer(i) for i in range(len(self._tables))]
         header = [(kind, len(rows.ids), len(rows.values)) for kind, rows in offers]
@@ -130,7 +137,7 @@ class _Exchange:
                 table.grad = RowGradient.of(self._shared[i], table)
 
     def _offer(self, i: int) -> tuple[_Kind, Rows]:
-        """What kind of gradient this process has, and the rows that the others lack."""
+        """The kind of this process's gradient for table `i`, and the rows not yet exchanged."""
         table = self._tables[i]
         gradient = table.grad
         has_rows = isinstance(gradient, RowGradient) and gradient.is_sparse
@@ -145,7 +152,7 @@ class _Exchange:
         rows = joined([nothing, *(part for part in new if len(part.ids))], ops)
         assert rows.sources is not None
         assert rows.scales is not None
-        # Padding stays behind, and so do the rows of values that are other tables'.
+        # Send neither padding ids nor the rows of `values` that belong to other tables.
         is_kept = rows.ids < len(table)
         used, sources = torch.unique(rows.sources[is_kept], return_inverse=True)
         ids = ops.cast(rows.ids[is_kept], "int64")
@@ -158,14 +165,17 @@ class _Exchange:
         return mean
 
     def _mean_of_rows(self, rows: Rows, counts: tuple[int, ...], heights: tuple[int, ...]) -> Rows:
-        """Each bag's gradient travels once. `heights` are the processes' numbers of bags."""
+        """Averages rows over the processes, sending each bag's gradient only once.
+
+        `counts` and `heights` are the numbers of ids and of bags in each process.
+        """
         sources = rows.sources + sum(heights[: dist.get_rank(self._group)])  # type: ignore[operator]
         ids, sources = self._joined(torch.stack([rows.ids, sources], 1), list(counts)).unbind(1)
         values = self._joined(rows.values / self._size, list(heights))
         return Rows(ids, values, sources.int(), self._joined(rows.scales, list(counts)))
 
     def _joined(self, own: Tensor, lengths: list[int]) -> Tensor:
-        """Every process's tensor, one after the other. A collective needs them equally long."""
+        """Concatenates every process's tensor. They are padded, as all-gather needs equal sizes."""
         if not any(lengths):
             return own
         padded = torch.cat([own, own.new_zeros((max(lengths) - len(own), *own.shape[1:]))])

@@ -1,6 +1,6 @@
-"""The gradient of a lookup on torch: rows, until something needs the dense tensor.
+"""The gradient of a lookup on torch. It holds sparse rows, and becomes dense on demand.
 
-torch's own sparse tensors would do for our optimizers, but most of Keras's fail on them, and a
+torch's own sparse tensors would work for our optimizers, but most of Keras's fail on them, and a
 layer cannot know which optimizer will train it.
 """
 
@@ -20,7 +20,7 @@ _aten = torch.ops.aten
 
 @dataclasses.dataclass
 class _Content:
-    """Shared by all aliases of one gradient. Once `dense` exists, it is the truth."""
+    """The data that all aliases of a gradient share. Once `dense` is set, it replaces `parts`."""
 
     parts: tuple[Rows, ...]
     dense: Tensor = None
@@ -45,12 +45,13 @@ class RowGradient(torch.Tensor):
 
     @property
     def is_sparse(self) -> bool:
-        # `torch.export` describes each parameter's gradient, and fails on a strided one that is.
+        # `torch.export` inspects each gradient, and fails on a strided one that claims to be
+        # sparse.
         is_described = sys._getframe(1).f_globals.get("__name__") == "torch._subclasses.meta_utils"
         return self.content.dense is None and not is_described
 
     def coalesce(self) -> Tensor:
-        """As one of torch's sparse tensors."""
+        """Converts the gradient to a torch sparse COO tensor."""
         if not self.is_sparse:
             return self.content.dense.to_sparse(1)
         ids, values = self._flat()
@@ -84,7 +85,7 @@ class RowGradient(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # Autograd does no more than this to a gradient on its way into `.grad`.
+        # Autograd applies only the ops below on the way to `.grad`, so these keep the rows sparse.
         if func in (_aten.detach.default, _aten.alias.default):
             return cls(args[0].content, args[0])
         if not kwargs and all(isinstance(arg, cls) and arg.is_sparse for arg in args):

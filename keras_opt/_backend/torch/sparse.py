@@ -15,12 +15,16 @@ from keras_opt._backend.torch.tensors import read, writable
 replicas.watch_for_wrappers()
 
 
-# The first problem that a lookup could not raise, by its device and its checks.
+# The first failed check that a lookup could not raise, keyed by the device and the checks.
 _problems: dict[tuple[Any, tuple[Check, ...]], Tensor] = {}
 
 
 def _drops_bad_ids(ids: Tensor) -> bool:
-    """To raise at once, each lookup would wait for the GPU; its own assertion would kill it."""
+    """Whether bad ids are dropped and reported later, instead of raising at once.
+
+    On a GPU, raising would make each lookup wait for the device, and a device-side assertion would
+    leave the GPU unusable for the process.
+    """
     return ids.is_cuda
 
 
@@ -66,7 +70,7 @@ class _Attach(torch.autograd.Function):
         pairs = zip(parts, context.tables, strict=True)
         gradients = [RowGradient.of(own, table) if own else None for own, table in pairs]
         if any(values.requires_grad for values in by_bag.values()):
-            # A gradient of this gradient needs a tensor that autograd can follow.
+            # A second derivative needs an ordinary tensor that autograd can track.
             gradients = [each if each is None else each.to_dense() for each in gradients]
         return None, None, *gradients
 

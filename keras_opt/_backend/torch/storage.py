@@ -1,4 +1,4 @@
-"""Makes and edits a table outside a step on torch, without holding it twice."""
+"""Creates and edits a table outside a step on torch, without a second copy in memory."""
 
 from collections.abc import Iterable
 
@@ -29,7 +29,7 @@ def overwrite_rows(variable: Variable, ids: np.ndarray, rows: Tensor) -> None:
 def replace_value(variable: Variable, value: Tensor) -> None:
     stored = _keras.storage(variable)
     stored.grad = None
-    # Autograd remembers the old shape until the type changes.
+    # Autograd caches the old shape until the dtype changes, so go through another dtype.
     stored.data = value.new_empty(0, dtype=torch.complex64)
     stored.data = value.detach()
     _keras.set_shape(variable, value.shape)

@@ -1,4 +1,4 @@
-"""Reading, writing and steering a step on torch."""
+"""Variable access and control flow for a step on torch."""
 
 import contextlib
 import math
@@ -160,7 +160,7 @@ def constant(value: Any, dtype: str, like: Tensor) -> Tensor:
 
 
 def _in_range(value: Any, dtype: torch.dtype) -> Any:
-    """torch refuses a Python number that is too large, where a tensor would turn infinite."""
+    """Maps a float too large for `dtype` to infinity, because torch would raise on it."""
     if isinstance(value, float) and dtype.is_floating_point and abs(value) > torch.finfo(dtype).max:
         return value * math.inf
     return value
@@ -199,7 +199,7 @@ def check_writable(variable: Variable) -> None:
 
 
 def writable(variables: Sequence[Variable]) -> list[Tensor]:
-    """Tensors to change in place. A stateless call's are the caller's, so they are copied."""
+    """The tensors to update in place. A stateless call gets copies, to protect its inputs."""
     if not _keras.stateless_scope():
         return _keras.storages(variables)
     return [v.assign(v.value.clone(memory_format=torch.contiguous_format)) for v in variables]
@@ -234,7 +234,7 @@ def when(flag: Any, variables: Sequence[Variable], action: Callable[[], None]) -
 def either_way(
     flag: Any, compute: Callable[[], list[Tensor]], others: list[Tensor]
 ) -> list[Tensor]:
-    return compute() if flag else others  # it waits for a GPU, which costs less than `compute`
+    return compute() if flag else others  # waiting for a GPU's flag is cheaper than `compute`
 
 
 def beside(variable: Variable) -> contextlib.AbstractContextManager[Any]:
@@ -256,7 +256,7 @@ def is_on_cpu(variable: Variable) -> bool:
 
 
 def may_branch_around_update(variable: Variable) -> bool:
-    return False  # Python would wait for the flag
+    return False  # branching in Python would wait for the device
 
 
 update_when = when
@@ -264,7 +264,7 @@ update_when = when
 
 def fail_if(flag: Tensor, message: str, written: Sequence[Variable]) -> bool:
     if not flag.is_cpu:
-        return False  # a failed assertion would take the device's weights with it
+        return False  # a failed device-side assertion would lose the weights on that device
     torch._assert_async(~flag, message)
     return True
 
@@ -277,5 +277,6 @@ def apply_stock(
     flag: Any, optimizer: keras.Optimizer, gradients: list[Any], variables: list[Variable]
 ) -> None:
     if flag:
-        writable([*variables, *optimizer.variables])  # its rules work in place, even when stateless
+        # Stock optimizers update in place even in a stateless call, so give them copies.
+        writable([*variables, *optimizer.variables])
         optimizer.apply(gradients, variables)

@@ -1,4 +1,4 @@
-"""Small values to and from a CUDA device, without waiting for the work that is queued on it."""
+"""Copies small values to and from a CUDA device without waiting for its queued work."""
 
 import functools
 from typing import Any
@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 _copies_under_way = WeakIdKeyDictionary()
-# A CUDA graph holds bare addresses, so what it has seen must never be freed.
+# A CUDA graph holds raw addresses, so tensors used during a capture must never be freed.
 _captured: dict[int, Tensor] = {}
 
 
@@ -29,7 +29,7 @@ def glance(tensor: Tensor) -> Any:
 
 
 def vector(values: list[Any], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Shared between callers, so read-only. Only the first request for it copies from the host."""
+    """`values` as a cached tensor on `device`. Callers share it, so they must not modify it."""
     tensor = _uploaded(tuple(values), dtype, device)
     if torch.cuda.is_current_stream_capturing():
         _captured[id(tensor)] = tensor
