@@ -91,7 +91,7 @@ def main() -> None:
         except BuildError as error:
             sys.exit(f"keras_opt cannot build its kernels: {error}.")
     print(kernel_report())
-    print(devices.report())
+    print(f"\nOnly a GPU needs the following.\n{devices.report()}")
 
 
 if __name__ == "__main__":

@@ -51,6 +51,11 @@ _SHARED_ARGUMENTS = (
     *("weight_decay", "clipnorm", "clipvalue", "global_clipnorm", "loss_scale_factor"),
     *("use_ema", "ema_momentum", "ema_overwrite_frequency", "gradient_accumulation_steps"),
 )
+_LOST_EXCLUSIONS = (
+    "It decays every variable. Keras does not save `exclude_from_weight_decay`, so if this run was "
+    "loaded from a file and had exclusions, load it again and give them as groups: "
+    "`adopt(model, groups=[keras_opt.no_decay()])`."
+)
 
 
 def adopt(model: keras.Model, **changes: Any) -> KerasOptimizer:
@@ -73,6 +78,7 @@ def adopt(model: keras.Model, **changes: Any) -> KerasOptimizer:
 
     Args:
         model: A compiled model. To adopt a saved run, load it first with the stock optimizer.
+            Keras does not save weight decay exclusions, so give those again as `groups`.
         **changes: Arguments to set on the new rule, such as `state_dtype="int8"`.
     """
     outer: Any = getattr(model, "optimizer", None) if isinstance(model, keras.Model) else None
@@ -96,7 +102,14 @@ def adopt(model: keras.Model, **changes: Any) -> KerasOptimizer:
     updates = calls // (stock.gradient_accumulation_steps or 1)
     if stock.built:
         _take_state(stock, rule, twin, calls, updates)
-    if differences := _differences(stock, rule, updates):
+    differences = _differences(stock, rule, updates)
+    if (
+        stock.weight_decay
+        and updates
+        and not (excluded or rule.groups or _keras.has_stepped(model))
+    ):
+        differences.append(_LOST_EXCLUSIONS)
+    if differences:
         message = f"{type(stock).__name__} is now {twin.rule.__name__}. {' '.join(differences)}"
         warnings.warn(message, stacklevel=2)
     _keras.replace_optimizer(model, optimizer)

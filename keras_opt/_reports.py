@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_opt import _backend, _built_in
 from keras_opt._backend import loader, native
-from keras_opt._backend.common import SPREAD
+from keras_opt._backend.paths import SPREAD
 from keras_opt._base.base_rule import PROBE_SHAPE
 from keras_opt._base.optimizer import all_of_ours
 from keras_opt._kernels import loops
@@ -41,7 +41,9 @@ def kernel_report() -> str:
     if any(choice.path and not choice.path.needs_check for choice in fused):
         lines.append(f"Rules: {loops.status()}")
     for case in dict.fromkeys([SPREAD.reason, *selector.obstacles_met]) if fused else ():
-        has_happened = " (met in this process)" if case in selector.obstacles_met else ""
+        has_happened = (
+            " (met in this process)" if case in selector.obstacles_met else " (none so far)"
+        )
         lines.append(f"Left to keras.ops: {case}{has_happened}")
     return "\n".join(lines)
 

@@ -109,7 +109,8 @@ def options_of(group: Options) -> Options:
 def no_match(name: str, pattern: str, variables: Sequence[Variable]) -> ValueError:
     paths = ", ".join(repr(variable.path) for variable in variables[:4])
     return ValueError(
-        f"`{name}` matches no variable. Received: {pattern!r}. Paths here look like {paths}."
+        f"`{name}` matches no variable. Received: {pattern!r}. Only trainable variables count, "
+        f"and their paths look like {paths}."
     )
 
 
@@ -127,6 +128,10 @@ def editable(
 
     def take_list() -> None:
         put(edited)
+        # Show what the optimizer kept: a `Group` has become a dict, and an edit may be refused.
+        known = dict(enumerate(edited))
+        kept = [known[i] if known.get(i) == each else each for i, each in enumerate(get())]
+        list.__setitem__(edited, slice(None), kept)
         watch_groups()
 
     def take_group(i: int, own: Any) -> None:

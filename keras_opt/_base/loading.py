@@ -157,7 +157,8 @@ def _checked_entries(optimizer: Loadable, file: File) -> Entries:
         problem = (
             "the file's optimizer state was not written by keras_opt. To continue a run of a stock "
             "Keras optimizer, load the file with that optimizer, and then call "
-            "`keras_opt.adopt(model)`"
+            "`keras_opt.adopt(model)`. If `compile` had put Keras's loss scaler around a keras_opt "
+            "optimizer, call `keras.config.set_dtype_policy('mixed_float16')` before you load"
         )
         raise Misfit(kind, problem)
     if entries and (saved_kind := saving.read(entries).identity.kind) != kind:
@@ -241,7 +242,8 @@ def _warn_of_gaps(parts: Sequence[_Part], changes: Sequence[_Change]) -> None:
             "The file has no optimizer state that matches the current values of "
             f"{_checks.listed(new)}, so their state starts afresh. This happens to variables that "
             "were frozen or absent when the file was saved, to variables that were not loaded or "
-            "have changed since, and to LoRA's adapters, which Keras merges when it saves."
+            "have changed since, and to LoRA's adapters, which Keras merges when it saves. These "
+            "variables will be trained; if they should be frozen, freeze their layers again."
         )
     elif unused := [path for change in changes for path in change.fit.unused]:
         paths = _checks.listed(unused)

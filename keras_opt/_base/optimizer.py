@@ -12,7 +12,7 @@ import numpy as np
 
 from keras_opt import _keras
 from keras_opt._backend import checkpoints, sparse, tensors
-from keras_opt._backend.common import Rows
+from keras_opt._backend.sparse_rows import Rows
 from keras_opt._base import loading, saving, state_tree, summary, variable_lists, variable_state
 from keras_opt._base.averaging import Average
 from keras_opt._base.configurable import Configurable
@@ -411,7 +411,7 @@ class Optimizer(Configurable):
         raise ValueError(
             f"The optimizer '{self.name}' keeps no average. Wrap it in ExponentialAverage, "
             "StochasticWeightAverage or ModelAverage, or use a rule with an average of its own, "
-            "such as ScheduleFreeAdamW."
+            "such as ScheduleFreeAdamW. For the average of `use_ema`, use Keras's SwapEMAWeights."
         )
 
     def averaged(self) -> contextlib.AbstractContextManager[None]:

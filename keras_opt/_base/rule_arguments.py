@@ -190,7 +190,10 @@ class RuleArguments(Optimizer):
         Call it before the optimizer is built. The exclusions are saved with the optimizer.
         """
         if self.built:
-            raise ValueError("Call `exclude_from_weight_decay` before the optimizer is built.")
+            raise ValueError(
+                "Call `exclude_from_weight_decay` before the optimizer is built. With `adopt`, "
+                "pass the exclusions as `groups`, such as `groups=[keras_opt.no_decay()]`."
+            )
         names = [var_names] if isinstance(var_names, str) else var_names or ()
         self._matcher.exclude(var_list or (), names)
 

@@ -23,7 +23,7 @@ def checked_slots(slots: object) -> Mapping[str, Slot]:
     for name in slots:
         if not (isinstance(name, str) and name.isascii() and name.isidentifier()) or name[0] == "_":
             raise ValueError(
-                "A slot's name must start with a letter, and contain only letters, digits and "
+                "A slot's name must start with a letter, and contain only letters, digits or "
                 f"underscores. Received: {name!r}."
             )
         if (

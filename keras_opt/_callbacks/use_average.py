@@ -81,7 +81,8 @@ class UseAverage(keras.callbacks.Callback):
             raise ValueError(
                 "UseAverage found no average in the model's optimizer. Wrap it in "
                 "keras_opt.ExponentialAverage, StochasticWeightAverage or ModelAverage, or use "
-                "ScheduleFreeAdamW. If the model has several optimizers, pass one as `optimizer`."
+                "ScheduleFreeAdamW. If the model has several optimizers, pass one as `optimizer`. "
+                "For the average of `use_ema`, use Keras's SwapEMAWeights."
             )
         return [average for part in parts if part.built for average in part._averages()]
 

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from keras_opt._base.base_rule import BaseRule
 from keras_opt._base.matching import Membership
@@ -35,7 +35,7 @@ def to_torch_state(
             no state.
         transpose: A regular expression for the paths of the matrices that torch stores transposed.
     """
-    from keras_opt._backend.torch import checkpoints  # imported late: torch is optional
+    from keras_opt._backend.torch import state_dicts  # imported late: torch is optional
 
     variables = list(variables)
     rule = rule_for(optimizer, variables)
@@ -59,19 +59,19 @@ def to_torch_state(
             )
         own = twin, _arguments(rule, twin, rule._matcher.memberships[parameter.index])
         if own != last:
-            groups.append(checkpoints.param_group(twin.optimizer, own[1]))
+            groups.append(state_dicts.param_group(twin.optimizer, own[1]))
             groups[-1]["params"], last, frozen = frozen, own, []
         groups[-1]["params"].append(i)
         # torch's Adagrad creates its state in the constructor only, so it needs an entry at step 0.
         if (steps or twin.optimizer == "Adagrad") and slots:
             state[i] = {
-                key_in_torch(twin, name, flips): checkpoints.as_tensor(x.T if flips else x)
+                key_in_torch(twin, name, flips): state_dicts.as_tensor(x.T if flips else x)
                 for name, x in slots.items()
                 if name in twin.slots
             }
             if twin.counts_steps:
                 is_plain = twin.optimizer == "SparseAdam"
-                state[i]["step"] = steps if is_plain else checkpoints.as_tensor(steps)
+                state[i]["step"] = steps if is_plain else state_dicts.as_tensor(steps)
     return {"state": state, "param_groups": groups}
 
 
@@ -79,7 +79,7 @@ def _arguments(rule: BaseRule, twin: Twin, membership: Membership) -> dict[str, 
     own, scheduled = rule._as_seen_by(membership), rule._values_of(rule._schedules())
 
     def now(value: Any) -> Any:
-        return float(scheduled[value.detail]) if isinstance(value, Decay) else value
+        return float(scheduled[cast(int, value.detail)]) if isinstance(value, Decay) else value
 
     for name, assumed in twin.assumed.items():
         if (value := now(getattr(own, name))) != assumed:

@@ -16,6 +16,8 @@ from keras_opt._types import KerasOptimizer, Tensor, Variable
 
 stateless_scope: Callable[[], Any] = get_stateless_scope
 
+EXPORTED_BATCH_SIZE = "batch"  # the symbol for an open first axis, in an export from JAX
+
 
 def call_on_placeholders(function: Callable[[list[Tensor]], object], specs: list[Any]) -> None:
     """Runs `function` for its errors alone, on tensors that have shapes and types but no values."""
@@ -252,6 +254,11 @@ def decays(optimizer: KerasOptimizer, variable: Variable) -> bool:
         return False
     pattern = getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
     return pattern is None or not pattern.search(variable.name)
+
+
+def has_stepped(model: keras.Model) -> bool:
+    """Whether Keras has trained this model since it was compiled or loaded."""
+    return model.train_function is not None
 
 
 def replace_optimizer(model: keras.Model, optimizer: KerasOptimizer) -> None:

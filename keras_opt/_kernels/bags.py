@@ -4,7 +4,8 @@ import enum
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
-from keras_opt._backend.common import Check, Usage
+from keras_opt._backend.id_errors import Check
+from keras_opt._backend.sparse_rows import Usage
 from keras_opt._types import Tensor, Variable
 
 

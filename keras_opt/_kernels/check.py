@@ -13,8 +13,9 @@ import keras
 import numpy as np
 
 from keras_opt._backend import cache, native, tensors
-from keras_opt._backend.common import Place, Rows
 from keras_opt._backend.compiler import PACKAGE, SOURCES
+from keras_opt._backend.paths import Place
+from keras_opt._backend.sparse_rows import Rows
 from keras_opt._kernels import native_lookup, reference, reference_lookup
 from keras_opt._kernels.actions import Action, Blend, Sum
 from keras_opt._kernels.bags import Combiner, Lookup, Padding

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from keras_opt._backend import loader
-from keras_opt._backend.common import Rows
 from keras_opt._backend.cuda import devices, driver
 from keras_opt._backend.cuda.nvrtc import Compiler
+from keras_opt._backend.sparse_rows import Rows
 from keras_opt._kernels.cuda_source import COMMON, Formats, Module, module_for
 from keras_opt._kernels.scalars import dtype_of
 from keras_opt._kernels.update import NO_RULE, Formula, Gradient, Update

@@ -10,7 +10,7 @@ import keras
 
 from keras_opt import _keras
 from keras_opt._backend import tensors
-from keras_opt._backend.common import Rows
+from keras_opt._backend.sparse_rows import Rows
 from keras_opt._kernels import reference
 from keras_opt._kernels.actions import Action
 from keras_opt._kernels.parameter import Parameter

@@ -128,16 +128,6 @@ def _sign(x: Scalar) -> Scalar:
     return select(x > 0, 1.0, select(x < 0, -1.0, x))
 
 
-def _extreme(of_numbers: Callable[..., float], of_tensors: Callable[..., Tensor]) -> Any:
-    def extreme(a: Scalar, b: Scalar) -> Scalar:
-        if is_known(a) and is_known(b):
-            return math.nan if math.isnan(a) or math.isnan(b) else of_numbers(a, b)
-        like: Any = b if is_known(a) else a
-        return of_tensors(as_tensor(a, dtype_of(like), like), as_tensor(b, dtype_of(like), like))
-
-    return extreme
-
-
 _FUNCTIONS: dict[Op, Callable[..., Scalar]] = {
     Op.ADD: operator.add,
     Op.SUBTRACT: operator.sub,
@@ -147,8 +137,8 @@ _FUNCTIONS: dict[Op, Callable[..., Scalar]] = {
     Op.ABS: operator.abs,
     Op.SIGN: _sign,
     Op.EXPM1: _expm1,
-    Op.MAXIMUM: _extreme(max, ops.maximum),
-    Op.MINIMUM: _extreme(min, ops.minimum),
+    Op.MAXIMUM: _function(np.maximum, ops.maximum),
+    Op.MINIMUM: _function(np.minimum, ops.minimum),
     Op.LESS: operator.lt,
     Op.LESS_EQUAL: operator.le,
     Op.EQUAL: operator.eq,

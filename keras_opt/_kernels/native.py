@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from keras_opt._backend import native, ops, sparse, tensors
-from keras_opt._backend.common import Rows
+from keras_opt._backend.sparse_rows import Rows
 from keras_opt._kernels import cuda, loops
 from keras_opt._kernels.parameter import Parameter
 from keras_opt._kernels.printing import encoded, encoded_elements
@@ -28,7 +28,7 @@ from keras_opt._types import Tensor
 _PROGRAM_IS_LAST_INPUT = [-1.0]
 _SUMS = -2.0
 _MORE_ON_CUDA = 5  # a CUDA call takes this many times more variables, to save launches
-_SLOT_KINDS = {"signed": 1, "positive": 2, None: 3}  # the core's `SlotKind`
+_SLOT_KINDS = {"signed": Kind.SMALL_SIGNED, "positive": Kind.SMALL_POSITIVE, None: Kind.ELEMENTS}
 
 
 class _GradientKind(enum.IntEnum):

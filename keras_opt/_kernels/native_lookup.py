@@ -5,7 +5,9 @@ import operator
 from collections.abc import Sequence
 
 from keras_opt._backend import native, ops, sparse
-from keras_opt._backend.common import Check, Result, Usage
+from keras_opt._backend.id_errors import Check
+from keras_opt._backend.paths import Result
+from keras_opt._backend.sparse_rows import Usage
 from keras_opt._kernels.bags import Lookup, Output, Pooled, by_table, has_scales, trained_tables
 from keras_opt._kernels.formats import wide_dtype
 from keras_opt._types import Tensor, Variable

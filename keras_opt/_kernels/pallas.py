@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
 
 from keras_opt._backend import ops, sparse, tensors
-from keras_opt._backend.common import Rows
+from keras_opt._backend.sparse_rows import Rows
 from keras_opt._kernels import formats, reference_rows
 from keras_opt._kernels.actions import Access, Action, is_busy
 from keras_opt._kernels.memory import Memory

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 from keras_opt._backend import joining, ops, tensors
-from keras_opt._backend.common import Rows
+from keras_opt._backend.sparse_rows import Rows
 from keras_opt._kernels import formats, reference_rows
 from keras_opt._kernels.actions import Action, is_busy
 from keras_opt._kernels.evaluation import evaluate

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 
 from keras_opt._backend import ops, sparse, tensors
-from keras_opt._backend.common import Check, Usage
+from keras_opt._backend.id_errors import Check
+from keras_opt._backend.sparse_rows import Usage
 from keras_opt._kernels.bags import (
     Combiner,
     Lookup,

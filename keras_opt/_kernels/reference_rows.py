@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from keras_opt._backend import ops, sparse, tensors
-from keras_opt._backend.common import Rows
+from keras_opt._backend.sparse_rows import Rows
 from keras_opt._kernels import formats
 from keras_opt._kernels.evaluation import evaluate_rows, table_numbers
 from keras_opt._kernels.parameter import Parameter

@@ -28,6 +28,8 @@ class Kind(enum.IntEnum):
     """The kind of a value in a row program. The numbers match the core's `SlotKind`."""
 
     TABLE_NUMBER = 0
+    SMALL_SIGNED = 1  # these two are only for a dense rule's slots
+    SMALL_POSITIVE = 2
     ELEMENTS = 3
     ROW_NUMBER = 4
     ROW_COUNT = 5

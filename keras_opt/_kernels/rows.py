@@ -3,7 +3,7 @@
 import math
 
 from keras_opt._backend import ops, shards, tensors
-from keras_opt._backend.common import Rows
+from keras_opt._backend.sparse_rows import Rows
 from keras_opt._kernels.parameter import Parameter
 from keras_opt._kernels.scalars import select
 from keras_opt._types import Tensor

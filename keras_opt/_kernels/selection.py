@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from keras_opt import _checks
 from keras_opt._backend import cache, compiler, loader, native, tensors
-from keras_opt._backend.common import Obstacle, Path, Place
+from keras_opt._backend.paths import Obstacle, Path, Place
 from keras_opt._kernels import check, cuda, pallas, reference, sharded
 from keras_opt._kernels.differentiable import DifferentiablePasses
 from keras_opt._kernels.native import NativePasses

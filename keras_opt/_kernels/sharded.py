@@ -6,7 +6,8 @@ import operator
 from collections.abc import Callable, Sequence
 
 from keras_opt._backend import ops, shards
-from keras_opt._backend.common import SPLIT_AND_DITHERED, SPLIT_AND_WHOLE, SPLIT_WITHIN_ROWS, Rows
+from keras_opt._backend.paths import SPLIT_AND_DITHERED, SPLIT_AND_WHOLE, SPLIT_WITHIN_ROWS
+from keras_opt._backend.sparse_rows import Rows
 from keras_opt._kernels import reference
 from keras_opt._kernels.native import NativePasses
 from keras_opt._kernels.parameter import Parameter

@@ -1,11 +1,11 @@
 """The scalars of one variable's update, for the keras.ops and Pallas paths."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Sequence
 
 from keras_opt._backend import ops
 from keras_opt._kernels.scalars import entries
+from keras_opt._kernels.tracer import log_of
 from keras_opt._types import Scalar, Tensor
 
 
@@ -29,7 +29,7 @@ class StepValues:
 def bias_correction(steps: Tensor, dtype: str, beta: float) -> Tensor:
     # Through expm1, as 1 - 0.999**t would keep only four digits in float32.
     t = ops.cast(ops.maximum(steps, 1), dtype)
-    return -ops.expm1(t * (math.log(beta) if beta else -1e4))
+    return -ops.expm1(t * log_of(beta))
 
 
 class BiasCorrections:

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import math
 import traceback
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NoReturn
 
@@ -145,9 +146,11 @@ def trace(
 ) -> Trace:
     with _pointing_at_the_line_of(update), recording() as made:
         inputs = _Inputs(slots, shape)
-        s = SlotValues({name: inputs.started(name) for name in slots}, inputs.shapes)
+        started = {name: inputs.started(name) for name in slots}
+        s = SlotValues(started, inputs.shapes)
         h = StepInfo(inputs.t, inputs.rate, decay_for(has_decay, inputs.decay), shape)
         in_loop = [_as_weights(update(inputs.w, inputs.g, s, h), shape)]
+        _warn_of_unassigned(in_loop[0], s, started, slots)
         in_loop += (s[name] for name in inputs.in_loop)
         apart = {name: s[name] for name in slots if name not in inputs.in_loop}
 
@@ -166,6 +169,22 @@ def trace(
             _shared_formula({n: x for n, x in apart.items() if slots[n].shared}, totals),
         )
         return dataclasses.replace(kernel, graph=graph)
+
+
+def _warn_of_unassigned(
+    weights: Value, s: SlotValues, started: Mapping[str, Value], slots: Mapping[str, Slot]
+) -> None:
+    """Catches `m = beta * s.m + g` in place of `s.m = ...`, which would train with no momentum."""
+    # A copy of the first weights is useful without ever being assigned.
+    unassigned = [n for n in slots if s[n] is started[n] and slots[n].start != "weights"]
+    results = [weights, *(s[name] for name in slots if name not in unassigned)]
+    used = set(map(id, needed_for(results))) if unassigned else set()
+    for name in (name for name in unassigned if id(started[name]) in used):
+        warnings.warn(
+            f"The rule reads the slot '{name}' but never assigns it, so it keeps its first value. "
+            f"To update it, write `s.{name} = ...`.",
+            stacklevel=2,
+        )
 
 
 def trace_average(

@@ -8,7 +8,7 @@ import enum
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
-from keras_opt._backend.common import Rows
+from keras_opt._backend.sparse_rows import Rows
 from keras_opt._kernels.actions import Action
 from keras_opt._kernels.formats import NARROW
 from keras_opt._kernels.parameter import Parameter

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 from keras_opt._backend import ops, tensors
-from keras_opt._backend.common import Rows
+from keras_opt._backend.sparse_rows import Rows
 from keras_opt._kernels.ops import where
 from keras_opt._kernels.parameter import Parameter
 from keras_opt._kernels.row_trace import trace_rows

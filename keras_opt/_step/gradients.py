@@ -6,7 +6,8 @@ import keras
 import numpy as np
 
 from keras_opt._backend import ops, sparse, tensors
-from keras_opt._backend.common import Found, Rows, check_id_range, joined
+from keras_opt._backend.id_errors import check_id_range
+from keras_opt._backend.sparse_rows import Found, Rows, joined
 from keras_opt._kernels.formats import FLOATS, wide_dtype
 from keras_opt._kernels.rows import as_rows
 from keras_opt._kernels.scalars import dtype_of

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from keras_opt import _keras
 from keras_opt._backend import ops, sparse, tensors
-from keras_opt._backend.common import Rows
+from keras_opt._backend.sparse_rows import Rows
 from keras_opt._kernels.actions import Action, Blend
 from keras_opt._kernels.parameter import Parameter
 from keras_opt._kernels.reference import scaled

@@ -8,7 +8,7 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 
 from keras_opt._backend import native, tensors
-from keras_opt._backend.common import Path
+from keras_opt._backend.paths import Path
 from keras_opt._kernels import sharded
 from keras_opt._kernels.actions import Action
 from keras_opt._kernels.parameter import Parameter

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from keras_opt import _keras
 from keras_opt._backend import ops, tensors
-from keras_opt._backend.common import Rows
+from keras_opt._backend.sparse_rows import Rows
 from keras_opt._kernels.actions import Action
 from keras_opt._kernels.ahead import run_ahead
 from keras_opt._kernels.parameter import Parameter

@@ -5,7 +5,7 @@ import warnings
 import weakref
 from collections.abc import Iterable, Sequence
 
-from keras_opt._backend.common import TABLE_MARK, Rows
+from keras_opt._backend.sparse_rows import TABLE_MARK, Rows
 from keras_opt._kernels.update import Gradient
 from keras_opt._types import Variable
 

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_opt._backend.common import Check, check_id_range
+from keras_opt._backend.id_errors import Check, check_id_range
 from keras_opt._tables.embedding_tables import EmbeddingTables
 from keras_opt._tables.specs import Bags
 
@@ -37,10 +37,12 @@ def numbers(name: str, column: Any) -> np.ndarray:
     return array.astype(keras.config.floatx()) if array.dtype == "float64" else array
 
 
-def targets(y: Any) -> Any:
+def targets(name: str, y: Any) -> Any:
+    if isinstance(y, str):
+        raise ValueError(f"`{name}` takes a column, not its name. Pass `x[{y!r}]`.")
     if isinstance(y, Mapping):
-        return {name: numbers(name, column) for name, column in y.items()}
-    return tuple(numbers("y", each) for each in y) if isinstance(y, tuple) else numbers("y", y)
+        return {key: numbers(key, column) for key, column in y.items()}
+    return tuple(numbers(name, each) for each in y) if isinstance(y, tuple) else numbers(name, y)
 
 
 def ids(name: str, column: Any, layer: EmbeddingTables, is_hashed: bool) -> np.ndarray | Bags:

@@ -26,8 +26,9 @@ class TableDataset(keras.utils.PyDataset):
     that the step compiles once and no id is cut off. The lists of a feature without a combiner are
     padded with -1. A missing value becomes -1, or an empty bag.
 
-    A hashed value maps to row `xxh3_64(bytes) % rows`. A string is hashed as its UTF-8 bytes, and
-    an integer as 8 little-endian bytes. The result is the same on every backend and machine.
+    A hashed value maps to row `xxhash.xxh3_64_intdigest(bytes) % rows`. A string is hashed as its
+    UTF-8 bytes, and an integer as 8 little-endian bytes, in two's complement if it is negative.
+    The result is the same on every backend and machine.
 
     >>> tables = ko.layers.EmbeddingTables(
     ...     {"tag": ko.Table(1000, 4)}, {"tags": ko.Feature("tag", combiner="mean")}
@@ -48,6 +49,7 @@ class TableDataset(keras.utils.PyDataset):
             the order reproducible.
         hashed: The names of the features whose values are strings or 64-bit ids, which are hashed
             to row indices.
+        sample_weight: A weight for each example's loss, in the same form as `y`.
         **kwargs: `workers`, and the other arguments of `keras.utils.PyDataset`.
     """
 
@@ -59,6 +61,7 @@ class TableDataset(keras.utils.PyDataset):
         batch_size: int = 32,
         shuffle: bool = False,
         hashed: Iterable[str] = (),
+        sample_weight: Any = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -82,7 +85,10 @@ class TableDataset(keras.utils.PyDataset):
             else columns.numbers(name, column)
             for name, column in given.items()
         }
-        self._y = None if y is None else columns.targets(y)
+        if y is None and sample_weight is not None:
+            raise ValueError("`sample_weight` weighs the loss, so it needs the targets `y` too.")
+        pairs = (("y", y), ("sample_weight", sample_weight))
+        self._y = {name: columns.targets(name, each) for name, each in pairs if each is not None}
         self._count = _common_length(self._x, self._y)
         jagged = {name: x.lengths for name, x in self._x.items() if isinstance(x, Bags)}
         self._starts = {name: np.cumsum(lengths) - lengths for name, lengths in jagged.items()}
@@ -125,7 +131,8 @@ class TableDataset(keras.utils.PyDataset):
             name: self._bags(name, chosen) if isinstance(column, Bags) else column.take(chosen, 0)
             for name, column in self._x.items()
         }
-        return x if self._y is None else (x, keras.tree.map_structure(lambda y: y[chosen], self._y))
+        rest = [keras.tree.map_structure(lambda y: y[chosen], each) for each in self._y.values()]
+        return (x, *rest) if rest else x
 
     def _bags(self, name: str, chosen: np.ndarray) -> Bags:
         column, lengths = self._x[name], self._x[name].lengths[chosen]
@@ -156,10 +163,10 @@ class TableDataset(keras.utils.PyDataset):
         }
 
 
-def _common_length(x: Mapping[str, Any], y: Any) -> int:
+def _common_length(x: Mapping[str, Any], y: Mapping[str, Any]) -> int:
     counts = {f"'{name}'": len(c.lengths if isinstance(c, Bags) else c) for name, c in x.items()}
     (first, count), *others = counts.items()
-    others += [("`y`", len(each)) for each in ([] if y is None else keras.tree.flatten(y))]
+    others += [(f"`{name}`", len(each)) for name in y for each in keras.tree.flatten(y[name])]
     for name, own in others:
         if own != count:
             raise ValueError(

@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_opt import _checks, _keras
 from keras_opt._backend import storage
-from keras_opt._backend.common import check_id_range
+from keras_opt._backend.id_errors import check_id_range
 from keras_opt._base import averaging, pieces, row_state
 from keras_opt._base.optimizer import Optimizer, all_of_ours
 from keras_opt._step import tables as marks

@@ -8,8 +8,9 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_opt import _keras
 from keras_opt._backend import ops, sparse, tensors
-from keras_opt._backend.common import check_id_range
+from keras_opt._backend.id_errors import check_id_range
 from keras_opt._kernels.scalars import dtype_of
 from keras_opt._step.gradients import fits
 from keras_opt._tables.specs import Bags, Feature
@@ -49,6 +50,12 @@ def as_tensors(name: str, given: Any, feature: Feature, table: Variable, raises:
         raise ValueError(
             f"The Bags of '{name}' must have vectors as values and lengths, and one weight for "
             f"each value if any. Received: the shapes {', '.join(map(str, shapes))}."
+        )
+    if str(shapes[0][0]) == str(shapes[1][0]) == _keras.EXPORTED_BATCH_SIZE:
+        raise ValueError(
+            f"This export would take the Bags of '{name}' only with as many values as bags, "
+            "because Keras gives every open first axis the same size. Give the values a size of "
+            "their own in `jax2tf_kwargs={'polymorphic_shapes': ...}`. See docs/tables.md."
         )
     return parts
 

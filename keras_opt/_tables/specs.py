@@ -97,6 +97,9 @@ class Bags(tuple[Any, ...]):
             return _PlainBags(values, lengths)
         return _WeightedBags(values, lengths, weights)
 
+    def __repr__(self) -> str:
+        return f"Bags(values={self.values!r}, lengths={self.lengths!r}, weights={self.weights!r})"
+
     @property
     def values(self) -> Any:
         return self[0]
@@ -111,7 +114,9 @@ class Bags(tuple[Any, ...]):
 # is called `ids`, not `values`, so that it sorts first.
 class _PlainBags(collections.namedtuple("Bags", "ids lengths"), Bags):
     __slots__ = ()
+    __repr__ = Bags.__repr__
 
 
 class _WeightedBags(collections.namedtuple("Bags", "ids lengths weights"), Bags):
     __slots__ = ()
+    __repr__ = Bags.__repr__

@@ -9,7 +9,7 @@ import pytest
 
 import keras_opt as ko
 from keras_opt import _backend
-from keras_opt._backend.common import Path
+from keras_opt._backend.paths import Path
 from keras_opt._kernels.pallas import PallasPasses
 from keras_opt._kernels.selection import selector
 from tests import test_reference_cases as recorded

@@ -10,7 +10,7 @@ import pytest
 
 import keras_opt as ko
 from keras_opt._backend import compiler, native
-from keras_opt._backend.common import SPREAD, Path, no_kernel_for
+from keras_opt._backend.paths import SPREAD, Path, no_kernel_for
 from keras_opt._kernels import check
 from keras_opt._kernels.native import NativePasses
 from keras_opt._kernels.selection import selector

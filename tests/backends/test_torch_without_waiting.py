@@ -6,7 +6,7 @@ import pytest
 
 import keras_opt as ko
 from keras_opt._backend import sparse, tensors
-from keras_opt._backend.common import Path
+from keras_opt._backend.paths import Path
 from keras_opt._kernels.selection import selector
 from tests.support import assert_close, assert_same, tensor, variable
 

@@ -14,7 +14,7 @@ import keras
 import numpy as np
 
 import keras_opt as ko
-from keras_opt._backend.common import Rows
+from keras_opt._backend.sparse_rows import Rows
 from keras_opt._kernels.formats import wide_dtype
 from keras_opt._step import gradients
 from tests.support import tensor, variable

@@ -15,8 +15,8 @@ from jax.experimental import topologies
 
 import keras_opt as ko
 from keras_opt._backend import native
-from keras_opt._backend.common import Path
 from keras_opt._backend.jax.pallas import Pallas
+from keras_opt._backend.paths import Path
 from keras_opt._kernels import cuda
 from keras_opt._kernels.selection import selector
 from tests.rules.table import DENSE, RULES
@@ -148,7 +148,7 @@ def test_pallas_needs_no_compiler_and_a_cpu_is_told_when_it_steps(tmp_path):
         with warnings.catch_warnings(action="error", category=RuntimeWarning):
             import keras_opt as ko
             from keras_opt._backend import native
-            from keras_opt._backend.common import Path
+            from keras_opt._backend.paths import Path
             from keras_opt._backend.jax.pallas import Pallas
             pallas = Path("Pallas", needs_check=True, pallas=Pallas(interpret=True))
             paths = [Path("native"), pallas]

@@ -173,3 +173,14 @@ def test_the_summary_shows_each_set_of_variables_and_how_it_is_treated(capsys):
     ]
     assert [path.split("/")[-1] for path in sets[1][-2:]] == ["bias", "scale"]
     assert sets[0][4] == ("fused:" if PATH == "fused" else "keras.ops")
+
+
+def test_a_group_can_be_appended_until_the_build():
+    variables, optimizer = [keras.Variable([1.0], name=n) for n in "ab"], ko.FusedLion(1.0)
+    optimizer.groups.append(ko.Group("b", weight_decay=0.5))
+    optimizer.apply([np.zeros(1, "float32")] * 2, variables)
+    assert [float(v.numpy()[0]) for v in variables] == [1.0, 0.5]
+    groups = optimizer.groups
+    with pytest.warns(UserWarning, match="has no effect"):
+        groups.append(ko.Group("a", weight_decay=0.5))
+    assert len(groups) == len(optimizer.groups) == 1

@@ -399,3 +399,18 @@ def test_no_name_or_number_of_a_rule_reaches_generated_source():
     sources += [cuda_source.module_for(update.formula, formats).source for update in updates]
     assert len(sources) == 4
     assert not re.search("(?i)unmistakable|123456", "".join(sources))
+
+
+@once
+def test_a_slot_that_is_read_and_never_assigned_gets_a_warning():
+    class Forgetful(ko.Rule):
+        def slots(self, shape):
+            return {"m": Slot(), "first": Slot(start="weights"), "unused": Slot()}
+
+        def update(self, w, g, s, h):
+            m = 0.9 * s.m + g
+            return w - h.rate * (m + w - s.first)
+
+    with pytest.warns(UserWarning, match="never assigns") as caught:
+        Forgetful().build(make_variables())
+    assert {re.findall(r"`s\.(\w+) =", str(each.message))[0] for each in caught} == {"m"}

@@ -134,3 +134,9 @@ def test_sparsify_gives_the_same_model_with_sparse_steps():
     assert_close(model.weights, expected.weights)
     assert_same(stock.weights, bags.START)
     assert_same(ko.for_serving(model).weights, model.weights)
+
+
+@pytest.mark.only("jax")
+def test_an_export_that_would_tie_the_number_of_ids_to_the_batch_size_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="polymorphic_shapes"):
+        ko.for_serving(new_model(is_jagged=True)).export(str(tmp_path), verbose=False)

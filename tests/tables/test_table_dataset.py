@@ -103,7 +103,7 @@ def test_hashed_ids_are_those_of_xxh3():
         ({"shown": ["a"] * 4}, {}, "'shown'.*hashed"),
         ({"shown": [2**32] * 4}, {}, f"{ITEMS} rows"),
         ({"shown": [0.5] * 4}, {"hashed": ["shown"]}, "strings or integers"),
-        ({"price": ["a"] * 4}, {}, "'price' is no feature"),
+        ({"price": ["a"] * 4}, {}, "'price' is not a feature"),
         ({"price": [1.0]}, {}, "equally long"),
         ({"history": ko.Bags([1], [1, 1, 0, 0])}, {}, "exceed"),
         ({}, {"hashed": ["price"]}, "Unknown feature 'price'"),
@@ -113,3 +113,18 @@ def test_hashed_ids_are_those_of_xxh3():
 def test_a_bad_column_is_named(changes, options, message):
     with pytest.raises(ValueError, match=message):
         ko.TableDataset(new_tables(), COLUMNS | changes, **options)
+
+
+def test_sample_weights_stay_with_their_examples():
+    tables = ko.layers.EmbeddingTables({"item": ko.Table(9, 2)}, {"id": ko.Feature("item")})
+    ids = np.arange(9)
+    data = ko.TableDataset(tables, {"id": ids}, 2 * ids, 4, shuffle=True, sample_weight=3 * ids)
+    for x, y, weights in (data[i] for i in range(len(data))):
+        assert (y.tolist(), weights.tolist()) == ((2 * x["id"]).tolist(), (3 * x["id"]).tolist())
+    for wrong, message in [
+        ({"y": "click"}, "not its name"),
+        ({"sample_weight": ids}, "needs the targets"),
+        ({"y": ids, "sample_weight": ids[1:]}, "8 in `sample_weight`"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            ko.TableDataset(tables, {"id": ids}, **wrong)

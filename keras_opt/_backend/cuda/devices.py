@@ -5,9 +5,9 @@ import functools
 from collections.abc import Callable
 
 from keras_opt._backend import compiler
-from keras_opt._backend.common import Path
 from keras_opt._backend.compiler import BuildError
 from keras_opt._backend.cuda import driver, nvrtc
+from keras_opt._backend.paths import Path
 
 
 @functools.cache

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array as Tensor
 
 from keras_opt._backend import loader
-from keras_opt._backend.common import Check
+from keras_opt._backend.id_errors import Check
 from keras_opt._backend.jax import native
 
 _TARGET = "keras_opt_check_ids"

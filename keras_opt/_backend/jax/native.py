@@ -17,11 +17,11 @@ from keras import Variable
 
 from keras_opt import _keras
 from keras_opt._backend import compiler
-from keras_opt._backend.common import SPREAD, Path, Result, no_kernel_for
 from keras_opt._backend.cuda import devices
 from keras_opt._backend.jax.pallas import Pallas, check_device
 from keras_opt._backend.jax.shards import split_axes
 from keras_opt._backend.jax.tensors import read
+from keras_opt._backend.paths import SPREAD, Path, Result, no_kernel_for
 
 # The time that XLA takes to compile a call grows with the square of its aliased buffers.
 VARIABLES_PER_CALL = 100

@@ -14,7 +14,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 from keras import Variable
 
 from keras_opt import _keras
-from keras_opt._backend.common import Rows, wrapped_to_int32
+from keras_opt._backend.common import wrapped_to_int32
+from keras_opt._backend.sparse_rows import Rows
 
 _WHOLE = PartitionSpec()
 

@@ -25,9 +25,10 @@ from jax.experimental.sparse import JAXSparse
 from keras import Variable
 
 from keras_opt import _keras
-from keras_opt._backend.common import Check, Found, Rows, Usage, check_id_range, raise_problem
+from keras_opt._backend.id_errors import Check, check_id_range, raise_problem
 from keras_opt._backend.jax import id_check
 from keras_opt._backend.jax.tensors import is_traced, ops, read, would_be_frozen
+from keras_opt._backend.sparse_rows import Found, Rows, Usage
 from keras_opt._keras import callers
 
 

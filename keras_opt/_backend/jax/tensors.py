@@ -12,8 +12,9 @@ from jax.experimental.sparse import JAXSparse
 from keras import Variable
 
 from keras_opt import _keras
-from keras_opt._backend.common import Rows, first_axis_of, keras_ops_with
+from keras_opt._backend.common import first_axis_of, keras_ops_with
 from keras_opt._backend.jax import shards
+from keras_opt._backend.sparse_rows import Rows
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -38,8 +39,6 @@ ops: Any = keras_ops_with(
     size=lambda x: x.size,
     # These narrow float64 unless Keras's own x64 mode is on as well as JAX's.
     sqrt=jnp.sqrt,
-    mean=jnp.mean,
-    power=jnp.power,
     exp=jnp.exp,
     expm1=jnp.expm1,
     log=jnp.log,

@@ -16,8 +16,8 @@ from tensorflow.python.eager import record
 
 from keras_opt import _keras
 from keras_opt._backend import compiler, loader
-from keras_opt._backend.common import SPREAD, Path, Result, no_kernel_for
 from keras_opt._backend.cuda import devices
+from keras_opt._backend.paths import SPREAD, Path, Result, no_kernel_for
 from keras_opt._backend.tensorflow.tensors import is_under_xla, local, read, write
 
 VARIABLES_PER_CALL = None

@@ -10,15 +10,8 @@ from tensorflow.python.eager import record
 from tensorflow.python.ops import resource_variable_ops
 
 from keras_opt import _keras
-from keras_opt._backend.common import (
-    Check,
-    Found,
-    Rows,
-    Usage,
-    check_id_range,
-    joined,
-    raise_problem,
-)
+from keras_opt._backend.id_errors import Check, check_id_range, raise_problem
+from keras_opt._backend.sparse_rows import Found, Rows, Usage, joined
 from keras_opt._backend.tensorflow.tensors import after, is_under_xla, local, ops, read, with_filler
 from keras_opt._keras import callers
 

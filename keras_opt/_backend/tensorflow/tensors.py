@@ -15,7 +15,8 @@ from keras import Variable
 from tensorflow import Tensor
 
 from keras_opt import _keras
-from keras_opt._backend.common import TABLE_MARK, Rows, cpu_multiplies_bfloat16, keras_ops_with
+from keras_opt._backend.common import cpu_multiplies_bfloat16, keras_ops_with
+from keras_opt._backend.sparse_rows import TABLE_MARK, Rows
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from keras_opt import _keras
 from keras_opt._backend import compiler
-from keras_opt._backend.common import SPREAD, Path, Result, no_kernel_for
 from keras_opt._backend.cuda import devices
+from keras_opt._backend.paths import SPREAD, Path, Result, no_kernel_for
 from keras_opt._backend.torch.tensors import read, writable
 
 VARIABLES_PER_CALL = None

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from keras_opt import _keras
-from keras_opt._backend.common import TABLE_MARK, Rows, joined
+from keras_opt._backend.sparse_rows import TABLE_MARK, Rows, joined
 from keras_opt._backend.torch.row_gradient import RowGradient
 from keras_opt._backend.torch.tensors import ops
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from keras_opt._backend.common import Rows
+from keras_opt._backend.sparse_rows import Rows
 from keras_opt._backend.torch.tensors import ops
 
 _aten = torch.ops.aten

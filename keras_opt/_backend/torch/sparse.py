@@ -7,7 +7,8 @@ import torch
 from keras import Variable
 from torch import Tensor
 
-from keras_opt._backend.common import Check, Found, Rows, Usage, check_id_range, raise_problem
+from keras_opt._backend.id_errors import Check, check_id_range, raise_problem
+from keras_opt._backend.sparse_rows import Found, Rows, Usage
 from keras_opt._backend.torch import replicas, transfers
 from keras_opt._backend.torch.row_gradient import RowGradient
 from keras_opt._backend.torch.tensors import read, writable
