@@ -1,4 +1,4 @@
-"""Six short runs that hold every public class between them, and stop in the middle of everything.
+"""Short runs that hold every public class between them, and stop in the middle of everything.
 
 The files in `saved/v1` and `saved/v2` were written from these. Add runs, but change none.
 """
@@ -59,6 +59,14 @@ def parked():
     return ko.ExponentialAverage(rule, decay=0.5)
 
 
+def many_tables():
+    rules = {"a": ko.SparseSGD(0.1), "b": ko.SparseAdagrad(0.1), "c": ko.SparseFtrl(0.1)}
+    decay = keras.optimizers.schedules.ExponentialDecay(0.2, decay_steps=4, decay_rate=0.5)
+    groups = [ko.no_decay(), ko.Group("kernel|bias", learning_rate_scale=0.5)]
+    rest = ko.FusedAdam(0.05, weight_decay=decay, groups=groups, skip_nonfinite=True)
+    return ko.ExponentialAverage(ko.SparseDense(rules, rest), decay=0.5)
+
+
 RUNS = {
     "everything": (everything, "bfloat16"),
     "no_masters": (no_masters, "bfloat16"),
@@ -66,7 +74,9 @@ RUNS = {
     "whole_table": (whole_table, "float32"),
     "around_stock": (around_stock, "float16"),
     "parked": (parked, "bfloat16"),
+    "many_tables": (many_tables, "float32"),
 }
+IN_FORMAT_1 = [name for name in RUNS if name != "many_tables"]
 
 
 def numbers(seed, shape):
@@ -75,14 +85,21 @@ def numbers(seed, shape):
     return ((n * n * 7 + n * 13) % 61 - 30.5) / 32
 
 
-def make_model(name):
-    """Three matrices of one shape, since JAX compiles each eager operation once per shape."""
-    nest, dtype = RUNS[name]
-    ids = keras.Input((2,), dtype="int32")
+def look_up(name, ids, dtype):
+    if name == "many_tables":
+        tables = {table: ko.Table(ROWS, 4) for table in "abc"}
+        features = {table: ko.Feature(table, "sum") for table in tables}
+        return ko.layers.EmbeddingTables(tables, features, "concat")(dict.fromkeys(tables, ids))
     plain = ko.layers.SparseEmbedding(ROWS, 4, combiner="mean", mask_zero=True, dtype=dtype)
     split = ko.layers.FastSlowEmbedding(ROWS, 2, combiner="sum", dtype=dtype)
-    joined = keras.layers.Concatenate(dtype=dtype)([plain(ids), split(ids)])
-    model = keras.Model(ids, keras.layers.Dense(4, dtype=dtype)(joined))
+    return keras.layers.Concatenate(dtype=dtype)([plain(ids), split(ids)])
+
+
+def make_model(name):
+    """The matrices share a shape, since JAX compiles each eager operation once per shape."""
+    nest, dtype = RUNS[name]
+    ids = keras.Input((2,), dtype="int32")
+    model = keras.Model(ids, keras.layers.Dense(4, dtype=dtype)(look_up(name, ids, dtype)))
     for i, weight in enumerate(model.weights):
         weight.assign(tensor(numbers(i, weight.shape), dtype))
     model.compile(nest(), "mse")
@@ -95,12 +112,13 @@ def train(model, calls):
     for call in calls:
         scale = np.inf if has_scaler and call in OVERFLOWING else to_numpy(optimizer.loss_scale)
         ids = np.array([call, 2 * call, call * call], "int32") % ROWS
-        shapes = [(3, 4), (3, 4), (ROWS, 4), (4,)]
+        tables = len(model.weights) - 2
+        shapes = [(3, 4)] * tables + [weight.shape for weight in model.weights[tables:]]
         grads = [
             tensor(numbers(4 * call + i + 4, shape) * scale, model.weights[i].dtype)
             for i, shape in enumerate(shapes)
         ]
-        grads[:2] = [ko.SparseRows(ids, rows) for rows in grads[:2]]
+        grads[:tables] = [ko.SparseRows(ids, rows) for rows in grads[:tables]]
         if call % 4 == 1:  # so that the variables' step counts differ
             grads[1] = None
         optimizer.apply(grads, model.weights)

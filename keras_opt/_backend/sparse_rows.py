@@ -40,8 +40,9 @@ class Rows(NamedTuple):
         rows = ops.take(self.values, self.sources, axis=0)
         if self.scales is None:
             return rows
-        scales = ops.cast(self.scales, keras.backend.standardize_dtype(rows.dtype))
-        return rows * ops.reshape(scales, (-1, *[1] * (len(rows.shape) - 1)))
+        # As in the kernels, the product has the scales' type, which is never a 16-bit one.
+        rows = ops.cast(rows, keras.backend.standardize_dtype(self.scales.dtype))
+        return rows * ops.reshape(self.scales, (-1, *[1] * (len(rows.shape) - 1)))
 
 
 def joined(parts: Sequence[Rows], ops: Any) -> Rows:

@@ -249,11 +249,11 @@ class FastSlowEmbedding(SparseEmbedding):
         is_half = table.shape[-1] == self.output_dim
         self.embeddings.assign(ops.concatenate([table, table], axis=1) if is_half else table)
 
-    def add_weight(self, shape: Any, **kwargs: Any) -> Any:
+    def add_weight(self, shape: Any, initializer: Any, **kwargs: Any) -> Any:
         """Doubles the width, because `Embedding.build` asks for only `output_dim` columns."""
         width = shape[1]
         regularizer, constraint = kwargs.pop("regularizer", None), kwargs.pop("constraint", None)
-        table = super().add_weight(shape=(shape[0], 2 * width), **kwargs)
+        table = super().add_weight(shape=(shape[0], 2 * width), initializer=initializer, **kwargs)
         if regularizer:
             table.regularizer = lambda w: regularizer(w[:, :width])
         if constraint:

@@ -189,7 +189,7 @@ def test_a_bad_id_is_reported_by_a_later_call(bad_id):
 def test_a_driver_that_fails_to_send_the_ids_does_not_fail_the_step(gpu):
     import jax
 
-    layer, gpu.launch_error = ko.layers.SparseEmbedding(9, 4), 1
+    layer, gpu.copy_error = ko.layers.SparseEmbedding(9, 4), 1
     layer.build()
     with pytest.warns(RuntimeWarning, match="cannot report ids.*LAUNCH_FAILED"):
         assert jax.jit(layer)(np.array([1])).any()

@@ -28,8 +28,8 @@ class Settings(ctypes.Structure):
         ("architectures", c_int64 * 3),
         *((name, c_int64) for name in ("device", "uses_default_stream", "tries_all_orders")),
         *((name, c_int64) for name in ("runs_in_place", "allocations_allowed", "launch_error")),
-        *((name, c_int64) for name in ("drops_work", "launches", "parcels", "threads")),
-        *((name, c_int64) for name in ("sorting_blocks", "scratch_bytes")),
+        *((name, c_int64) for name in ("copy_error", "drops_work", "launches", "parcels")),
+        *((name, c_int64) for name in ("threads", "sorting_blocks", "scratch_bytes")),
     )
 
 

@@ -63,7 +63,7 @@ def _arguments(function):
     ]
 
 
-def signatures():
+def signatures(with_inherited=False):
     """The arguments of every public function and class, and of the methods that we define."""
     found = {}
     for module in (ko, ko.callbacks, ko.interop, ko.layers):
@@ -72,14 +72,15 @@ def signatures():
             if inspect.isfunction(item) or (inspect.isclass(item) and issubclass(item, tuple)):
                 found[path] = _arguments(item)
             elif inspect.isclass(item):
-                found[path] = _arguments(item.__init__)
-                found |= {f"{path}.{key}": value for key, value in _members(item).items()}
+                found[path], members = _arguments(item.__init__), _members(item, with_inherited)
+                found |= {f"{path}.{key}": value for key, value in members.items()}
     return found
 
 
-def _members(cls):
+def _members(cls, with_inherited):
     ours = [base for base in cls.__mro__ if base.__module__.startswith("keras_opt")]
-    names = sorted({name for base in ours for name in vars(base) if not name.startswith("_")})
+    bases = cls.__mro__ if with_inherited else ours
+    names = sorted({name for base in bases for name in vars(base) if not name.startswith("_")})
     members = {name: getattr(cls, name) for name in names}
     return {name: _arguments(m) if callable(m) else [] for name, m in members.items()}
 

@@ -24,7 +24,7 @@ def test_every_released_name_keeps_its_arguments_in_their_places():
     def by_position(arguments):
         return [argument for argument in arguments if argument.startswith("POSITIONAL")]
 
-    now = released.signatures()
+    now = released.signatures(with_inherited=True)
     for name, then in PINS["signatures"].items():
         assert set(then) <= set(now[name]), name
         assert by_position(now[name])[: len(by_position(then))] == by_position(then), name

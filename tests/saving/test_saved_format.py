@@ -23,6 +23,11 @@ once = pytest.mark.once
 
 V1, NEWEST = FOLDERS = [ROOT / "tests" / "saved" / version for version in ("v1", "v2")]
 every_format = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
+every_file = pytest.mark.parametrize(
+    ("name", "folder"),
+    [*((name, V1) for name in runs.IN_FORMAT_1), *((name, NEWEST) for name in runs.RUNS)],
+    ids=lambda value: getattr(value, "name", value),
+)
 MANUAL = ROOT / "docs" / "file-format.md"
 
 
@@ -49,7 +54,10 @@ def entries(path):
 
 
 def our_configs(serialized):
-    if isinstance(serialized, dict) and serialized.get("module", "").startswith("keras_opt"):
+    if isinstance(serialized, list):  # a rule for each table
+        for item in serialized:
+            yield from our_configs(item.get("optimizer") if isinstance(item, dict) else None)
+    elif isinstance(serialized, dict) and serialized.get("module", "").startswith("keras_opt"):
         yield serialized["class_name"], serialized["config"]
         for value in serialized["config"].values():
             yield from our_configs(value)
@@ -63,8 +71,7 @@ def recorded_configs():
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
-@every_format
-@pytest.mark.parametrize("name", runs.RUNS)
+@every_file
 def test_a_model_file_goes_on_to_the_recorded_numbers(name, folder):
     check_outcome(name, keras.saving.load_model(folder / f"{name}.keras"), folder)
 
@@ -78,8 +85,7 @@ def test_a_weights_file_and_a_config_go_on_to_the_recorded_numbers(folder):
 
 
 @once
-@every_format
-@pytest.mark.parametrize("name", runs.RUNS)
+@every_file
 def test_a_config_comes_back_as_it_was_recorded(name, folder):
     for serialized in (record(name, folder)["optimizer"], *record(name, folder)["layers"]):
         restored = keras.saving.deserialize_keras_object(serialized)

@@ -148,7 +148,7 @@ int cuMemHostAlloc(void** memory, size_t bytes, unsigned flags) {
 }
 
 int cuMemcpyDtoHAsync_v2(void* to, const void* from, size_t bytes, void* stream) {
-  if (shim_settings.launch_error) return kLaunchFailed;
+  if (shim_settings.launch_error || shim_settings.copy_error) return kLaunchFailed;
   return checked(stream).work.push_back([=](Order) { memcpy(to, from, bytes); }), kSuccess;
 }
 

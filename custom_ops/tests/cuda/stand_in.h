@@ -21,7 +21,7 @@ struct Settings {
   int64_t uses_default_stream;  // as torch may
   int64_t tries_all_orders;     // and all alignments, which must give the same bits
   int64_t runs_in_place;        // for tables that are too large to copy
-  int64_t allocations_allowed, launch_error, drops_work;
+  int64_t allocations_allowed, launch_error, copy_error, drops_work;
 
   // Of the last call.
   int64_t launches, parcels, threads, sorting_blocks, scratch_bytes;

@@ -13,12 +13,13 @@ from pathlib import Path
 
 import keras
 
+import keras_opt as ko
 from tests import runs
 from tests.support import BACKEND
 
 FOLDER = Path(__file__).parent
 WRITTEN_BY = {
-    "torch": ("no_masters", "whole_table"),
+    "torch": ("no_masters", "whole_table", "many_tables"),
     "jax": ("scheduled", "parked"),
     "tensorflow": ("everything", "around_stock"),
 }
@@ -30,10 +31,11 @@ def write(name):
     runs.save(name, model, lambda: model.save(FOLDER / f"{name}.keras"))
     if name == "everything":
         model.save_weights(FOLDER / f"{name}.weights.h5")
+    ours = [layer for layer in model.layers if type(layer).__name__ in ko.layers.__all__]
     record = {
         "backend": BACKEND,
         "optimizer": keras.saving.serialize_keras_object(model.optimizer),
-        "layers": [keras.saving.serialize_keras_object(layer) for layer in model.layers[1:3]],
+        "layers": [keras.saving.serialize_keras_object(layer) for layer in ours],
     }
     runs.train(model, runs.AFTER)
     record["outcome"] = [array.tolist() for array in runs.outcome(model)]
