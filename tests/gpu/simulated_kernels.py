@@ -69,7 +69,8 @@ def judged(monkeypatch, gpu):
     monkeypatch.setattr(NativePasses, "measure", judged_measure)
     monkeypatch.setattr(NativePasses, "sums", judged_sums)
     monkeypatch.setattr(NativePasses, "update", judged_update)
-    monkeypatch.setattr(check, "check", lambda *_: None)
+    for name in ("check", "check_lookup"):
+        monkeypatch.setattr(check, name, lambda *_: None)
     # As on a GPU, Python learns no value, so skipped steps reach the kernels too.
     monkeypatch.setattr(tensors, "known", lambda tensor: tensor)
     gpu.tries_all_orders = True
