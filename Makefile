@@ -7,7 +7,7 @@ NATIVE_SOURCES = $(wildcard custom_ops/*/*.cc custom_ops/*/*.h custom_ops/*/*.cu
 
 export TF_CPP_MIN_LOG_LEVEL ?= 3
 
-.PHONY: setup kernels demo check test lint format native-test bench $(SUITES)
+.PHONY: setup kernels demo check test test-all lint format native-test bench $(SUITES)
 
 setup: .venv/ready
 
@@ -55,7 +55,8 @@ check: setup
 	$(MAKE) --jobs=$(JOBS) --output-sync test-torch-fused lint ARGS="-m 'not slow'"
 
 # Everything is installed first, so that no suite imports a package while pip writes it.
-test: kernels .venv/notebooks-ready .venv/docs-ready
+test: export SAMPLE_TESTS := 1
+test test-all: kernels .venv/notebooks-ready .venv/docs-ready
 	$(MAKE) --jobs=$(JOBS) --output-sync --keep-going \
 		$(SUITES) native-test $(if $(filter Linux,$(shell uname)),gpu-check) \
 		notebooks-short oldest-keras-quick docs lint

@@ -1,6 +1,7 @@
 """Fused, resumable optimizers for Keras 3 on TensorFlow, torch and JAX."""
 
-from keras_opt import callbacks, interop, layers, ops
+# `_backend` must be the first to import Keras, to explain a backend that is not installed.
+from keras_opt import _backend, callbacks, interop, layers, ops  # noqa: F401
 from keras_opt._adopt import adopt
 from keras_opt._base.arguments import argument
 from keras_opt._base.groups import Group, layerwise_decay, no_decay

@@ -20,7 +20,7 @@ import pytest
 
 from keras_opt._kernels import check, reference, reference_lookup
 from keras_opt._kernels.selection import selector
-from tests.support import BACKEND, PATH, interpreted_chunks
+from tests.support import BACKEND, IS_SAMPLED, PATH, interpreted_chunks
 
 hypothesis.settings.register_profile(
     "quick",
@@ -36,18 +36,29 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("quick")
 
 
+def names_this_suite(mark):
+    return (not mark.args or BACKEND in mark.args) and mark.kwargs.get("path") in (None, PATH)
+
+
 def belongs_here(item):
     if item.get_closest_marker("once"):
         return (BACKEND, PATH) == ("torch", "fused")
-    return all(
-        (not only.args or BACKEND in only.args) and only.kwargs.get("path") in (None, PATH)
-        for only in item.iter_markers("only")
-    )
+    return all(map(names_this_suite, item.iter_markers("only")))
+
+
+def outside_the_sample(items):
+    """Two of every three `sampled` cases. Each backend keeps another third."""
+    marked = [item for item in items if any(map(names_this_suite, item.iter_markers("sampled")))]
+    turn = ("torch", "jax", "tensorflow").index(BACKEND)
+    return {item for i, item in enumerate(marked) if i % 3 != turn}
 
 
 def pytest_collection_modifyitems(config, items):
-    config.hook.pytest_deselected(items=[item for item in items if not belongs_here(item)])
-    items[:] = filter(belongs_here, items)
+    left_out = {item for item in items if not belongs_here(item)}
+    if IS_SAMPLED:
+        left_out |= outside_the_sample(filter(belongs_here, items))
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
     # The frameworks' millions of objects would be walked again at every full collection.
     gc.freeze()
 

@@ -148,3 +148,9 @@ def test_a_wheel_built_with_no_compiler_works_read_only_in_a_path_with_spaces(tm
     assert Path(result["home"]).is_relative_to(site)
     assert "FusedAdam: fused" in result["report"]
     assert set(site.rglob("*")) == files
+
+
+@pytest.mark.once
+def test_a_backend_that_is_not_installed_is_explained():
+    script = "import sys; sys.modules['jax'] = None; import keras_opt"
+    assert "or set KERAS_BACKEND" in start("-c", script).communicate()[1]

@@ -20,10 +20,11 @@ import keras_opt as ko
 from tests import models, runs
 from tests.recipes import recipe
 from tests.rules.table import RULES
-from tests.support import BACKEND, reference_path, snapshot
+from tests.support import BACKEND, IS_SAMPLED, reference_path, snapshot
 
 PATHS = {"fused": contextlib.nullcontext, "reference": reference_path}
 MAKERS = {name: entry.make for name, entry in RULES.items()} | {"recipe": recipe.ours}
+RUNS = ["everything", "around_stock", "many_tables"] if IS_SAMPLED else list(runs.RUNS)
 BATCH, BATCHES = 4, 5
 READS_RULES_FROM = {"torch": "jax", "jax": "tensorflow", "tensorflow": "torch"}
 
@@ -81,7 +82,7 @@ def stop(folder):
     endings |= {name: stop_rule(name, folder / f"{BACKEND}-{name}.keras") for name in MAKERS}
     for path, context in PATHS.items():
         with context():
-            for name in runs.RUNS:
+            for name in RUNS:
                 endings[name, path] = stop_run(name, folder / f"{BACKEND}-{path}-{name}")
     (folder / f"{BACKEND}.stop").write_bytes(pickle.dumps(endings))
     fit(keras.callbacks.BackupAndRestore(folder / BACKEND), Kill())
@@ -115,7 +116,7 @@ def resume(folder):
     for route in routes:
         backend, written_on, kind, path = route
         with PATHS[path]():
-            for name in runs.RUNS:
+            for name in RUNS:
                 model = load(name, folder / f"{backend}-{written_on}-{name}.{kind}")
                 endings[name, *route] = ending(runs.go_on(model))
     (folder / f"{BACKEND}.resume").write_bytes(pickle.dumps(endings))

@@ -9,8 +9,7 @@ import sys
 
 import pytest
 
-from tests.runs import RUNS
-from tests.saving.resume_child import MAKERS, READS_RULES_FROM
+from tests.saving.resume_child import MAKERS, READS_RULES_FROM, RUNS
 from tests.support import ROOT, assert_close, assert_same
 
 pytestmark = [pytest.mark.once, pytest.mark.slow]

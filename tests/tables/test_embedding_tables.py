@@ -10,7 +10,15 @@ import pytest
 from keras import ops
 
 import keras_opt as ko
-from tests.support import BACKEND, assert_close, assert_same, snapshot, tensor, to_numpy
+from tests.support import (
+    BACKEND,
+    assert_close,
+    assert_same,
+    slow_to_trace,
+    snapshot,
+    tensor,
+    to_numpy,
+)
 from tests.tables import clicks
 from tests.tables.bags import eager_gradients
 from tests.tables.clicks import (
@@ -31,7 +39,7 @@ from tests.tables.clicks import (
 )
 from tests.tables.recipes import RECIPES, integers
 
-pytestmark = pytest.mark.filterwarnings("error:The gradient of the table")
+pytestmark = [pytest.mark.filterwarnings("error:The gradient of the table"), slow_to_trace]
 every_combiner = pytest.mark.parametrize("combiner", ["sum", "mean", "sqrtn"])
 
 
