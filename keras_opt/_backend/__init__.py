@@ -3,7 +3,7 @@
 Each backend has the same five modules with the same functions. The JAX versions document them.
   tensors        reading and writing variables, and control flow in a step
   sparse         lookups and sparse gradients
-  storage        creating and editing a table without copying it
+  storage        creating and editing a variable without copying it
   native         the binding to the kernels
   data_parallel  the devices that `shard_state` divides state among
 Three more modules apply to one backend each.

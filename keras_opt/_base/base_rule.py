@@ -233,7 +233,8 @@ class BaseRule(RuleArguments):
         for parameter, membership in zip(
             self._state.parameters, self._matcher.memberships, strict=True
         ):
-            alike.setdefault((membership, parameter.shape), []).append(parameter)
+            shape = () if self._is_row_wise else parameter.shape  # one formula serves any table
+            alike.setdefault((membership, shape), []).append(parameter)
         return alike
 
     def _formulas(self, cases: Sequence[Case]) -> list[Formula]:

@@ -1,6 +1,8 @@
 """An optimizer's state, in an object that Keras and TensorFlow do not track as an attribute."""
 
 import dataclasses
+import functools
+import math
 import weakref
 from collections.abc import Callable, Container, Sequence
 from typing import Any, TypeAlias
@@ -9,7 +11,8 @@ import keras
 import numpy as np
 
 from keras_opt import _keras
-from keras_opt._backend import checkpoints, ops, tensors
+from keras_opt._backend import checkpoints, ops, storage, tensors
+from keras_opt._base import pieces
 from keras_opt._base.averaging import Average, Averages
 from keras_opt._base.stock import Stock
 from keras_opt._kernels.parameter import Parameter
@@ -181,6 +184,8 @@ class State:
         initializer = keras.initializers.Constant(initial_value) if initial_value else "zeros"
         # Without an explicit layout, Keras would look its name up in the user's layout map.
         layout = layout or _replicated(len(shape))
+        if layout is None and math.prod(shape) <= pieces.VALUES_IN_A_PIECE:
+            initializer = functools.partial(storage.filled, value=initial_value)
         with tensors.creating_state(near):
             variable = self._optimizer.add_variable(
                 shape, initializer, dtype, "only_first_replica", layout, name

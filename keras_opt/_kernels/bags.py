@@ -4,8 +4,11 @@ import enum
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
+from keras_opt._backend import ops
 from keras_opt._backend.id_errors import Check
+from keras_opt._backend.paths import Result
 from keras_opt._backend.sparse_rows import Usage
+from keras_opt._kernels.formats import wide_dtype
 from keras_opt._types import Tensor, Variable
 
 
@@ -57,6 +60,13 @@ class Pooled(NamedTuple):
     outputs: list[Tensor]  # each has one row per bag
     tables: list[Variable]  # the tables that are trained
     usages: list[Usage]
+
+
+def kind_of(output: Output) -> Result:
+    """The shape and dtype of an output's matrix."""
+    first = output[0]
+    bags = ops.shape(first.ids if first.lengths is None else first.lengths)[0]
+    return (bags, len(output) * first.table.shape[1]), wide_dtype(first.table.dtype)
 
 
 def by_table(output: Output) -> list[list[tuple[int, Lookup]]]:

@@ -8,8 +8,15 @@ from keras_opt._backend import native, ops, sparse
 from keras_opt._backend.id_errors import Check
 from keras_opt._backend.paths import Result
 from keras_opt._backend.sparse_rows import Usage
-from keras_opt._kernels.bags import Lookup, Output, Pooled, by_table, has_scales, trained_tables
-from keras_opt._kernels.formats import wide_dtype
+from keras_opt._kernels.bags import (
+    Lookup,
+    Output,
+    Pooled,
+    by_table,
+    has_scales,
+    kind_of,
+    trained_tables,
+)
 from keras_opt._types import Tensor, Variable
 
 MOST_ROWS = 2**31 - 1
@@ -42,11 +49,9 @@ class _Call:
         self.usages: list[tuple[int, int, int, bool]] = []
 
     def add(self, output: Output) -> None:
-        first, groups = output[0], by_table(output)
-        dtype = wide_dtype(first.table.dtype)
-        bags = ops.shape(first.ids if first.lengths is None else first.lengths)[0]
+        (shape, dtype), groups = kind_of(output), by_table(output)
         self.pooled.append(len(self.results) - 1)
-        self.results.append(((bags, len(output) * first.table.shape[1]), dtype))
+        self.results.append((shape, dtype))
         self.program += (len(output), len(groups))
         for group in groups:
             self.tables.append(group[0][1].table)

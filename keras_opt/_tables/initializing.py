@@ -31,12 +31,14 @@ class TableInitializer:
     def __call__(self, shape: tuple[int, ...], dtype: Any = None) -> Tensor:
         shape, ranges = tuple(shape), pieces.ranges(shape)
         # With a distribution, Keras compiles this call so that each device makes its own shard.
-        if len(ranges) == 1 or not self._is_elementwise() or keras.distribution.distribution():
+        if not self._is_elementwise() or keras.distribution.distribution():
             # Flattening forces a row-major layout. An orthogonal initializer returns a transposed
             # one.
             return ops.reshape(
                 ops.reshape(self._made(self.initializer, shape, dtype), (-1,)), shape
             )
+        if len(ranges) == 1:
+            return self._piece(shape, dtype, shape[0], seed=None)
         return storage.assembled(shape, dtype, self.pieces(shape, dtype, ranges))
 
     def pieces(self, shape: tuple[int, ...], dtype: str, ranges: list[range]) -> Iterator[Tensor]:
@@ -46,15 +48,20 @@ class TableInitializer:
             yield from (whole[rows.start : rows.stop] for rows in ranges)
             return
         for rows in ranges:
-            own = self._for_piece(shape, len(rows), rows.start)
-            yield self._made(own, (len(rows), shape[1]), dtype)
+            yield self._piece(shape, dtype, len(rows), seed=rows.start)
 
     def rows(self, shape: tuple[int, ...], dtype: str, ids: np.ndarray, seed: int) -> Tensor:
         """Returns new values for the rows `ids`. Each `seed` gives different random values."""
         if not self._is_elementwise():
             whole = self._made(self.initializer, shape, dtype)
             return ops.take(whole, tensors.as_tensor(ids), axis=0)
-        return self._made(self._for_piece(shape, len(ids), seed), (len(ids), shape[1]), dtype)
+        return self._piece(shape, dtype, len(ids), seed)
+
+    def _piece(self, shape: tuple[int, ...], dtype: str, rows: int, seed: int | None) -> Tensor:
+        def make(count: int) -> Tensor:
+            return self._made(self._for_piece(shape, count, seed), (count, shape[1]), dtype)
+
+        return storage.first_rows(make, rows, usual=pieces.rows_in_a_piece(shape))
 
     def _is_elementwise(self) -> bool:
         """Whether rows can be initialized independently. A user's subclass is assumed not to be."""
@@ -64,10 +71,10 @@ class TableInitializer:
         kinds = (*_RANDOM, initializers.Constant, initializers.Zeros, initializers.Ones)
         return isinstance(initializer, kinds) and type(initializer).__module__.startswith("keras.")
 
-    def _for_piece(self, shape: tuple[int, ...], rows: int, seed: int) -> Any:
+    def _for_piece(self, shape: tuple[int, ...], rows: int, seed: int | None) -> Any:
         own = copy.copy(self.initializer)
         # With an integer seed every piece would get the same values, so derive one for each.
-        if isinstance(own, _RANDOM) and isinstance(own.seed, int):
+        if seed is not None and isinstance(own, _RANDOM) and isinstance(own.seed, int):
             entropy = own.seed % 2**32, seed
             own.seed = int(np.random.SeedSequence(entropy).generate_state(1)[0] >> 2)
         if isinstance(own, initializers.VarianceScaling) and own.mode != "fan_out":

@@ -7,7 +7,7 @@ from typing import TypeAlias
 from keras_opt._backend import ops, sparse, tensors
 from keras_opt._keras import callers
 from keras_opt._kernels import native_lookup, reference_lookup
-from keras_opt._kernels.bags import Combiner, Lookup, Output, trained_tables
+from keras_opt._kernels.bags import Combiner, Lookup, Output, kind_of, trained_tables
 from keras_opt._kernels.reference_lookup import Terms, side_by_side
 from keras_opt._kernels.scalars import select
 from keras_opt._kernels.selection import selector
@@ -20,6 +20,8 @@ RowReader: TypeAlias = Callable[[Variable, Tensor], Tensor]  # (table, vector of
 def look_up(outputs: Sequence[Output]) -> list[Tensor]:
     """Returns a float32 or float64 matrix for each output, with one row per bag."""
     lookups = [lookup for output in outputs for lookup in output]
+    if sparse.is_finding_shapes(lookups[0].ids):
+        return [ops.zeros(*kind_of(output)) for output in outputs]
     if sparse.is_exporting(lookups[0].ids):
         return look_up_plainly(outputs, sparse.read_rows, reports=False)
     if tensors.is_traced(lookups[0].ids):

@@ -225,6 +225,24 @@ def test_a_table_of_several_pieces_is_initialized_saved_and_loaded(table, deviat
     assert_same(other.weights, [values])
 
 
+@pytest.mark.only(path="fused")
+@pytest.mark.parametrize("kind", ["RandomUniform", "GlorotUniform"])
+def test_a_table_of_one_piece_starts_at_its_initializers_own_values(kind):
+    initializer = getattr(keras.initializers, kind)(seed=3)
+    assert_same(large_model(37, initializer=initializer).weights, [initializer((37, 64))])
+
+
+@pytest.mark.only("jax", path="fused")
+def test_a_small_table_of_a_new_size_and_its_state_compile_nothing(caplog):
+    import jax
+
+    ko.RowwiseAdagrad().build(large_model(10).weights)
+    with jax.log_compiles():
+        ko.RowwiseAdagrad().build(large_model(1234).weights)
+        jax.jit(lambda: 1)()  # shows that compiles are logged
+    assert caplog.text.count("Finished XLA compilation") == 1
+
+
 @pytest.mark.slow
 @pytest.mark.only(path="fused")
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")

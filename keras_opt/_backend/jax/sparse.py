@@ -53,6 +53,11 @@ _notes = _ByIdentity()
 _newest_link = _ByIdentity()
 
 
+def is_finding_shapes(ids: Tensor) -> bool:
+    """Whether Keras is known to run the model only to learn the shapes of its results."""
+    return False
+
+
 def is_exporting(ids: Tensor) -> bool:
     """Whether this lookup will run where keras_opt is absent."""
     is_open = any(map(jax.export.is_symbolic_dim, ids.shape))

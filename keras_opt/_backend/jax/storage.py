@@ -1,7 +1,7 @@
-"""Creates and edits a table outside a step on JAX, without a second copy in memory."""
+"""Creates and edits variables outside a step on JAX, with few copies and few compiles."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from jax import Array as Tensor
 from keras import Variable
 
 from keras_opt import _keras
-from keras_opt._backend.jax.tensors import read
+from keras_opt._backend.jax.tensors import is_traced, read
 
 
 @functools.partial(jax.jit, donate_argnums=0)
@@ -21,6 +21,23 @@ def _with_piece(whole: Tensor, start: Tensor, piece: Tensor) -> Tensor:
 @functools.partial(jax.jit, donate_argnums=0)
 def _with_rows(whole: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
     return whole.at[ids].set(rows.astype(whole.dtype))
+
+
+def filled(shape: tuple[int, ...], dtype: str, value: float) -> Tensor:
+    """A small tensor of one value. NumPy fills it, since JAX would compile for each new shape."""
+    return jax.device_put(np.full(shape, value, dtype))
+
+
+def first_rows(make: Callable[[int], Tensor], rows: int, usual: int) -> Tensor:
+    """Returns `make(rows)`, where a row does not depend on how many rows follow it.
+
+    A random initializer compiles for 0.4 s for each new shape. So this asks for the `usual` number
+    of rows whenever that is enough, and drops the others in NumPy.
+    """
+    if rows >= usual:
+        return make(rows)
+    made = make(usual)
+    return made[:rows] if is_traced(made) else jax.device_put(np.asarray(made)[:rows].copy())
 
 
 def assembled(shape: tuple[int, ...], dtype: str, pieces: Iterable[Tensor]) -> Tensor:

@@ -23,6 +23,10 @@ _LEFT_OUT = 2**31 - 1
 _failures: dict[tuple[Check, ...], tf.Variable] = {}
 
 
+def is_finding_shapes(ids: Tensor) -> bool:
+    return False
+
+
 def is_exporting(ids: Tensor) -> bool:
     return not tf.executing_eagerly() and callers.is_exporting()
 

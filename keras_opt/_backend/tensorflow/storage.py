@@ -1,6 +1,6 @@
-"""Creates and edits a table outside a step on TensorFlow, without a second copy in memory."""
+"""Creates and edits variables outside a step on TensorFlow, without a second copy in memory."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import tensorflow as tf
@@ -13,6 +13,14 @@ from keras_opt import _keras
 def _copies(variable: Variable) -> list[tf.Variable]:
     stored = _keras.storage(variable)
     return list(stored.values) if isinstance(stored, tf.distribute.DistributedValues) else [stored]
+
+
+def filled(shape: tuple[int, ...], dtype: str, value: float) -> Tensor:
+    return tf.constant(np.full(shape, value, dtype))
+
+
+def first_rows(make: Callable[[int], Tensor], rows: int, usual: int) -> Tensor:
+    return make(rows)
 
 
 def assembled(shape: tuple[int, ...], dtype: str, pieces: Iterable[Tensor]) -> Tensor:

@@ -29,6 +29,10 @@ def _drops_bad_ids(ids: Tensor) -> bool:
     return ids.is_cuda
 
 
+def is_finding_shapes(ids: Tensor) -> bool:
+    return ids.is_meta and not torch.compiler.is_exporting()
+
+
 def is_exporting(ids: Tensor) -> bool:
     return ids.is_meta or torch.compiler.is_exporting() or torch.jit.is_tracing()
 

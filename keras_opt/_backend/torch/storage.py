@@ -1,6 +1,6 @@
-"""Creates and edits a table outside a step on torch, without a second copy in memory."""
+"""Creates and edits variables outside a step on torch, without a second copy in memory."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import keras
 import numpy as np
@@ -12,6 +12,14 @@ from keras_opt import _keras
 
 
 @torch.no_grad()
+def filled(shape: tuple[int, ...], dtype: str, value: float) -> Tensor:
+    return keras.ops.full(shape, value, dtype)
+
+
+def first_rows(make: Callable[[int], Tensor], rows: int, usual: int) -> Tensor:
+    return make(rows)
+
+
 def assembled(shape: tuple[int, ...], dtype: str, pieces: Iterable[Tensor]) -> Tensor:
     whole, start = keras.ops.empty(shape, dtype), 0
     for piece in pieces:
