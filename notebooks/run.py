@@ -16,6 +16,7 @@ from nbclient.exceptions import CellExecutionError, DeadKernelError
 BACKENDS = ("tensorflow", "jax", "torch")
 TIMEOUT_SECONDS = 1800
 PYTHON_WARNING = re.compile(r":\d+: \w*Warning: ")
+CELL_FOLDER = re.compile(r"/[\w/]*/ipykernel_\d+/")  # in messages that quote a cell's line
 
 
 def execute(path: Path, backend: str, short: bool) -> nbformat.NotebookNode:
@@ -51,7 +52,7 @@ def check(path: Path, backend: str, short: bool, save: bool) -> str | None:
     if PYTHON_WARNING.search(noise) or (save and noise):
         return f"The notebook wrote to standard error:\n{noise}"
     if save:
-        nbformat.write(notebook, path)
+        path.write_text(CELL_FOLDER.sub("", nbformat.writes(notebook)) + "\n", "utf-8")
     return None
 
 
