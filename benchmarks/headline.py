@@ -85,7 +85,7 @@ def main() -> None:
     columns = {"steps": ("#555555", steps_column), "wall time": ("#aaaaaa", time_column)}
     shares = {name: (color, [float(x[i]) for x in races]) for name, (color, i) in columns.items()}
     draw_bars(training, list(RULES), shares)
-    training.set(title="To reach AdamW's loss", xlabel="share of AdamW's, on a small transformer")
+    training.set(title="To reach AdamW's loss", xlabel="share of AdamW's,\non a small transformer")
 
     picture.savefig(PAGE.with_suffix(".png"), dpi=100)
 
