@@ -288,6 +288,8 @@ def _run(command: Sequence[str]) -> None:
         )
 
 
-if __name__ == "__main__":  # `make demo` compiles the core while it installs the framework
-    with contextlib.suppress(BuildError):  # the first import tries again, and gives the reason
-        next(candidates(CORE))
+if __name__ == "__main__":  # `make demo` compiles while it installs. TensorFlow must load first.
+    _AHEAD_OF_IMPORT = {"core": lambda: CORE, "jax": jax_binding, "torch": torch_binding}
+    if sys.argv[1] in _AHEAD_OF_IMPORT:
+        with contextlib.suppress(BuildError):  # the first import tries again, and gives the reason
+            next(candidates(_AHEAD_OF_IMPORT[sys.argv[1]]()))
