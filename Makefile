@@ -60,8 +60,8 @@ check: setup
 test: export SAMPLE_TESTS := 1
 test test-all: kernels .venv/notebooks-ready .venv/docs-ready
 	$(MAKE) --jobs=$(JOBS) --output-sync --keep-going \
-		$(SUITES) native-test $(if $(filter Linux,$(shell uname)),gpu-check) \
-		notebooks-short oldest-keras-quick docs lint
+		$(if $(filter Linux,$(shell uname)),gpu-check) $(SUITES) \
+		notebooks-short native-test oldest-keras-quick docs lint
 
 # For example: make test-jax-fused ARGS="-k lookahead"
 $(SUITES): test-%: setup

@@ -1,8 +1,10 @@
 """One process tests one backend on one path; `make test` runs all six."""
 
+import collections
 import gc
 import os
 import sys
+import zlib
 
 os.environ.setdefault("KERAS_BACKEND", "jax")
 os.environ.setdefault("KERAS_OPT_KERNELS", "fused")
@@ -46,17 +48,40 @@ def belongs_here(item):
     return all(map(names_this_suite, item.iter_markers("only")))
 
 
+def is_marked_sampled(item):
+    return any(map(names_this_suite, item.iter_markers("sampled")))
+
+
 def outside_the_sample(items):
     """Two of every three `sampled` cases. Each backend keeps another third."""
-    marked = [item for item in items if any(map(names_this_suite, item.iter_markers("sampled")))]
     turn = ("torch", "jax", "tensorflow").index(BACKEND)
-    return {item for i, item in enumerate(marked) if i % 3 != turn}
+    return {item for i, item in enumerate(filter(is_marked_sampled, items)) if i % 3 != turn}
+
+
+def left_to_the_other_compiled_backend(items):
+    """JAX and TensorFlow each take half of a parametrized test's cases. torch runs them all."""
+    if BACKEND == "torch":
+        return set()
+    cases_of = collections.defaultdict(list)
+    for item in items:
+        runs_everywhere = not any(mark.args for mark in item.iter_markers("only"))
+        has_original_numbers = item.path.name == "test_reference_cases.py"
+        if runs_everywhere and not has_original_numbers and not is_marked_sampled(item):
+            cases_of[item.nodeid.partition("[")[0]].append(item)
+    left_out = set()
+    for cases in cases_of.values():
+        # Shuffled, or one backend would always get the same value of a parameter that has two.
+        cases.sort(key=lambda item: zlib.crc32(item.nodeid.encode()))
+        if len(cases) > 2:
+            left_out.update(cases[BACKEND == "jax" :: 2])
+    return left_out
 
 
 def pytest_collection_modifyitems(config, items):
     left_out = {item for item in items if not belongs_here(item)}
     if IS_SAMPLED:
-        left_out |= outside_the_sample(filter(belongs_here, items))
+        here = list(filter(belongs_here, items))
+        left_out |= outside_the_sample(here) | left_to_the_other_compiled_backend(here)
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
     # The frameworks' millions of objects would be walked again at every full collection.
