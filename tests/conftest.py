@@ -64,7 +64,9 @@ def left_to_the_other_compiled_backend(items):
         return set()
     cases_of = collections.defaultdict(list)
     for item in items:
-        runs_everywhere = not any(mark.args for mark in item.iter_markers("only"))
+        # A file with another name is run by a test or a target of its own, for one backend.
+        is_in_suite = item.path.name.startswith("test_")
+        runs_everywhere = is_in_suite and not any(mark.args for mark in item.iter_markers("only"))
         has_original_numbers = item.path.name == "test_reference_cases.py"
         if runs_everywhere and not has_original_numbers and not is_marked_sampled(item):
             cases_of[item.nodeid.partition("[")[0]].append(item)
