@@ -60,7 +60,7 @@ def outside_the_sample(items):
 
 def left_to_the_other_compiled_backend(items):
     """JAX and TensorFlow each take half of a parametrized test's cases. torch runs them all."""
-    if BACKEND == "torch":
+    if BACKEND == "torch" or PATH == "reference":  # where the slow cases are marked `sampled`
         return set()
     cases_of = collections.defaultdict(list)
     for item in items:
