@@ -1,13 +1,14 @@
 """Framework-specific code for what keras.ops cannot do. Only the backend in use is imported.
 
-Each backend has the same five modules with the same functions. The JAX versions document them.
+Each backend has the same six modules with the same functions. The JAX versions document them.
   tensors        reading and writing variables, and control flow in a step
   sparse         lookups and sparse gradients
   storage        creating and editing a variable without copying it
   native         the binding to the kernels
-  data_parallel  the devices that `shard_state` divides state among
-Three more modules apply to one backend each.
+  data_parallel  the devices that split a batch: their summed gradients, and `shard_state`
+  stock          the step of a stock optimizer inside a wrapper
 
+Three more modules apply to one backend each.
   shards         JAX: updates variables that are split over devices, one shard at a time
   checkpoints    TensorFlow: exposes the optimizer's state to `tf.train.Checkpoint`
   joining        torch, whose `fit` is eager: concatenates small variables to save op calls
@@ -32,11 +33,27 @@ joining: Any = None
 
 if TYPE_CHECKING or NAME == "jax":
     from keras_opt._backend import no_checkpoints as checkpoints
-    from keras_opt._backend.jax import data_parallel, native, shards, sparse, storage, tensors
+    from keras_opt._backend.jax import (
+        data_parallel,
+        native,
+        shards,
+        sparse,
+        stock,
+        storage,
+        tensors,
+    )
 elif NAME == "torch":
     from keras_opt._backend import no_checkpoints as checkpoints
     from keras_opt._backend import unsharded as shards
-    from keras_opt._backend.torch import data_parallel, joining, native, sparse, storage, tensors
+    from keras_opt._backend.torch import (
+        data_parallel,
+        joining,
+        native,
+        sparse,
+        stock,
+        storage,
+        tensors,
+    )
 elif NAME == "tensorflow":
     from keras_opt._backend import unsharded as shards
     from keras_opt._backend.tensorflow import (
@@ -44,6 +61,7 @@ elif NAME == "tensorflow":
         data_parallel,
         native,
         sparse,
+        stock,
         storage,
         tensors,
     )
@@ -64,6 +82,7 @@ __all__ = [
     "ops",
     "shards",
     "sparse",
+    "stock",
     "storage",
     "tensors",
 ]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from keras_opt import _keras
-from keras_opt._backend import ops, sparse, tensors
+from keras_opt._backend import ops, sparse, stock, tensors
 from keras_opt._backend.sparse_rows import Rows
 from keras_opt._kernels.actions import Action, Blend
 from keras_opt._kernels.parameter import Parameter
@@ -97,7 +97,7 @@ class KerasStep(PartitionStep):
         # MultiOptimizer insists on all its variables; the others warn about each None.
         passed = pairs if hasattr(self.stock, "optimizers") else given
         gradients, variables = [g for g, _ in passed], [v for _, v in passed]
-        tensors.apply_stock(self.is_admitted, self.stock, gradients, variables)
+        stock.apply(self.is_admitted, self.stock, gradients, variables)
 
     def _updates_so_far(self) -> Scalar:
         return sum(

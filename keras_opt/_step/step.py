@@ -5,7 +5,7 @@ In order: decide whether to skip, clip, choose the wrappers' actions, update, wr
 
 from collections.abc import Sequence
 
-from keras_opt._backend import ops, tensors
+from keras_opt._backend import data_parallel, ops, tensors
 from keras_opt._kernels.actions import Action
 from keras_opt._kernels.scalars import all_of, always, both, negated, never, real, select, value_of
 from keras_opt._kernels.update import Gradient
@@ -20,7 +20,8 @@ from keras_opt._types import Flag, Scalar
 
 def run(plan: Plan, gradients: list[Gradient], static_scale: float) -> None:
     """Takes one step. `gradients` are already checked, and in the order of `plan.variables`."""
-    gradients, counters = tensors.sum_over_replicas(gradients, list(plan.variables)), Counters()
+    gradients = data_parallel.sum_over_replicas(gradients, list(plan.variables))
+    counters = Counters()
     steps: list[PartitionStep] = []
     for partition, positions in zip(plan.partitions, plan.shares, strict=True):
         arguments = partition, [gradients[i] for i in positions], counters, plan.dtype

@@ -1,4 +1,4 @@
-"""The devices along a mesh's batch axis, for `shard_state`.
+"""The devices along a mesh's batch axis, which split each batch and may split the state.
 
 On JAX a *share* is one global array of all devices' pieces, sharded so that each holds its own.
 """
@@ -12,6 +12,10 @@ import jax.numpy as jnp
 import keras
 from jax import Array as Tensor
 from jax.sharding import NamedSharding, PartitionSpec
+from keras import Variable
+
+from keras_opt._backend.jax import shards
+from keras_opt._backend.sparse_rows import Rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,3 +71,14 @@ def devices() -> Devices | None:
         return None
     found = Devices(distribution.device_mesh, distribution.batch_dim_name)
     return found if found.count > 1 else None
+
+
+def sum_over_replicas(gradients: list[Any], variables: list[Variable]) -> list[Any]:
+    """Returns the gradients of the global batch.
+
+    JAX's gradients already cover it, but sparse rows still have to be replicated on every device.
+    """
+    return [
+        shards.on_every_device(g, variable) if type(g) is Rows else g
+        for g, variable in zip(gradients, variables, strict=True)
+    ]

@@ -13,8 +13,6 @@ from keras import Variable
 
 from keras_opt import _keras
 from keras_opt._backend.common import first_axis_of, keras_ops_with
-from keras_opt._backend.jax import shards
-from keras_opt._backend.sparse_rows import Rows
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -286,37 +284,3 @@ def fail_if(flag: Tensor, message: str, written: Sequence[Variable]) -> bool:
     the donated weights deleted.
     """
     return False
-
-
-def sum_over_replicas(gradients: list[Any], variables: list[Variable]) -> list[Any]:
-    """Returns the gradients of the global batch.
-
-    JAX's gradients already cover it, but sparse rows still have to be replicated on every device.
-    """
-    return [
-        shards.on_every_device(g, variable) if type(g) is Rows else g
-        for g, variable in zip(gradients, variables, strict=True)
-    ]
-
-
-def apply_stock(
-    flag: Any, optimizer: keras.Optimizer, gradients: list[Any], variables: list[Variable]
-) -> None:
-    """One call of a stock optimizer, if `flag` is set."""
-    built = _keras.built_variables(optimizer)
-
-    def act() -> None:
-        if not isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
-            optimizer.apply(gradients, variables)
-            return
-        # Its `apply` assigns inside a conditional, which JAX does not allow.
-        given = {id(v): g for v, g in zip(variables, gradients, strict=True)}
-        weights, state = optimizer.stateless_apply(
-            [v.value for v in optimizer.variables],
-            [given.get(id(v)) for v in built],
-            [v.value for v in built],
-        )
-        for variable, value in zip([*built, *optimizer.variables], [*weights, *state], strict=True):
-            variable.assign(value)
-
-    when(flag, [*built, *optimizer.variables], act)

@@ -12,7 +12,7 @@ from tensorflow.python.ops import resource_variable_ops
 from keras_opt import _keras
 from keras_opt._backend.id_errors import Check, check_id_range, raise_problem
 from keras_opt._backend.sparse_rows import Found, Rows, Usage, joined
-from keras_opt._backend.tensorflow.tensors import after, is_under_xla, local, ops, read, with_filler
+from keras_opt._backend.tensorflow.tensors import after, is_under_xla, local, ops, read
 from keras_opt._keras import callers
 
 # XLA needs static shapes, so an id is dropped by setting it to this value, past every table's end.
@@ -221,3 +221,10 @@ def write_rows(variable: Variable, ids: Tensor, rows: Tensor) -> None:
         tf.raw_ops.ResourceScatterNdUpdate(
             ref=local(variable).handle, indices=ids[:, None], updates=rows
         )
+
+
+def with_filler(slices: tf.IndexedSlices, filler_id: int) -> tf.IndexedSlices:
+    """Appends a row of zeros, since TensorFlow crashes when it all-reduces empty slices."""
+    widths = [[0, 1]] + [[0, 0]] * (slices.values.shape.rank - 1)
+    ids = tf.pad(slices.indices, [[0, 1]], constant_values=filler_id)
+    return tf.IndexedSlices(tf.pad(slices.values, widths), ids, slices.dense_shape)

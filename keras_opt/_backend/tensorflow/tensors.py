@@ -1,8 +1,4 @@
-"""Variable access and control flow for a step on TensorFlow.
-
-Under a distribution strategy each replica runs the whole step on its own copy of the variables,
-from gradients that were summed first. The copies stay equal because the step is deterministic.
-"""
+"""Variable access and control flow for a step on TensorFlow."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +12,6 @@ from tensorflow import Tensor
 
 from keras_opt import _keras
 from keras_opt._backend.common import cpu_multiplies_bfloat16, keras_ops_with
-from keras_opt._backend.sparse_rows import TABLE_MARK, Rows
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -239,91 +234,3 @@ def fail_if(flag: Tensor, message: str, written: Sequence[Variable]) -> bool:
     with after([read(variable) for variable in written]):
         tf.debugging.Assert(~flag, [message])
     return True
-
-
-def _replica() -> Any:
-    """The replica context, if there are other replicas."""
-    replica = tf.distribute.get_replica_context()
-    if replica is None and tf.distribute.get_strategy().num_replicas_in_sync > 1:
-        raise RuntimeError(
-            "Under a distribution strategy, gradients must be applied inside `strategy.run`."
-        )
-    return replica if replica and replica.num_replicas_in_sync > 1 else None
-
-
-def _sendable(values: Tensor) -> Tensor:
-    """TensorFlow's collectives refuse bfloat16."""
-    return tf.cast(values, "float32") if values.dtype == tf.bfloat16 else values
-
-
-def with_filler(slices: tf.IndexedSlices, filler_id: int) -> tf.IndexedSlices:
-    """Appends a row of zeros, since TensorFlow crashes when it all-reduces empty slices."""
-    widths = [[0, 1]] + [[0, 0]] * (slices.values.shape.rank - 1)
-    ids = tf.pad(slices.indices, [[0, 1]], constant_values=filler_id)
-    return tf.IndexedSlices(tf.pad(slices.values, widths), ids, slices.dense_shape)
-
-
-def _without_fillers(slices: tf.IndexedSlices, variable: Variable) -> Rows:
-    ids, values = slices.indices, slices.values
-    if is_under_xla():  # XLA needs static shapes, and ignores ids past the table's end
-        return Rows(tf.where(ids < 0, tf.constant(variable.shape[0], ids.dtype), ids), values)
-    is_kept = ids >= 0
-    if getattr(getattr(variable, TABLE_MARK, None), "masks_zero", False):  # see `sparse._RowSlices`
-        is_kept &= tf.not_equal(ids, 0) | tf.reduce_any(tf.not_equal(values, 0), axis=1)
-    return Rows(tf.boolean_mask(ids, is_kept), tf.boolean_mask(values, is_kept))
-
-
-def sum_over_replicas(gradients: list[Any], variables: list[Variable]) -> list[Any]:
-    replica = _replica()
-    if replica is None:
-        return gradients
-    # Sparse gradients stay sparse: the all-reduce concatenates their rows.
-    given = [
-        with_filler(tf.IndexedSlices(_sendable(g.per_id(ops)), g.ids), -1)
-        if isinstance(g, Rows)
-        else _sendable(g)
-        for g in gradients
-        if g is not None
-    ]
-    sums = iter(replica.all_reduce(tf.distribute.ReduceOp.SUM, given) if given else ())
-    summed: list[Any] = [None if g is None else next(sums) for g in gradients]
-    return [
-        _without_fillers(total, variable) if isinstance(g, Rows) else total
-        for g, total, variable in zip(gradients, summed, variables, strict=True)
-    ]
-
-
-def apply_stock(
-    flag: Any, optimizer: keras.Optimizer, gradients: list[Any], variables: list[Variable]
-) -> None:
-    if _keras.stateless_scope():
-        raise ValueError(
-            f"On TensorFlow, the stock optimizer {type(optimizer).__name__} has no "
-            "`stateless_apply`. Call `apply`, or wrap one of keras_opt's rules instead."
-        )
-    replica = _replica()
-    if replica is None:
-        when(flag, (), lambda: optimizer.apply(gradients, variables))
-        return
-
-    # A stock optimizer clips each replica's gradient and then sums them. The gradients are summed
-    # already, so the first replica gets the whole sum and the others get zeros.
-    is_first = tf.equal(replica.replica_id_in_sync_group, 0)
-
-    def share(gradient: Any) -> Any:
-        if isinstance(gradient, tf.IndexedSlices):
-            count = tf.where(is_first, tf.size(gradient.indices), 0)
-            values, indices = gradient.values[:count], gradient.indices[:count]
-            return with_filler(tf.IndexedSlices(values, indices, gradient.dense_shape), 0)
-        return None if gradient is None else tf.where(is_first, gradient, tf.zeros_like(gradient))
-
-    # Replicas cannot synchronize inside a conditional, so one conditional encloses all of them.
-    def across_replicas(strategy: Any, flags: Any, shares: Any) -> None:
-        def act() -> None:
-            strategy.extended.call_for_each_replica(
-                lambda own: optimizer.apply(own, variables), args=(shares,)
-            )
-
-        when(strategy.experimental_local_results(flags)[0], (), act)
-
-    replica.merge_call(across_replicas, args=(flag, [share(g) for g in gradients]))

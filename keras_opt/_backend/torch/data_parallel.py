@@ -1,4 +1,4 @@
-"""The processes of DistributedDataParallel, for `shard_state`. A share is one process's piece."""
+"""The processes of DistributedDataParallel. Under `shard_state`, a share is one process's piece."""
 
 import dataclasses
 import itertools
@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import keras
 import torch
 import torch.distributed as dist
+from keras import Variable
 from torch import Tensor
 
 _BUCKET_VALUES = 2**23  # small tensors share one all-gather, of about this many values in total
@@ -61,3 +62,7 @@ def devices() -> Devices | None:
         group = distribution.device_mesh.backend_mesh.get_group(distribution.batch_dim_name)
     count = dist.get_world_size(group)
     return Devices(group, count, dist.get_rank(group)) if count > 1 else None
+
+
+def sum_over_replicas(gradients: list[Any], variables: list[Variable]) -> list[Any]:
+    return gradients  # DistributedDataParallel and replicas.py have averaged them

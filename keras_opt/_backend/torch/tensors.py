@@ -264,16 +264,3 @@ def fail_if(flag: Tensor, message: str, written: Sequence[Variable]) -> bool:
         return False  # a failed device-side assertion would lose the weights on that device
     torch._assert_async(~flag, message)
     return True
-
-
-def sum_over_replicas(gradients: list[Any], variables: list[Variable]) -> list[Any]:
-    return gradients  # DistributedDataParallel and replicas.py have averaged them
-
-
-def apply_stock(
-    flag: Any, optimizer: keras.Optimizer, gradients: list[Any], variables: list[Variable]
-) -> None:
-    if flag:
-        # Stock optimizers update in place even in a stateless call, so give them copies.
-        writable([*variables, *optimizer.variables])
-        optimizer.apply(gradients, variables)
