@@ -4,12 +4,15 @@ An average is "shown" while the variables hold it. The training weights are then
 in a copy until they are restored.
 """
 
+import contextlib
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeAlias
 
+import keras
 import numpy as np
 
+from keras_opt import _keras
 from keras_opt._backend import ops, tensors
 from keras_opt._kernels.parameter import Parameter
 from keras_opt._step.deferred_error import DeferredError
@@ -166,6 +169,31 @@ class Average:
         """Like `load_parked`, but for the parameter at index `i` only."""
         self._parked = self._parked or [None] * len(self.parameters)
         self._parked[i] = tensors.copy(tensors.as_tensor(weights))
+
+
+@contextlib.contextmanager
+def showing(averages: Sequence[Average], model: keras.Model | None) -> Iterator[None]:
+    """Shows `averages` for the length of a block, in which no step may be taken."""
+    before = [(average, average.is_shown(), average.error.forbids_steps) for average in averages]
+
+    def leave() -> None:
+        for average, was_shown, was_forbidden in before:
+            if not was_shown:
+                average.hide()
+            average.error.forbid_steps(was_forbidden)
+
+    try:
+        try:
+            for average in averages:
+                if average.show():
+                    average.park_statistics(_keras.statistics_of(model) if model else ())
+                average.error.forbid_steps(True)
+            yield
+        finally:
+            leave()
+    except KeyboardInterrupt:  # Ctrl-C may have interrupted `leave` itself
+        leave()
+        raise
 
 
 def shown_in(variables: Iterable[Variable]) -> list[Average]:

@@ -14,7 +14,7 @@ from keras_opt import _keras
 from keras_opt._backend import checkpoints, sparse, tensors
 from keras_opt._backend.sparse_rows import Rows
 from keras_opt._base import loading, saving, state_tree, summary, variable_lists, variable_state
-from keras_opt._base.averaging import Average
+from keras_opt._base.averaging import Average, showing
 from keras_opt._base.configurable import Configurable
 from keras_opt._base.state import State
 from keras_opt._base.summary import Treatment
@@ -420,7 +420,7 @@ class Optimizer(Configurable):
         If there are several averages, it uses the outermost. The training weights are restored on
         exit, even after an exception.
         """
-        return _showing(self._required_averages(), self._state.model())
+        return showing(self._required_averages(), self._state.model())
 
     def assign_average(self) -> None:
         """Permanently replaces the weights with the average, the outermost if there are several."""
@@ -463,30 +463,6 @@ class Optimizer(Configurable):
                 tensors.assign(variable, weight)
             if scaler := self._scaler():
                 scaler._start_afresh(())
-
-
-@contextlib.contextmanager
-def _showing(averages: Sequence[Average], model: keras.Model | None) -> Iterator[None]:
-    before = [(average, average.is_shown(), average.error.forbids_steps) for average in averages]
-
-    def leave() -> None:
-        for average, was_shown, was_forbidden in before:
-            if not was_shown:
-                average.hide()
-            average.error.forbid_steps(was_forbidden)
-
-    try:
-        try:
-            for average in averages:
-                if average.show():
-                    average.park_statistics(_keras.statistics_of(model) if model else ())
-                average.error.forbid_steps(True)
-            yield
-        finally:
-            leave()
-    except KeyboardInterrupt:  # Ctrl-C may have interrupted `leave` itself
-        leave()
-        raise
 
 
 def is_stock_scaler(optimizer: KerasOptimizer) -> bool:

@@ -5,9 +5,10 @@ Only the arithmetic and the formats are generated. The loops around them are in 
 
 from typing import NamedTuple
 
+from keras_opt._kernels.encoding import encoded, encoded_elements, encoded_rows
 from keras_opt._kernels.parameter import Parameter
-from keras_opt._kernels.printing import camel_case, encoded, encoded_elements, statements
-from keras_opt._kernels.row_printing import encoded_rows, row_statements
+from keras_opt._kernels.printing import camel_case, statements
+from keras_opt._kernels.row_printing import row_statements
 from keras_opt._kernels.row_trace import Phase, RowTrace
 from keras_opt._kernels.trace import Program, Trace
 from keras_opt._kernels.update import Formula

@@ -12,8 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from keras_opt._backend import compiler, loader
-from keras_opt._kernels.printing import encoded_elements, statements
-from keras_opt._kernels.row_printing import encoded_rows, row_statements
+from keras_opt._kernels.encoding import encoded_elements, encoded_rows
+from keras_opt._kernels.printing import statements
+from keras_opt._kernels.row_printing import row_statements
 from keras_opt._kernels.row_trace import RowProgram
 from keras_opt._kernels.trace import Layout, Program, Trace
 from keras_opt._kernels.update import Formula, Update

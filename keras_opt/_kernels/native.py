@@ -16,19 +16,16 @@ import numpy as np
 from keras_opt._backend import native, ops, sparse, tensors
 from keras_opt._backend.sparse_rows import Rows
 from keras_opt._kernels import cuda, loops
+from keras_opt._kernels.encoding import encoded_formula
 from keras_opt._kernels.parameter import Parameter
-from keras_opt._kernels.printing import encoded, encoded_elements
-from keras_opt._kernels.row_printing import encoded_rows
-from keras_opt._kernels.row_trace import Kind
 from keras_opt._kernels.scalars import as_tensor, dtype_of, real, select
 from keras_opt._kernels.trace import Trace
-from keras_opt._kernels.update import NO_RULE, Formula, Gradient, NativeCall, StepInputs, Update
+from keras_opt._kernels.update import NO_RULE, Gradient, NativeCall, StepInputs, Update
 from keras_opt._types import Tensor
 
 _PROGRAM_IS_LAST_INPUT = [-1.0]
 _SUMS = -2.0
 _MORE_ON_CUDA = 5  # a CUDA call takes this many times more variables, to save launches
-_SLOT_KINDS = {"signed": Kind.SMALL_SIGNED, "positive": Kind.SMALL_POSITIVE, None: Kind.ELEMENTS}
 
 
 class _GradientKind(enum.IntEnum):
@@ -166,7 +163,7 @@ class NativePasses:
         """Encodes the update as native calls. If `gradients` is None, all are taken as dense."""
         formula = update.formula
         if not formula.encoded:
-            formula.encoded.extend(map(float, _encoded_formula(formula)))
+            formula.encoded.extend(map(float, encoded_formula(formula)))
         kernel = "rows" if formula.is_row_wise else "trace"
         shared = [update.clip_value or math.inf, int(update.masters)]
         shared += (float(update.rounds_stochastically), float(has_offsets))
@@ -198,24 +195,6 @@ def _given_numbers(update: Update, inputs: StepInputs) -> Tensor | None:
         return inputs.given_numbers
     values = (real(inputs.schedules[place], inputs.dtype) for place in update.formula.schedules)
     return ops.stack([as_tensor(value, inputs.dtype, inputs.steps) for value in values])
-
-
-def _encoded_formula(formula: Formula) -> list[float]:
-    """Encodes a formula as the first part of a call's program."""
-    constants = len(formula.constants), *formula.constants
-    if not isinstance(formula, Trace):
-        slots = len(formula.slots), *map(Kind.of, formula.slots)
-        phases = (x for rows in formula.phases for x in (encoded_rows(rows) if rows else [0]))
-        numbers = formula.given_count, *encoded(formula.numbers), len(formula.schedules)
-        return [*slots, *constants, *numbers, *phases]
-    return [
-        len(formula.slots),
-        *(_SLOT_KINDS[slot.small] for slot in formula.slots),
-        *constants,
-        len(formula.given_numbers),
-        *encoded(formula.numbers),
-        *encoded_elements(formula.layout, formula.elements),
-    ]
 
 
 def _filled(parameters: Sequence[Parameter], gradients: Sequence[Gradient]) -> list[Gradient]:

@@ -1,6 +1,6 @@
-"""Converts a trace's programs to C++ statements, and to the numeric encoding for the core."""
+"""Converts a trace's programs to C++ statements."""
 
-from keras_opt._kernels.trace import Layout, Program
+from keras_opt._kernels.trace import Program
 
 
 def statements(program: Program) -> list[str]:
@@ -19,16 +19,3 @@ def statements(program: Program) -> list[str]:
 
 def camel_case(name: str) -> str:
     return name.title().replace("_", "")
-
-
-def encoded(program: Program) -> list[float]:
-    """Encodes a program as numbers. Each instruction is padded to three operands."""
-    numbers: list[float] = [program.input_count, len(program.instructions)]
-    for op, operands in program.instructions:
-        numbers += (int(op), *operands, *operands[:1] * (3 - len(operands)))
-    return [*numbers, len(program.outputs), *program.outputs]
-
-
-def encoded_elements(layout: Layout, program: Program) -> list[float]:
-    """Encodes an element program. The core uses this as the key of its compiled loop."""
-    return [*map(float, layout), *encoded(program)]

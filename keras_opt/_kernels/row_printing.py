@@ -1,18 +1,17 @@
-"""Converts a row program to C++ statements on a `Row`, and to the core's numeric encoding.
+"""Converts a row program to C++ statements on a `Row`.
 
 custom_ops/core/cpu_row.h implements `Row` for a CPU core, and custom_ops/cuda/rows.cuh for a warp.
 """
 
 from collections.abc import Iterable, Sequence
 
-from keras_opt._kernels.printing import camel_case, encoded
+from keras_opt._kernels.printing import camel_case
 from keras_opt._kernels.row_trace import Kind, RowProgram
 from keras_opt._kernels.trace import Instruction
 from keras_opt._kernels.values import Op
 
 _FIRST_SLOT = 2
 _TYPES = {Kind.TABLE_NUMBER: "double", Kind.ROW_COUNT: "int64_t"}  # the others are `T`
-_HAS_PROGRAM = -1  # no dense program's encoding starts with this
 
 
 def row_statements(rows: RowProgram) -> list[str]:
@@ -114,8 +113,3 @@ def _input(rows: RowProgram, value: int) -> str:
         Kind.ROW_COUNT: f"row.clock({k})",
         Kind.TABLE_NUMBER: f"numbers[{k - slot_count}]",
     }[rows.kinds[value]]
-
-
-def encoded_rows(rows: RowProgram) -> list[float]:
-    """Encodes a row program. The core uses this as the key of its compiled loop."""
-    return [_HAS_PROGRAM, float(rows.is_on_halves), *encoded(rows.program), *map(int, rows.kinds)]
