@@ -40,6 +40,13 @@ class Selector:
             )
         return cls(patterns, members, functions)
 
+    def __repr__(self) -> str:
+        parts = [*map(repr, (*self.patterns, *self.paths))]
+        parts += (f"<{getattr(x, 'path', None) or x.name}>" for x in self.members)
+        parts += (getattr(function, "__name__", "<function>") for function in self.functions)
+        parts += ["<biases and scales>"] * self.is_for_biases
+        return parts[0] if len(parts) == 1 else f"[{', '.join(parts)}]"
+
     def _owned(self) -> list[Variable]:
         """The members' variables. Read late, since a layer may be built after its group is made."""
         return [v for x in self.members for v in (x.weights if isinstance(x, keras.Layer) else [x])]

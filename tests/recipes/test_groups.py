@@ -175,6 +175,15 @@ def test_the_summary_shows_each_set_of_variables_and_how_it_is_treated(capsys):
     assert sets[0][4] == ("fused:" if PATH == "fused" else "keras.ops")
 
 
+@pytest.mark.once
+def test_printed_groups_say_what_they_select():
+    body = ko.Group([keras.layers.Dense(1, name="body"), "head"], learning_rate_scale=0.1)
+    assert repr(ko.FusedAdam(groups=[ko.no_decay(), body]).groups) == (
+        "[{'select': <biases and scales>, 'weight_decay': 0.0}, "
+        "{'select': ['head', <body>], 'learning_rate_scale': 0.1}]"
+    )
+
+
 def test_a_group_can_be_appended_until_the_build():
     variables, optimizer = [keras.Variable([1.0], name=n) for n in "ab"], ko.FusedLion(1.0)
     optimizer.groups.append(ko.Group("b", weight_decay=0.5))
