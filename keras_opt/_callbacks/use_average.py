@@ -36,6 +36,7 @@ class UseAverage(keras.callbacks.Callback):
         refresh_on: Inputs, as for `refresh_batch_norm`, on which to recompute the batch
             normalization statistics for the averaged weights. Training keeps its own statistics.
             The inputs are passed to the innermost model that contains all averaged variables.
+            Arrays are read 32 rows at a time after every epoch, so pass a sample of large data.
             Without them, a model with batch normalization gets a warning, since the statistics of
             the training weights can make the average look much worse than it is.
     """
