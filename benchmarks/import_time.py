@@ -4,9 +4,11 @@ KERAS_BACKEND=jax python -m benchmarks.import_time
 """
 
 import json
+import os
 import statistics
 import subprocess
 import sys
+import tempfile
 
 PROGRAM = """
 import time
@@ -18,12 +20,17 @@ print(between - start, time.perf_counter() - between)
 """
 
 
-def seconds() -> list[float]:
-    printed = subprocess.check_output([sys.executable, "-c", PROGRAM], text=True)
+def seconds(bytecode_folder: str) -> list[float]:
+    # Both packages get bytecode, as they do when installed. A checkout may have none.
+    settings = {"PYTHONPYCACHEPREFIX": bytecode_folder, "PYTHONDONTWRITEBYTECODE": ""}
+    command = [sys.executable, "-c", PROGRAM]
+    printed = subprocess.check_output(command, env=os.environ | settings, text=True)
     return [float(word) for word in printed.split()]
 
 
 if __name__ == "__main__":
-    seconds()  # Builds the kernels, and fills the caches.
-    keras, ours = map(statistics.median, zip(*(seconds() for _ in range(3)), strict=True))
+    with tempfile.TemporaryDirectory() as folder:
+        seconds(folder)  # Builds the kernels, and fills the caches.
+        runs = [seconds(folder) for _ in range(3)]
+    keras, ours = map(statistics.median, zip(*runs, strict=True))
     print(json.dumps({"ours": ours, "keras": keras}))
