@@ -1,6 +1,8 @@
 """What Muon, SOAP and Adafactor do with a variable's shape."""
 
 import math
+import subprocess
+import sys
 
 import keras
 import numpy as np
@@ -166,3 +168,24 @@ def test_the_state_of_a_matrix_is_small(optimizer, most):
     shape = (256, 1024)
     optimizer.build([variable(np.zeros(shape))])
     assert sum(ko.memory_report(optimizer).values()) < most * math.prod(shape)
+
+
+MANY_DECOMPOSITIONS = """
+import jax, keras, numpy as np, keras_opt as ko
+
+random = np.random.default_rng(0)
+variables = [keras.Variable(random.random((3, 64 + n % 2, 64), "float32") - 0.5) for n in range(8)]
+optimizer = ko.SOAP(precondition_frequency=1)
+optimizer.build(variables)
+step = jax.jit(optimizer.stateless_apply)
+weights, state = [v.value for v in variables], [v.value for v in optimizer.variables]
+for _ in range(100):
+    weights, state = jax.block_until_ready(step(state, weights, weights))
+assert np.isfinite(weights[0]).all() and not np.allclose(weights[0], variables[0].numpy())
+"""
+
+
+@only("jax", path="fused")
+def test_soaps_batched_decompositions_do_not_deadlock_xlas_threads():
+    # In a process of its own, since nothing can interrupt the deadlock.
+    subprocess.run([sys.executable, "-c", MANY_DECOMPOSITIONS], check=True, timeout=600)

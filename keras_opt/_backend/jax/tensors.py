@@ -1,6 +1,7 @@
 """Variable access and control flow for a step on JAX."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -32,6 +33,16 @@ def _sum_along(x: Tensor, axes: tuple[int, ...], factors: list[Tensor]) -> Tenso
     return jnp.sum(x, axes, keepdims=True)
 
 
+def _unbatched_on_cpu(solve: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
+    """Makes a solver take the matrices of a batch one at a time on a CPU.
+
+    jaxlib's LAPACK calls queue a batch on XLA's thread pool, and block a thread of that pool until
+    it is done. Several such calls in one step can block every thread, and the step then hangs.
+    """
+    one_by_one = functools.partial(jax.lax.map, solve)
+    return jax.jit(lambda batch: jax.lax.platform_dependent(batch, cpu=one_by_one, default=solve))
+
+
 ops: Any = keras_ops_with(
     sum_along=_sum_along,
     size=lambda x: x.size,
@@ -41,8 +52,8 @@ ops: Any = keras_ops_with(
     expm1=jnp.expm1,
     log=jnp.log,
     stack=jnp.stack,
-    eigh=jnp.linalg.eigh,
-    qr=jnp.linalg.qr,
+    eigh=_unbatched_on_cpu(jnp.linalg.eigh),
+    qr=_unbatched_on_cpu(jnp.linalg.qr),
     sum_of_squares=lambda x: jnp.sum(x * x),
 )
 
