@@ -81,7 +81,7 @@ def main() -> None:
     memory.set(title="Optimizer state", xlabel="bytes per parameter")
 
     steps_column, time_column = 3, 5
-    races = [next(row for row in rows if row[0] == rule and len(row) == 9) for rule in RULES]
+    races = [next(row for row in rows if row[0] == rule and len(row) == 10) for rule in RULES]
     columns = {"steps": ("#555555", steps_column), "wall time": ("#aaaaaa", time_column)}
     shares = {name: (color, [float(x[i]) for x in races]) for name, (color, i) in columns.items()}
     draw_bars(training, list(RULES), shares)
