@@ -4,7 +4,6 @@ from keras_opt._kernels.row_trace import Kind, RowProgram
 from keras_opt._kernels.trace import Layout, Program, Trace
 from keras_opt._kernels.update import Formula
 
-_SLOT_KINDS = {"signed": Kind.SMALL_SIGNED, "positive": Kind.SMALL_POSITIVE, None: Kind.ELEMENTS}
 _HAS_PROGRAM = -1  # no dense program's encoding starts with this
 
 
@@ -28,15 +27,14 @@ def encoded_rows(rows: RowProgram) -> list[float]:
 
 def encoded_formula(formula: Formula) -> list[float]:
     """Encodes a formula as the first part of a call's program."""
+    slots = len(formula.slots), *map(Kind.of, formula.slots)
     constants = len(formula.constants), *formula.constants
     if not isinstance(formula, Trace):
-        slots = len(formula.slots), *map(Kind.of, formula.slots)
         phases = (x for rows in formula.phases for x in (encoded_rows(rows) if rows else [0]))
         numbers = formula.given_count, *encoded(formula.numbers), len(formula.schedules)
         return [*slots, *constants, *numbers, *phases]
     return [
-        len(formula.slots),
-        *(_SLOT_KINDS[slot.small] for slot in formula.slots),
+        *slots,
         *constants,
         len(formula.given_numbers),
         *encoded(formula.numbers),

@@ -38,7 +38,8 @@ class Kind(enum.IntEnum):
     def of(cls, slot: Slot) -> "Kind":
         if isinstance(slot, RowSlot):
             return cls.ROW_COUNT if slot.is_count else cls.ROW_NUMBER
-        return cls.ELEMENTS
+        kinds = {"signed": cls.SMALL_SIGNED, "positive": cls.SMALL_POSITIVE, None: cls.ELEMENTS}
+        return kinds[slot.small]
 
 
 class Phase(enum.IntEnum):
