@@ -26,7 +26,7 @@ from benchmarks.keras_steps import Step, keras_step
 from benchmarks.step_time import SIZES, adding_in_place, jitted_optax, torch_parameters
 from benchmarks.timing import interleave, warm_steps
 from examples import own_rules
-from keras_opt._backend import loader
+from keras_opt._build import loader
 
 SHAPES = SIZES["big"]
 FUSED_IN_TORCH = ("SGD", "Adagrad")

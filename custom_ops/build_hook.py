@@ -22,17 +22,15 @@ _LIBSTDCXX_BY_TAG = {28: 24, 31: 28, 34: 29, 35: 30}
 
 _PRINT_LOOPS = """
 import json
-from keras_opt import _built_in
+from keras_opt._tools import built_in
 from keras_opt._kernels import loops
-print(json.dumps([loops.source(loop) for loop in _built_in.default_loops()]))
+print(json.dumps([loops.source(loop) for loop in built_in.default_loops()]))
 """
 
 
 def _load_compiler(root: Path) -> Any:
     """By path, since importing the package would need Keras and a backend."""
-    spec = importlib.util.spec_from_file_location(
-        "compiler", root / "keras_opt/_backend/compiler.py"
-    )
+    spec = importlib.util.spec_from_file_location("compiler", root / "keras_opt/_build/compiler.py")
     assert spec is not None
     assert spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)

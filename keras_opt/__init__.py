@@ -2,14 +2,9 @@
 
 # `_backend` must be the first to import Keras, to explain a backend that is not installed.
 from keras_opt import _backend, callbacks, interop, layers, ops  # noqa: F401
-from keras_opt._adopt import adopt
-from keras_opt._base.arguments import argument
-from keras_opt._base.groups import Group, layerwise_decay, no_decay
-from keras_opt._base.rule import Rule
-from keras_opt._batch_norm import refresh_batch_norm
-from keras_opt._carry import carry_state
-from keras_opt._kernels.slots import Slot
-from keras_opt._reports import kernel_report, memory_report
+from keras_opt._arguments.declarations import argument
+from keras_opt._arguments.groups import Group, layerwise_decay, no_decay
+from keras_opt._optimizer.rule import Rule
 from keras_opt._rules.adabelief import AdaBelief
 from keras_opt._rules.adafactor import FusedAdafactor
 from keras_opt._rules.adagrad import FusedAdagrad
@@ -38,7 +33,12 @@ from keras_opt._tables.dataset import TableDataset
 from keras_opt._tables.editing import reset_rows, resize_table
 from keras_opt._tables.serving import for_serving, sparsify
 from keras_opt._tables.specs import Bags, Feature, Table
-from keras_opt._target_network import TargetNetwork
+from keras_opt._tools.adopt import adopt
+from keras_opt._tools.batch_norm import refresh_batch_norm
+from keras_opt._tools.carry import carry_state
+from keras_opt._tools.reports import kernel_report, memory_report
+from keras_opt._tools.target_network import TargetNetwork
+from keras_opt._trace.slots import Slot
 from keras_opt._wrappers.fp16 import FP16Optimizer
 from keras_opt._wrappers.lookahead import Lookahead
 from keras_opt._wrappers.model_average import ModelAverage

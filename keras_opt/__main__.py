@@ -7,12 +7,13 @@ import re
 import sys
 from pathlib import Path
 
-from keras_opt import _built_in, kernel_report
-from keras_opt._backend import compiler, loader, native
-from keras_opt._backend.compiler import BuildError
-from keras_opt._backend.cuda import devices, nvrtc
-from keras_opt._kernels import cuda, loops
+from keras_opt import kernel_report
+from keras_opt._backend import gpus, native
+from keras_opt._build import compiler, loader, nvrtc
+from keras_opt._build.compiler import BuildError
+from keras_opt._kernels.native import cuda, loops
 from keras_opt._kernels.selection import selector
+from keras_opt._tools import built_in
 
 # What KERAS_OPT_BUILD_CUDA=1 stands for.
 _A100_AND_H100 = (80, 90)
@@ -27,10 +28,10 @@ def build(architectures: list[int]) -> None:
         raise BuildError(selector.problem)
     _check_kept(loader.opened)
     native.build_ahead()
-    loops.load(_built_in.default_loops())
+    loops.load(built_in.default_loops())
     if loops.problem:
         print(f"Left out: the rules' loops, which the core can also interpret: {loops.problem}.")
-    modules, paths = _built_in.default_modules(), list(loader.opened)
+    modules, paths = built_in.default_modules(), list(loader.opened)
     for each in compilers:
         cuda.images(modules, each)
         paths += sorted(compiler.cache_folder() / each.file_name(m.kind, m.source) for m in modules)
@@ -47,7 +48,7 @@ def _gpu_compilers(architectures: list[int]) -> list[nvrtc.Compiler]:
         return [nvrtc.compiler_for(each) for each in architectures or _A100_AND_H100]
     if not setting:
         with contextlib.suppress(BuildError):  # the report says why
-            return list(devices.served())
+            return list(gpus.served())
         print("Left out: the GPU kernels. To build them with no GPU, name its kind with --gpu.")
     return []
 
@@ -91,7 +92,7 @@ def main() -> None:
         except BuildError as error:
             sys.exit(f"keras_opt cannot build its kernels: {error}.")
     print(kernel_report())
-    print(f"\nOnly a GPU needs the following.\n{devices.report()}")
+    print(f"\nOnly a GPU needs the following.\n{gpus.report()}")
 
 
 if __name__ == "__main__":

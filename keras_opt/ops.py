@@ -1,6 +1,6 @@
 """What a rule's `update` may call, beside Python's operators. See `keras_opt.Rule`."""
 
-from keras_opt._kernels.ops import (
+from keras_opt._trace.ops import (
     abs,
     cautious,
     clip,

@@ -20,7 +20,8 @@ import hypothesis
 import keras
 import pytest
 
-from keras_opt._kernels import check, reference, reference_lookup
+from keras_opt._kernels import check, reference
+from keras_opt._kernels.lookup import reference_lookup
 from keras_opt._kernels.selection import selector
 from tests.support import BACKEND, IS_SAMPLED, PATH, interpreted_chunks
 

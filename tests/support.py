@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import pytest
 
-from keras_opt._backend import loader
+from keras_opt._build import loader
 from keras_opt._kernels.selection import selector
 
 ROOT = Path(__file__).parent.parent

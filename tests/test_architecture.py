@@ -17,12 +17,17 @@ SOURCES = {path.relative_to(PACKAGE): path.read_text() for path in PACKAGE.rglob
 # From the bottom up. All other modules are at the top.
 LAYERS = [
     "_types",
+    "_build",
     "_keras",
     "_checks",
+    "_trace",
     "_backend",
     "_kernels",
     "_step",
-    "_base",
+    "_arguments",
+    "_state",
+    "_saving",
+    "_optimizer",
     "_rules",
     "_wrappers",
     "_tables",

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 import keras_opt as ko
-from keras_opt._base.base_rule import BaseRule
+from keras_opt._optimizer.base_rule import BaseRule
 from tests.support import ROOT
 
 pytestmark = pytest.mark.only(path="fused")

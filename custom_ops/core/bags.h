@@ -1,5 +1,5 @@
-// One feature of a pooled lookup, for host and device. keras_opt/_kernels/reference_lookup.py
-// computes the same in Python.
+// One feature of a pooled lookup, for host and device.
+// keras_opt/_kernels/lookup/reference_lookup.py computes the same in Python.
 #pragma once
 
 #include "formats.h"

@@ -1,5 +1,6 @@
-// The innermost loop of a dense update. keras_opt/_kernels/loops.py generates a `Formula` from a
-// trace and compiles it with this file. Keep the includes light, as they dominate the compile time.
+// The innermost loop of a dense update. keras_opt/_kernels/native/loops.py generates a `Formula`
+// from a trace and compiles it with this file. Keep the includes light, as they dominate the
+// compile time.
 #pragma once
 
 #include "api.h"

@@ -1,4 +1,4 @@
-// One row of a table, on the CPU. keras_opt/_kernels/row_printing.py generates a rule's code
+// One row of a table, on the CPU. keras_opt/_kernels/native/row_printing.py generates a rule's code
 // against this interface. That code is compiled with this file, so keep the includes light.
 #pragma once
 

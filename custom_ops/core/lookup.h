@@ -1,5 +1,5 @@
 // Reads and checks the call of a pooled lookup, which is an update with the rule "lookup".
-// keras_opt/_kernels/native_lookup.py writes what is read here.
+// keras_opt/_kernels/lookup/native_lookup.py writes what is read here.
 //
 // program  the count of tables; then per output: its count of slots and its count of tables;
 //          per table of that output: ForGradient and its count of features;

@@ -6,7 +6,7 @@
 
 namespace ko {
 
-// In the order of `Op` in keras_opt/_kernels/values.py.
+// In the order of `Op` in keras_opt/_trace/values.py.
 enum class Op : int32_t {
   kAdd,
   kSubtract,

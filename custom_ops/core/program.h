@@ -1,5 +1,5 @@
 // Reads a call's program, pairs it with the buffers and checks every size and type, so that the
-// kernels can trust what they get. keras_opt/_kernels/native.py writes what is read here.
+// kernels can trust what they get. keras_opt/_kernels/native/__init__.py writes what is read here.
 //
 // measure   program: (variable, GradientKind, rows of the variable) per gradient
 //           inputs:  per gradient its values, and as many as it has of ids, sources and scales

@@ -1,8 +1,8 @@
 // The update pass of a dense rule: widen, unscale and clip, run the rule and the wrappers, round,
 // store. The pass that computes a trace's sums reads the same tensors, but writes none of them.
 //
-// keras_opt/_kernels/cuda_source.py generates the `Formula`: the trace's two programs and the
-// number formats.
+// keras_opt/_kernels/native/cuda_source.py generates the `Formula`: the trace's two programs and
+// the number formats.
 #pragma once
 
 #include "moments.cuh"

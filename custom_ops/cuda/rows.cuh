@@ -2,7 +2,8 @@
 // before or after that if the rule asks for it. One warp handles each row, so no atomics are
 // needed.
 //
-// keras_opt/_kernels/cuda_source.py generates the `Formula`: the trace and the number formats.
+// keras_opt/_kernels/native/cuda_source.py generates the `Formula`: the trace and the number
+// formats.
 #pragma once
 
 #include "merge.cuh"

@@ -13,8 +13,8 @@
 
 namespace ko::cuda {
 
-// Selects one of the compiled kernels that share a name. keras_opt/_kernels/cuda_source.py builds
-// the same key.
+// Selects one of the compiled kernels that share a name. keras_opt/_kernels/native/cuda_source.py
+// builds the same key.
 struct Variant {
   std::string rule;  // empty for the kernels that all rules share
   std::vector<double> numbers;

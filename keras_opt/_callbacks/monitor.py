@@ -7,8 +7,8 @@ import keras
 import numpy as np
 
 from keras_opt import _keras
-from keras_opt._base.optimizer import is_stock_scaler, outermost_of_ours
 from keras_opt._keras import callers
+from keras_opt._optimizer.optimizer import is_stock_scaler, outermost_of_ours
 
 
 class Monitor(keras.callbacks.Callback):

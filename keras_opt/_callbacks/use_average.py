@@ -10,10 +10,10 @@ import keras
 
 from keras_opt import _keras
 from keras_opt._backend import tensors
-from keras_opt._base.averaging import Average
-from keras_opt._base.optimizer import outermost_of_ours
-from keras_opt._batch_norm import refresh_batch_norm
 from keras_opt._keras import callers
+from keras_opt._optimizer.optimizer import outermost_of_ours
+from keras_opt._state.averaging import Average
+from keras_opt._tools.batch_norm import refresh_batch_norm
 from keras_opt._types import KerasOptimizer, Tensor, Variable
 
 

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from keras_opt._backend import tensors
-from keras_opt._base.base_rule import BaseRule
-from keras_opt._base.variable_state import as_array
 from keras_opt._interop.twins import flipped, key_in_torch, rule_for, twin_of
-from keras_opt._kernels.slots import Slot
+from keras_opt._optimizer.base_rule import BaseRule
+from keras_opt._state.slot_values import as_array
+from keras_opt._trace.slots import Slot
 from keras_opt._types import KerasOptimizer, Variable
 
 _MAXIMA = "max_exp_avg_sq"

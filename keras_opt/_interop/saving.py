@@ -4,10 +4,10 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, cast
 
-from keras_opt._base.base_rule import BaseRule
-from keras_opt._base.matching import Membership
+from keras_opt._arguments.matching import Membership
 from keras_opt._interop.twins import Twin, flipped, key_in_torch, rule_for, twin_of
-from keras_opt._kernels.values import Decay
+from keras_opt._optimizer.base_rule import BaseRule
+from keras_opt._trace.values import Decay
 from keras_opt._types import KerasOptimizer, Variable
 
 

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from keras_opt import _checks
-from keras_opt._base import groups
-from keras_opt._base.base_rule import BaseRule
-from keras_opt._base.optimizer import all_of_ours
+from keras_opt._arguments import groups
+from keras_opt._optimizer.base_rule import BaseRule
+from keras_opt._optimizer.optimizer import all_of_ours
 from keras_opt._types import KerasOptimizer, Variable
 
 

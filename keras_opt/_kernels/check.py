@@ -12,16 +12,16 @@ from collections.abc import Iterator, Mapping
 import keras
 import numpy as np
 
-from keras_opt._backend import cache, native, tensors
-from keras_opt._backend.compiler import PACKAGE, SOURCES
+from keras_opt._backend import native, tensors
 from keras_opt._backend.paths import Place
 from keras_opt._backend.sparse_rows import Rows
-from keras_opt._kernels import native_lookup, reference, reference_lookup
+from keras_opt._build import cache
+from keras_opt._build.compiler import PACKAGE, SOURCES
+from keras_opt._kernels import reference
 from keras_opt._kernels.actions import Action, Blend, Sum
-from keras_opt._kernels.bags import Combiner, Lookup, Padding
+from keras_opt._kernels.lookup import native_lookup, reference_lookup
+from keras_opt._kernels.lookup.bags import Combiner, Lookup, Padding
 from keras_opt._kernels.parameter import Parameter
-from keras_opt._kernels.row_trace import RowTrace
-from keras_opt._kernels.slots import RowSlot, Slot, StoredSlot
 from keras_opt._kernels.update import (
     NO_RULE,
     Copies,
@@ -33,6 +33,8 @@ from keras_opt._kernels.update import (
     StepInputs,
     Update,
 )
+from keras_opt._trace.row_trace import RowTrace
+from keras_opt._trace.slots import RowSlot, Slot, StoredSlot
 from keras_opt._types import Tensor, Variable
 
 # Odd sizes, and more than one block.

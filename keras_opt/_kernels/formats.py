@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from keras_opt._backend import ops, tensors
 from keras_opt._kernels.scalars import dtype_of, is_known
-from keras_opt._kernels.slots import StoredSlot
+from keras_opt._trace.slots import StoredSlot
 from keras_opt._types import Scalar, Tensor
 
 NARROW = ("float16", "bfloat16")

@@ -12,16 +12,23 @@ from typing import Any, TypeAlias
 
 from keras_opt._backend import ops, sparse, tensors
 from keras_opt._backend.sparse_rows import Rows
-from keras_opt._kernels import formats, reference_rows
+from keras_opt._kernels import formats
 from keras_opt._kernels.actions import Access, Action, is_busy
-from keras_opt._kernels.memory import Memory
 from keras_opt._kernels.parameter import Parameter
-from keras_opt._kernels.reference import conditioned, measure, stores_weights, sums, update_dense
-from keras_opt._kernels.row_trace import Phase, RowTrace
+from keras_opt._kernels.reference import (
+    conditioned,
+    measure,
+    row_update,
+    stores_weights,
+    sums,
+    update_dense,
+)
+from keras_opt._kernels.reference.memory import Memory
+from keras_opt._kernels.reference.step_values import StepValues, bias_correction
 from keras_opt._kernels.rows import merged
 from keras_opt._kernels.scalars import as_tensor, both, dtype_of, either
-from keras_opt._kernels.step_values import StepValues, bias_correction
 from keras_opt._kernels.update import Gradient, StepInputs, Update
+from keras_opt._trace.row_trace import Phase, RowTrace
 from keras_opt._types import Flag, Scalar, Tensor, Variable
 
 Launcher: TypeAlias = Any  # the JAX backend's `Pallas`
@@ -241,7 +248,7 @@ class _RowKernel(_Kernel):
 
     def _launch(self, variant: str, rows: int, body: Any, inputs: list[Tensor]) -> None:
         parameter, self.blocks = self.parameter, -(-rows // self.height)
-        shapes = [(parameter.rows, width) for width in reference_rows.widths(parameter)]
+        shapes = [(parameter.rows, width) for width in row_update.widths(parameter)]
         state = list(zip([parameter.variable, *parameter.slot_variables], shapes, strict=True))
         self.launch(variant, self.blocks, body, inputs, state)
 
@@ -256,7 +263,7 @@ class _RowKernel(_Kernel):
         return ref, (rows, columns + start), is_inside & is_used
 
     def _update_rows(self, step: _Step, inputs: Sequence[Ref], state: Sequence[Ref]) -> None:
-        row_step = reference_rows.RowStep(self.update, self.parameter, step.h)
+        row_step = row_update.RowStep(self.update, self.parameter, step.h)
 
         def visit(block: Tensor) -> None:
             rows = self._rows_of(block)
@@ -281,7 +288,7 @@ class _RowKernel(_Kernel):
         half = self.parameter.width // 2 if program.is_on_halves else 0
 
         def body(step: _Step, inputs: Sequence[Ref], state: Sequence[Ref]) -> None:
-            row_step = reference_rows.RowStep(self.update, self.parameter, step.h)
+            row_step = row_update.RowStep(self.update, self.parameter, step.h)
 
             def visit(block: Tensor) -> None:
                 rows = self._rows_of(block)
@@ -294,9 +301,7 @@ class _RowKernel(_Kernel):
 
         self._launch(phase.name, self.parameter.rows, body, [])
 
-    def _change(
-        self, step: reference_rows.RowStep, phase: Phase, parts: list[Any], g: Tensor
-    ) -> None:
+    def _change(self, step: row_update.RowStep, phase: Phase, parts: list[Any], g: Tensor) -> None:
         rows, columns = parts[0][1]
         old = [self.pallas.load(*part) for part in parts]
         new = step.changed(phase, old, g, lambda: rows * self.parameter.width + columns)

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from keras_opt._backend import ops, tensors
 from keras_opt._kernels import formats
-from keras_opt._kernels.slots import StoredSlot
-from keras_opt._kernels.spread import Spread
+from keras_opt._kernels.sharded.state import Spread
+from keras_opt._trace.slots import StoredSlot
 from keras_opt._types import Tensor, Variable
 
 

@@ -9,11 +9,13 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from keras_opt import _checks
-from keras_opt._backend import cache, compiler, loader, native, tensors
+from keras_opt._backend import native, tensors
 from keras_opt._backend.paths import Obstacle, Path, Place
-from keras_opt._kernels import check, cuda, pallas, reference, sharded
+from keras_opt._build import cache, compiler, loader
+from keras_opt._kernels import check, pallas, reference
 from keras_opt._kernels.differentiable import DifferentiablePasses
-from keras_opt._kernels.native import NativePasses
+from keras_opt._kernels.native import NativePasses, cuda
+from keras_opt._kernels.sharded import variables as sharded
 from keras_opt._kernels.update import NO_RULE, Formula, Passes, Update
 from keras_opt._types import Variable
 

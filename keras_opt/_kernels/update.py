@@ -12,9 +12,9 @@ from keras_opt._backend.sparse_rows import Rows
 from keras_opt._kernels.actions import Action
 from keras_opt._kernels.formats import NARROW
 from keras_opt._kernels.parameter import Parameter
-from keras_opt._kernels.row_trace import RowTrace
-from keras_opt._kernels.trace import Graph, Trace
-from keras_opt._kernels.tracer import trace
+from keras_opt._trace.row_trace import RowTrace
+from keras_opt._trace.trace import Graph, Trace
+from keras_opt._trace.tracer import trace
 from keras_opt._types import Flag, Scalar, Tensor, Variable
 
 Formula: TypeAlias = Trace | RowTrace

@@ -2,8 +2,8 @@
 
 import keras
 
-from keras_opt._base.arguments import Place, placed
-from keras_opt._base.rule import (
+from keras_opt._arguments.declarations import Place, placed
+from keras_opt._optimizer.rule import (
     LearningRate,
     Rule,
     Slot,
@@ -13,7 +13,7 @@ from keras_opt._base.rule import (
     argument,
     ops,
 )
-from keras_opt._kernels.values import Operand
+from keras_opt._trace.values import Operand
 
 
 @keras.saving.register_keras_serializable("keras_opt")

@@ -2,7 +2,7 @@
 
 import keras
 
-from keras_opt._base.rule import (
+from keras_opt._optimizer.rule import (
     LearningRate,
     Rule,
     Slot,
@@ -12,8 +12,8 @@ from keras_opt._base.rule import (
     argument,
     ops,
 )
-from keras_opt._kernels.tracer import log_of
-from keras_opt._kernels.values import Operand
+from keras_opt._trace.tracer import log_of
+from keras_opt._trace.values import Operand
 
 
 @keras.saving.register_keras_serializable("keras_opt")

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 import keras
 
 from keras_opt import _checks
-from keras_opt._base import groups
-from keras_opt._base.arguments import Check
-from keras_opt._base.row_rule import StepInfo, Sweep, argument
-from keras_opt._kernels.values import Condition
+from keras_opt._arguments import groups
+from keras_opt._arguments.declarations import Check
+from keras_opt._optimizer.row_rule import StepInfo, Sweep, argument
 from keras_opt._rules.rowwise_adagrad import RowwiseAdagrad
 from keras_opt._step import tables as marks
+from keras_opt._trace.values import Condition
 from keras_opt._types import Variable
 
 

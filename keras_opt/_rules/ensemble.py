@@ -5,10 +5,11 @@ from collections.abc import Sequence
 
 import keras
 
+from keras_opt._arguments.declarations import Check
 from keras_opt._backend import tensors
-from keras_opt._base.arguments import Check
-from keras_opt._base.averaging import Averages
-from keras_opt._base.row_rule import (
+from keras_opt._kernels.parameter import Parameter
+from keras_opt._kernels.scalars import both, never
+from keras_opt._optimizer.row_rule import (
     RowSlot,
     Slot,
     SlotValues,
@@ -18,10 +19,9 @@ from keras_opt._base.row_rule import (
     argument,
     ops,
 )
-from keras_opt._kernels.parameter import Parameter
-from keras_opt._kernels.scalars import both, never
-from keras_opt._kernels.values import Condition
 from keras_opt._rules.rowwise_adagrad import RowwiseAdagrad
+from keras_opt._state.averaging import Averages
+from keras_opt._trace.values import Condition
 from keras_opt._types import Tensor
 
 # The integer slots that each `step_mode` keeps for every row.

@@ -10,9 +10,9 @@ from typing import Self
 import keras
 
 from keras_opt import _checks
-from keras_opt._base.arguments import Check
-from keras_opt._base.groups import no_match
-from keras_opt._base.rule import (
+from keras_opt._arguments.declarations import Check
+from keras_opt._arguments.groups import no_match
+from keras_opt._optimizer.rule import (
     LearningRate,
     Rule,
     Slot,
@@ -22,8 +22,8 @@ from keras_opt._base.rule import (
     argument,
     ops,
 )
-from keras_opt._kernels.matrices import orthogonalized
 from keras_opt._rules.adam import adam_step, track_moments
+from keras_opt._rules.matrices import orthogonalized
 from keras_opt._types import Config, Variable
 
 # Keras's attention layers give these kernels the shape [inputs, heads, width].

@@ -2,7 +2,7 @@
 
 import keras
 
-from keras_opt._base.rule import (
+from keras_opt._optimizer.rule import (
     LearningRate,
     Rule,
     Slot,

@@ -4,7 +4,7 @@ import math
 
 import keras
 
-from keras_opt._base.rule import (
+from keras_opt._optimizer.rule import (
     LearningRate,
     Rule,
     Slot,
@@ -14,9 +14,9 @@ from keras_opt._base.rule import (
     argument,
     ops,
 )
-from keras_opt._kernels.tracer import log_of
-from keras_opt._kernels.values import Operand
 from keras_opt._rules.adam import decayed
+from keras_opt._trace.tracer import log_of
+from keras_opt._trace.values import Operand
 
 
 @keras.saving.register_keras_serializable("keras_opt")

@@ -2,8 +2,8 @@
 
 import keras
 
-from keras_opt._base.arguments import Place, placed
-from keras_opt._base.rule import (
+from keras_opt._arguments.declarations import Place, placed
+from keras_opt._optimizer.rule import (
     LearningRate,
     Rule,
     Slot,

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import keras
 
-from keras_opt._base.rule import (
+from keras_opt._optimizer.rule import (
     LearningRate,
     Rule,
     Slot,
@@ -14,7 +14,8 @@ from keras_opt._base.rule import (
     argument,
     ops,
 )
-from keras_opt._kernels.matrices import (
+from keras_opt._rules.adam import track_moments
+from keras_opt._rules.matrices import (
     eigenvectors,
     gram,
     refined,
@@ -22,7 +23,6 @@ from keras_opt._kernels.matrices import (
     rotated,
     rotated_back,
 )
-from keras_opt._rules.adam import track_moments
 from keras_opt._types import Tensor
 
 

@@ -2,7 +2,7 @@
 
 import keras
 
-from keras_opt._base.row_rule import (
+from keras_opt._optimizer.row_rule import (
     LearningRate,
     RowRule,
     Slot,

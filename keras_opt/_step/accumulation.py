@@ -5,16 +5,16 @@ from typing import Any, cast
 
 from keras_opt._backend import ops, tensors
 from keras_opt._backend.sparse_rows import Rows
-from keras_opt._kernels.ops import where
 from keras_opt._kernels.parameter import Parameter
-from keras_opt._kernels.row_trace import trace_rows
 from keras_opt._kernels.rows import densified
 from keras_opt._kernels.scalars import dtype_of, entries, is_known, never, select
-from keras_opt._kernels.slots import RowSlot, StoredSlot
-from keras_opt._kernels.tracer import SlotValues, StepInfo, trace
 from keras_opt._kernels.update import Gradient, Passes, StepInputs, Update
-from keras_opt._kernels.values import Value
 from keras_opt._step.counters import Counters
+from keras_opt._trace.ops import where
+from keras_opt._trace.row_trace import trace_rows
+from keras_opt._trace.slots import RowSlot, StoredSlot
+from keras_opt._trace.tracer import SlotValues, StepInfo, trace
+from keras_opt._trace.values import Value
 from keras_opt._types import Flag, Scalar, Tensor, Variable
 
 # Accumulation is written as a rule: its "weights" are the sums, and its `t` counts the gradients

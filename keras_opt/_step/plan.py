@@ -9,11 +9,11 @@ from collections.abc import Callable, Mapping, Sequence
 
 from keras_opt._backend import native, tensors
 from keras_opt._backend.paths import Path
-from keras_opt._kernels import sharded
 from keras_opt._kernels.actions import Action
 from keras_opt._kernels.parameter import Parameter
 from keras_opt._kernels.selection import selector
-from keras_opt._kernels.spread_passes import SpreadPasses
+from keras_opt._kernels.sharded import variables as sharded
+from keras_opt._kernels.sharded.state_passes import SpreadPasses
 from keras_opt._kernels.update import NO_RULE, Copies, MasterUse, Passes, Update
 from keras_opt._step.accumulation import Accumulator
 from keras_opt._step.counters import Counters

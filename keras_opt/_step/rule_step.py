@@ -7,12 +7,12 @@ from keras_opt import _keras
 from keras_opt._backend import ops, tensors
 from keras_opt._backend.sparse_rows import Rows
 from keras_opt._kernels.actions import Action
-from keras_opt._kernels.ahead import run_ahead
 from keras_opt._kernels.parameter import Parameter
 from keras_opt._kernels.rows import densified
 from keras_opt._kernels.scalars import always, both, dtype_of, entries, never, select
 from keras_opt._kernels.update import Gradient, StepInputs, Update
 from keras_opt._step import tables
+from keras_opt._step.ahead import run_ahead
 from keras_opt._step.counters import Counters
 from keras_opt._step.partition_step import PartitionStep, only_seeding, without_seeding
 from keras_opt._step.plan import Partition

@@ -7,7 +7,7 @@ import keras
 
 from keras_opt import _checks
 from keras_opt._backend import sparse
-from keras_opt._base.saving import check_version
+from keras_opt._saving.format import check_version
 from keras_opt._tables.stored import SERVING, StoredTable, serving_mode
 from keras_opt._types import Config
 

@@ -11,8 +11,9 @@ import numpy as np
 from keras_opt import _checks, _keras
 from keras_opt._backend import storage
 from keras_opt._backend.id_errors import check_id_range
-from keras_opt._base import averaging, pieces, row_state
-from keras_opt._base.optimizer import Optimizer, all_of_ours
+from keras_opt._optimizer.optimizer import Optimizer, all_of_ours
+from keras_opt._state import averaging, chunks
+from keras_opt._state import rows as row_state
 from keras_opt._step import tables as marks
 from keras_opt._step.interrupts import uninterrupted
 from keras_opt._tables.base import TableLayer
@@ -56,12 +57,12 @@ def resize_table(
         return
     added = [
         range(old_rows + x.start, old_rows + x.stop)
-        for x in pieces.ranges((rows - old_rows, width))
+        for x in chunks.ranges((rows - old_rows, width))
     ]
     new = stored.initializer.pieces((rows, width), table.dtype, added)
     with _training_weights(table):
         grown = storage.assembled(
-            (rows, width), table.dtype, itertools.chain(pieces.of(table), new)
+            (rows, width), table.dtype, itertools.chain(chunks.of(table), new)
         )
         with uninterrupted():
             storage.replace_value(table, grown)

@@ -7,8 +7,8 @@ import keras
 
 from keras_opt import _checks, _keras
 from keras_opt._backend import ops, sparse, tensors
-from keras_opt._kernels.bags import Combiner, Lookup, Padding
 from keras_opt._kernels.formats import FLOATS, wide_dtype
+from keras_opt._kernels.lookup.bags import Combiner, Lookup, Padding
 from keras_opt._kernels.scalars import dtype_of
 from keras_opt._step import tables as marks
 from keras_opt._step.gradients import fits

@@ -10,9 +10,9 @@ import keras
 
 from keras_opt import _checks, _keras
 from keras_opt._backend import ops, tensors
-from keras_opt._kernels.bags import Combiner, Lookup, Padding
 from keras_opt._kernels.formats import wide_dtype
-from keras_opt._kernels.reference_lookup import side_by_side
+from keras_opt._kernels.lookup.bags import Combiner, Lookup, Padding
+from keras_opt._kernels.lookup.reference_lookup import side_by_side
 from keras_opt._kernels.scalars import dtype_of
 from keras_opt._step import tables as marks
 from keras_opt._tables import inputs as forms

@@ -10,7 +10,7 @@ import numpy as np
 from keras import initializers
 
 from keras_opt._backend import ops, storage, tensors
-from keras_opt._base import pieces
+from keras_opt._state import chunks
 from keras_opt._types import Tensor
 
 _RANDOM = (
@@ -29,7 +29,7 @@ class TableInitializer:
     is_split: bool = False
 
     def __call__(self, shape: tuple[int, ...], dtype: Any = None) -> Tensor:
-        shape, ranges = tuple(shape), pieces.ranges(shape)
+        shape, ranges = tuple(shape), chunks.ranges(shape)
         # With a distribution, Keras compiles this call so that each device makes its own shard.
         if not self._is_elementwise() or keras.distribution.distribution():
             # Flattening forces a row-major layout. An orthogonal initializer returns a transposed
@@ -61,7 +61,7 @@ class TableInitializer:
         def make(count: int) -> Tensor:
             return self._made(self._for_piece(shape, count, seed), (count, shape[1]), dtype)
 
-        return storage.first_rows(make, rows, usual=pieces.rows_in_a_piece(shape))
+        return storage.first_rows(make, rows, usual=chunks.rows_in_a_piece(shape))
 
     def _is_elementwise(self) -> bool:
         """Whether rows can be initialized independently. A user's subclass is assumed not to be."""

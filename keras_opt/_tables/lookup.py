@@ -6,9 +6,9 @@ from typing import TypeAlias
 
 from keras_opt._backend import ops, sparse, tensors
 from keras_opt._keras import callers
-from keras_opt._kernels import native_lookup, reference_lookup
-from keras_opt._kernels.bags import Combiner, Lookup, Output, kind_of, trained_tables
-from keras_opt._kernels.reference_lookup import Terms, side_by_side
+from keras_opt._kernels.lookup import native_lookup, reference_lookup
+from keras_opt._kernels.lookup.bags import Combiner, Lookup, Output, kind_of, trained_tables
+from keras_opt._kernels.lookup.reference_lookup import Terms, side_by_side
 from keras_opt._kernels.scalars import select
 from keras_opt._kernels.selection import selector
 from keras_opt._step import tables as marks

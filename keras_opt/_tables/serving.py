@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_opt import _checks, _keras
 from keras_opt._backend import ops, tensors
-from keras_opt._base.optimizer import all_of_ours, outermost_of_ours
+from keras_opt._optimizer.optimizer import all_of_ours, outermost_of_ours
 from keras_opt._tables.base import TableLayer
 from keras_opt._tables.copying import copy_of
 from keras_opt._tables.embedding import as_sparse_embedding

@@ -8,9 +8,9 @@ import keras
 import numpy as np
 
 from keras_opt._backend import ops, sparse, storage, tensors
-from keras_opt._base import pieces
 from keras_opt._keras import files
-from keras_opt._kernels.bags import Output
+from keras_opt._kernels.lookup.bags import Output
+from keras_opt._state import chunks
 from keras_opt._tables import lookup
 from keras_opt._tables.initializing import TableInitializer
 from keras_opt._types import Tensor, Variable
@@ -58,20 +58,20 @@ class StoredTable:
         return ops.cast(rows, "float32") * (tops / _LEVELS)[:, None]
 
     def fill(self, all_pieces: Iterable[np.ndarray]) -> None:
-        """Overwrites the table with float rows, given in the pieces of `pieces.ranges`."""
-        for rows, piece in zip(pieces.ranges(self.values.shape), all_pieces, strict=True):
+        """Overwrites the table with float rows, given in the pieces of `chunks.ranges`."""
+        for rows, piece in zip(chunks.ranges(self.values.shape), all_pieces, strict=True):
             parts = [piece] if self.tops is None else _quantized(piece, self.values.path)
             variables = [self.values] if self.tops is None else [self.values, self.tops]
             for variable, part in zip(variables, parts, strict=True):
                 part = keras.ops.convert_to_tensor(part, variable.dtype)
-                storage.overwrite_rows(variable, pieces.as_ids(rows), part)
+                storage.overwrite_rows(variable, chunks.as_ids(rows), part)
 
     def as_floats(self) -> Iterable[np.ndarray]:
-        for rows in pieces.ranges(self.values.shape):
-            yield keras.ops.convert_to_numpy(self.read_rows(tensors.as_tensor(pieces.as_ids(rows))))
+        for rows in chunks.ranges(self.values.shape):
+            yield keras.ops.convert_to_numpy(self.read_rows(tensors.as_tensor(chunks.as_ids(rows))))
 
     def save(self, store: Any, key: str) -> None:
-        pieces.save(store, key, self.values)
+        chunks.save(store, key, self.values)
         if self.tops is not None:
             store[key + _TOPS] = self.tops
 
@@ -89,11 +89,11 @@ class StoredTable:
     def load(self, store: Any, key: str) -> None:
         saved, has_tops = files.saved_array(store, key), key + _TOPS in store
         if has_tops == (self.tops is not None):
-            pieces.load(saved, self.values)
+            chunks.load(saved, self.values)
             if self.tops is not None:
                 tensors.assign(self.tops, store[key + _TOPS])
             return
-        cuts = [slice(rows.start, rows.stop) for rows in pieces.ranges(self.values.shape)]
+        cuts = [slice(rows.start, rows.stop) for rows in chunks.ranges(self.values.shape)]
         if has_tops:
             factors = np.asarray(store[key + _TOPS], "float32")[:, None] / _LEVELS
             self.fill(files.rows_of(saved, cut) * factors[cut] for cut in cuts)

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 import keras
 
 from keras_opt import _checks, _keras
+from keras_opt._arguments.declarations import argument, inner_optimizer
 from keras_opt._backend import ops, tensors
-from keras_opt._base.arguments import argument, inner_optimizer
-from keras_opt._base.optimizer import Optimizer
-from keras_opt._base.wrapper import Wrapper
 from keras_opt._kernels.formats import NARROW, wide_dtype
 from keras_opt._kernels.parameter import Parameter
 from keras_opt._kernels.scalars import both, dtype_of, either, negated, never, real, select
+from keras_opt._optimizer.optimizer import Optimizer
+from keras_opt._optimizer.wrapper import Wrapper
 from keras_opt._step.counters import Counters
 from keras_opt._step.deferred_error import DeferredError
 from keras_opt._step.plan import ScalerPlan

@@ -2,11 +2,11 @@
 
 import keras
 
+from keras_opt._arguments.declarations import argument, inner_optimizer
 from keras_opt._backend import tensors
-from keras_opt._base.arguments import argument, inner_optimizer
-from keras_opt._base.wrapper import Wrapper
 from keras_opt._kernels.actions import Blend
 from keras_opt._kernels.scalars import both, select
+from keras_opt._optimizer.wrapper import Wrapper
 from keras_opt._step.counters import Counters
 from keras_opt._types import Flag, KerasOptimizer, Tensor
 

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 import keras
 import numpy as np
 
+from keras_opt._arguments.declarations import argument, inner_optimizer
 from keras_opt._backend import tensors
-from keras_opt._base.arguments import argument, inner_optimizer
-from keras_opt._base.averaging import Averages
-from keras_opt._base.wrapper import Wrapper
 from keras_opt._kernels.actions import Sum
 from keras_opt._kernels.scalars import both, either, is_known, real, select
+from keras_opt._optimizer.wrapper import Wrapper
+from keras_opt._state.averaging import Averages
 from keras_opt._step.counters import Counters
 from keras_opt._types import Flag, KerasOptimizer, Scalar
 

@@ -5,13 +5,13 @@ from typing import Any
 
 import keras
 
+from keras_opt._arguments.declarations import argument, inner_optimizer
+from keras_opt._arguments.schedules import as_scalar, is_schedule
 from keras_opt._backend import tensors
-from keras_opt._base.arguments import argument, inner_optimizer
-from keras_opt._base.averaging import Averages
-from keras_opt._base.schedules import as_scalar, is_schedule
-from keras_opt._base.wrapper import Wrapper
 from keras_opt._kernels.actions import Blend
 from keras_opt._kernels.scalars import both, dtype_of, is_known, never, real, select
+from keras_opt._optimizer.wrapper import Wrapper
+from keras_opt._state.averaging import Averages
 from keras_opt._step.counters import Counters
 from keras_opt._types import Flag, KerasOptimizer, Scalar
 

@@ -8,12 +8,18 @@ from typing import Any, Self
 import keras
 
 from keras_opt import _checks, _keras
-from keras_opt._base.arguments import REQUIRED, Argument, argument, inner_optimizer, is_optimizer
-from keras_opt._base.configurable import KerasBase
-from keras_opt._base.optimizer import Optimizer, is_stock_scaler
-from keras_opt._base.saving import Identity
-from keras_opt._base.wrapper import Wrapper
+from keras_opt._arguments.declarations import (
+    REQUIRED,
+    Argument,
+    argument,
+    inner_optimizer,
+    is_optimizer,
+)
 from keras_opt._keras import callers
+from keras_opt._optimizer.configurable import KerasBase
+from keras_opt._optimizer.optimizer import Optimizer, is_stock_scaler
+from keras_opt._optimizer.wrapper import Wrapper
+from keras_opt._saving.format import Identity
 from keras_opt._step import tables
 from keras_opt._step.plan import Enclosure, JointClip, Partition
 from keras_opt._types import Config, KerasOptimizer, Variable

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 import keras_opt as ko
-from keras_opt._backend import compiler, native
+from keras_opt._backend import native
 from keras_opt._backend.paths import SPREAD, Path, no_kernel_for
+from keras_opt._build import compiler
 from keras_opt._kernels import check
 from keras_opt._kernels.native import NativePasses
 from keras_opt._kernels.selection import selector

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import keras_opt as ko
-from keras_opt._backend import compiler, native
+from keras_opt._backend import native
+from keras_opt._build import compiler
 from keras_opt._kernels.selection import selector
 from tests.support import assert_close, assert_same, reference_path, tensor, variable
 

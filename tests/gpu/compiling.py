@@ -8,13 +8,12 @@ from unittest import mock
 
 import pytest
 
-from keras_opt import _built_in
-from keras_opt._backend import cache, compiler
-from keras_opt._backend.cuda import nvrtc
-from keras_opt._base.matching import Membership
-from keras_opt._kernels.cuda_source import COMMON, Formats, module_for
+from keras_opt._arguments.matching import Membership
+from keras_opt._build import cache, compiler, nvrtc
+from keras_opt._kernels.native.cuda_source import COMMON, Formats, module_for
 from keras_opt._kernels.update import NO_RULE, Update
 from keras_opt._step.accumulation import _ADD
+from keras_opt._tools import built_in
 from tests.install.check import ready
 from tests.rules.table import RULES
 
@@ -184,7 +183,7 @@ def test_build_fills_the_cache_for_gpus_that_are_not_there():
     command = [sys.executable, "-m", "keras_opt", "--build", "--gpu", "sm_75"]
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     cubins = [path for path in ready(output) if path.suffix == ".cubin"]
-    assert len(cubins) == len(_built_in.default_modules())
+    assert len(cubins) == len(built_in.default_modules())
     assert all(path.read_bytes().startswith(b"\x7fELF") for path in cubins)
     assert re.search(r"^NVRTC: 12\.5 .*, 13\.0 ", output, re.MULTILINE)
 

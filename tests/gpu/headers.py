@@ -7,8 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from keras_opt._backend import compiler
-from keras_opt._backend.cuda import driver, nvrtc
+from keras_opt._build import compiler, driver, nvrtc
 
 # Two parameters agree if they are passed alike. Where ours points to a type, those must agree too.
 AGREES = """

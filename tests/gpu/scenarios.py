@@ -69,7 +69,7 @@ def reaching_rare_cases() -> Iterator[None]:
         return gradient if type(gradient) is Rows else gradients.gather(gradient, of)
 
     with (
-        mock.patch("keras_opt._base.optimizer.gather", gather),
+        mock.patch("keras_opt._optimizer.optimizer.gather", gather),
         mock.patch("keras_opt._wrappers.model_average._BANK_EVERY", 3),
     ):
         yield

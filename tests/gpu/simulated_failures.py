@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 import keras_opt as ko
-from keras_opt._backend import compiler, sparse
-from keras_opt._backend.cuda import devices, driver, nvrtc
-from keras_opt._kernels import check, cuda
+from keras_opt._backend import gpus, sparse
+from keras_opt._build import compiler, driver, nvrtc
+from keras_opt._kernels import check
+from keras_opt._kernels.native import cuda
 from keras_opt._kernels.selection import selector
 from tests.backends import test_execution_modes
 from tests.backends.test_selection import assert_trains_rightly, warnings_of_two_optimizers
@@ -25,7 +26,7 @@ def new_process(monkeypatch, mode="fused"):
     for name, value in fresh.items():
         monkeypatch.setattr(selector, name, value)
     monkeypatch.setattr(cuda, "_loaded", set())
-    monkeypatch.setattr(devices, "served", getattr(devices.served, "__wrapped__", devices.served))
+    monkeypatch.setattr(gpus, "served", getattr(gpus.served, "__wrapped__", gpus.served))
 
 
 def no_driver(gpu, patch, real):
@@ -127,7 +128,7 @@ def test_a_pass_is_kept_for_the_next_process_until_the_driver_changes(monkeypatc
 @only("torch")
 def test_the_report_names_what_was_found_and_what_is_wrong(gpu):
     gpu.architectures = (75, 61)
-    assert devices.report().splitlines() == [
+    assert gpus.report().splitlines() == [
         "NVRTC: 12.4 (g++)",
         "Driver: supports CUDA 12.4",
         "GPU 0: Stand-in (sm_75); NVRTC 12.4 compiles for sm_75",

@@ -56,8 +56,8 @@ class HostCompiler:
 
 
 def image_for_the_shim(compiler, kind, source):
-    from keras_opt._backend import cache
-    from keras_opt._kernels.cuda_source import COMMON
+    from keras_opt._build import cache
+    from keras_opt._kernels.native.cuda_source import COMMON
 
     names = re.findall(r"KO_KERNEL\((\w+)", source) or COMMON.kernels
     text = source + "".join(f"SHIM_KERNEL({name})\n" for name in names)
@@ -74,15 +74,15 @@ def image_for_the_shim(compiler, kind, source):
 @pytest.fixture(autouse=True, scope="session")
 def simulated_gpu():
     """Gives what it has replaced."""
-    from keras_opt._backend import loader, native
-    from keras_opt._backend.cuda import devices, nvrtc
+    from keras_opt._backend import gpus, native
+    from keras_opt._build import loader, nvrtc
 
     real = types.SimpleNamespace(installed=nvrtc.installed, image=nvrtc.Compiler.image)
     cpu_paths, compilers = native.paths, [HostCompiler()]
 
     def paths(place):
         (on_cpu,) = cpu_paths(place)
-        return [devices.path("simulated GPU", "any version", on_cpu.open)]
+        return [gpus.path("simulated GPU", "any version", on_cpu.open)]
 
     reset()
     with (
@@ -97,7 +97,7 @@ def simulated_gpu():
 @pytest.fixture(autouse=True)
 def gpu(monkeypatch, tmp_path):
     """The stand-in's settings, which a test may change."""
-    from keras_opt._backend import cache
+    from keras_opt._build import cache
 
     # No check counts as passed from an earlier run.
     monkeypatch.setattr(cache, "cache_folder", lambda: tmp_path)

@@ -17,7 +17,7 @@ import keras_opt as ko
 from keras_opt._backend import native
 from keras_opt._backend.jax.pallas import Pallas
 from keras_opt._backend.paths import Path
-from keras_opt._kernels import cuda
+from keras_opt._kernels.native import cuda
 from keras_opt._kernels.selection import selector
 from tests.rules.table import DENSE, RULES
 

@@ -10,9 +10,8 @@ import sys
 import pytest
 
 from keras_opt import __main__ as command_line
-from keras_opt._backend import compiler, loader
-from keras_opt._backend.cuda import nvrtc
-from keras_opt._kernels import loops
+from keras_opt._build import compiler, loader, nvrtc
+from keras_opt._kernels.native import loops
 from keras_opt._kernels.selection import selector
 from tests.install.check import NO_COMPILER, ROOT, TRAIN, ready
 

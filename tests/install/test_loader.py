@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import keras_opt as ko
-from keras_opt._backend import compiler
+from keras_opt._build import compiler
 from tests.support import BACKEND, PATH, ROOT
 
 pytestmark = pytest.mark.slow

@@ -11,9 +11,9 @@ import keras
 import numpy as np
 
 import keras_opt as ko
-from keras_opt import _built_in
-from keras_opt._backend import loader
+from keras_opt._build import loader
 from keras_opt._kernels import reference
+from keras_opt._tools import built_in
 
 
 def check_environment():
@@ -45,7 +45,7 @@ def train(jit_compile):
 
 def step_every_rule():
     reference.measure = reference.update = refuse
-    rules = _built_in.rules()
+    rules = built_in.rules()
     assert {type(rule).__name__ for rule in rules} >= {"FusedAdam", "SOAP", "SparseFtrl"}
     for rule in rules:
         table, dense = ko.layers.FastSlowEmbedding(6, 4), keras.layers.Dense(3)

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 
 import keras_opt as ko
-from keras_opt._base.rule import Rule
+from keras_opt._optimizer.rule import Rule
 from tests.rules import formulas
 
 

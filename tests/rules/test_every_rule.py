@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import keras_opt as ko
-from keras_opt._base.base_rule import BaseRule
-from keras_opt._kernels import loops
+from keras_opt._kernels.native import loops
+from keras_opt._optimizer.base_rule import BaseRule
 from tests import models
 from tests.models import Loop, Pair, gradients, make_variables, overflowing, train
 from tests.rules.table import DENSE, ELEMENTWISE, RULES

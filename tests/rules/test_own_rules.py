@@ -11,7 +11,7 @@ import pytest
 import keras_opt as ko
 from examples import own_rules as own
 from keras_opt import Slot, ops
-from keras_opt._kernels import cuda_source, loops
+from keras_opt._kernels.native import cuda_source, loops
 from tests import models
 from tests.models import TorchAdam, draw, gradients, make_variables, overflowing, train
 from tests.rules.own import rule_of

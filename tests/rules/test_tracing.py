@@ -9,9 +9,9 @@ import pytest
 
 import keras_opt as ko
 from keras_opt import Rule, Slot, argument, ops
-from keras_opt._backend import compiler
-from keras_opt._kernels import loops
-from keras_opt._kernels.values import Op
+from keras_opt._build import compiler
+from keras_opt._kernels.native import loops
+from keras_opt._trace.values import Op
 from tests.models import Pair, gradients, make_variables, train
 from tests.rules.own import rule_of
 from tests.rules.table import RULES

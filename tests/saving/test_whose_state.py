@@ -230,7 +230,7 @@ def test_fit_follows_the_models_order_and_not_that_of_the_build():
 
 @once
 def test_large_variables_that_differ_in_one_value_are_told_apart(monkeypatch):
-    monkeypatch.setattr("keras_opt._base.pieces.VALUES_IN_A_PIECE", 1000)
+    monkeypatch.setattr("keras_opt._state.chunks.VALUES_IN_A_PIECE", 1000)
     tables = [keras.Variable("zeros", (5000, 2)) for _ in range(2)]
     saved, loaded, file = ko.LazyAdam(), ko.LazyAdam(), {}
     saved.apply([ko.SparseRows([4999], [[0.0, 1.0]]), None], tables)

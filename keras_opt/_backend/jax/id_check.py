@@ -11,9 +11,9 @@ import jax
 import numpy as np
 from jax import Array as Tensor
 
-from keras_opt._backend import loader
 from keras_opt._backend.id_errors import Check
 from keras_opt._backend.jax import native
+from keras_opt._build import loader
 
 _TARGET = "keras_opt_check_ids"
 

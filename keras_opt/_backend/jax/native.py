@@ -16,12 +16,12 @@ from jax import Array as Tensor
 from keras import Variable
 
 from keras_opt import _keras
-from keras_opt._backend import compiler
-from keras_opt._backend.cuda import devices
+from keras_opt._backend import gpus
 from keras_opt._backend.jax.pallas import Pallas, check_device
 from keras_opt._backend.jax.shards import split_axes
 from keras_opt._backend.jax.tensors import read
 from keras_opt._backend.paths import SPREAD, Path, Result, no_kernel_for
+from keras_opt._build import compiler
 
 # The time that XLA takes to compile a call grows with the square of its aliased buffers.
 VARIABLES_PER_CALL = 100
@@ -117,7 +117,7 @@ def paths(place: Any) -> list[Path]:
             pallas=Pallas(),
             identity=lambda: identity,
         ),
-        devices.path("JAX FFI call to CUDA", jax.__version__, _open_cuda),
+        gpus.path("JAX FFI call to CUDA", jax.__version__, _open_cuda),
     ]
 
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array as Tensor
 
-from keras_opt._backend.compiler import BuildError
+from keras_opt._build.compiler import BuildError
 
 Ref = Any  # an array in the device's memory, inside a kernel
 Body = Callable[[Sequence[Ref], Sequence[Ref]], None]

@@ -15,10 +15,10 @@ from tensorflow import Tensor
 from tensorflow.python.eager import record
 
 from keras_opt import _keras
-from keras_opt._backend import compiler, loader
-from keras_opt._backend.cuda import devices
+from keras_opt._backend import gpus
 from keras_opt._backend.paths import SPREAD, Path, Result, no_kernel_for
 from keras_opt._backend.tensorflow.tensors import is_under_xla, local, read, write
+from keras_opt._build import compiler, loader
 
 VARIABLES_PER_CALL = None
 KEEPS_EAGER_CALLS = True
@@ -105,7 +105,7 @@ def paths(place: _Place) -> list[Path]:
     open_it: Callable[[], object] | None = None
     if place.is_under_xla:
         name, open_it = f"{name} under XLA", functools.partial(_open_xla, place.kind)
-    return [devices.path(name, tf.__version__, open_it) if on_gpu else Path(name, open_it)]
+    return [gpus.path(name, tf.__version__, open_it) if on_gpu else Path(name, open_it)]
 
 
 def placed(place: _Place) -> contextlib.AbstractContextManager[Any]:

@@ -11,10 +11,10 @@ from keras import Variable
 from torch import Tensor
 
 from keras_opt import _keras
-from keras_opt._backend import compiler
-from keras_opt._backend.cuda import devices
+from keras_opt._backend import gpus
 from keras_opt._backend.paths import SPREAD, Path, Result, no_kernel_for
 from keras_opt._backend.torch.tensors import read, writable
+from keras_opt._build import compiler
 
 VARIABLES_PER_CALL = None
 KEEPS_EAGER_CALLS = False
@@ -66,7 +66,7 @@ def survey(variables: Sequence[Variable]) -> Any:
 def paths(place: Any) -> list[Path]:
     if place.type == "cpu":
         return [Path("torch extension")]
-    return [devices.path("torch CUDA extension", torch.__version__)]
+    return [gpus.path("torch CUDA extension", torch.__version__)]
 
 
 def placed(place: Any) -> contextlib.AbstractContextManager[Any]:

@@ -1,0 +1,1 @@
+"""What a user passes to a constructor: declared arguments, schedules and groups."""

@@ -1,1 +1,0 @@
-"""NVIDIA's driver and run-time compiler, which all three frameworks share."""

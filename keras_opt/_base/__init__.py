@@ -1,1 +1,0 @@
-"""The base classes of the optimizers, with their arguments, state, saving and loading."""

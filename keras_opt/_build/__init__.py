@@ -1,0 +1,1 @@
+"""Compiles, caches and loads native code. It knows nothing of Keras."""

@@ -1,0 +1,1 @@
+"""The pooled embedding lookup, on the core and on keras.ops."""

@@ -1,0 +1,1 @@
+"""The passes over variables, or state, that are split among devices."""

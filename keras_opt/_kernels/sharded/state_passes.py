@@ -1,0 +1,131 @@
+"""Runs a path's passes on each device's piece of the state, and gathers the new weights."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from keras_opt import _keras
+from keras_opt._backend import ops, tensors
+from keras_opt._backend.common import wrapped_to_int32
+from keras_opt._kernels.parameter import Parameter
+from keras_opt._kernels.sharded.state import Spread, SpreadVariable, held
+from keras_opt._kernels.update import Copies, Gradient, Passes, StepInputs, Update
+from keras_opt._types import Tensor, Variable
+
+
+@dataclasses.dataclass(frozen=True)
+class SpreadPasses:
+    inner: Passes
+
+    def prepare(self, updates: Sequence[Update]) -> None:
+        self.inner.prepare(updates)
+
+    def measure(
+        self, parameters: Sequence[Parameter], gradients: Sequence[Gradient], dtype: str
+    ) -> Tensor:
+        return self.inner.measure(parameters, gradients, dtype)  # gradients are not divided
+
+    @tensors.uncompiled
+    def sums(self, update: Update, inputs: StepInputs) -> Tensor:
+        # Padding would add terms to the sums, so padded state is gathered and summed whole.
+        even = [p for p in update.parameters if p.spread and _is_even(p.spread, p.size)]
+        parts = []
+        if others := [parameter for parameter in update.parameters if parameter not in even]:
+            parts.append(self.inner.sums(update.only(others), inputs))
+        if even:
+            pieces = _Pieces(update.only(even), inputs)
+            (shares,) = pieces.run(lambda own, given, _: [self.inner.sums(own, given)[None]])
+            parts.append(pieces.devices.total(shares))
+        return functools.reduce(operator.add, parts)
+
+    @tensors.uncompiled
+    def update(self, update: Update, inputs: StepInputs) -> None:
+        if whole := [parameter for parameter in update.parameters if not parameter.spread]:
+            self.inner.update(update.only(whole), inputs)
+        if not (spread := [parameter for parameter in update.parameters if parameter.spread]):
+            return
+
+        def updated(own: Update, given: StepInputs, state: list[Variable]) -> list[Tensor]:
+            self.inner.update(own, given)
+            return [tensors.read(variable) for variable in state]
+
+        pieces = _Pieces(update.only(spread), inputs)
+        results = list(zip(pieces.state, pieces.run(updated), strict=True))
+        for variable, result in (pair for pair in results if isinstance(pair[0], SpreadVariable)):
+            if result is not tensors.read(held(variable)):  # else it was changed in place
+                tensors.write(held(variable), result)
+        weights = [pair for pair in results if not isinstance(pair[0], SpreadVariable)]
+        wholes = pieces.devices.gathered([result for _, result in weights])
+        for (variable, _), flat in zip(weights, wholes, strict=True):
+            shape = tuple(variable.shape)
+            tensors.write(variable, ops.reshape(flat[: math.prod(shape)], shape))
+
+
+def _is_even(spread: Spread, size: int) -> bool:
+    return spread.piece * spread.devices.count == size
+
+
+class _Pieces:
+    """An update and its inputs, as one device sees them."""
+
+    def __init__(self, update: Update, inputs: StepInputs) -> None:
+        self._update, self._inputs = update, inputs
+        self.state: list[Variable] = []
+        self._values: list[Tensor] = []
+        self._streams: dict[int, list[Tensor]] = {}  # by index: the gradient and given tensors
+        self._lengths = [0] * len(inputs.gradients)
+        for parameter in update.parameters:
+            spread, i = parameter.spread, parameter.index
+            assert spread
+            self.devices, self._lengths[i] = spread.devices, wrapped_to_int32(spread.piece)
+            for variable in update.state_of(parameter):
+                self.state.append(variable)
+                value = tensors.read(held(variable))
+                self._values.append(spread.share_of(value) if held(variable) is variable else value)
+            if (gradient := inputs.gradients[i]) is not None:
+                given = inputs.given_tensors[i] if inputs.given_tensors else ()
+                streams = gradient, *(ops.broadcast_to(x, parameter.shape) for x in given)
+                self._streams[i] = [spread.share_of(each) for each in streams]  # type: ignore[arg-type]
+
+    def run(
+        self, body: Callable[[Update, StepInputs, list[Variable]], list[Tensor]]
+    ) -> list[Tensor]:
+        def on_device(place: Any, values: list[Tensor], streams: dict[int, list[Tensor]]) -> Any:
+            pairs = zip(self.state, values, strict=True)
+            state = [_keras.stand_in(held(variable), value) for variable, value in pairs]
+            is_in_place = self.devices.WORKS_IN_PLACE and not _keras.stateless_scope()
+            with contextlib.nullcontext() if is_in_place else _keras.nested_stateless_scope():
+                return body(self._update_of(state), self._inputs_of(place, streams), state)
+
+        return self.devices.run(on_device, self._values, self._streams)
+
+    def _update_of(self, state: list[Variable]) -> Update:
+        own = dict(zip(map(id, self.state), state, strict=True))
+        parameters = []
+        for p in self._update.parameters:
+            slots = [
+                x._replace(values=own[id(x.values)], tops=own.get(id(x.tops))) for x in p.slots
+            ]
+            parameters.append(
+                Parameter(p.index, own[id(p.variable)], own.get(id(p.master)), slots, p.group)
+            )
+        wrappers = [
+            Copies(
+                each.action, [tuple(own.get(id(v), v) for v in copies) for copies in each.by_index]
+            )
+            for each in self._update.wrappers
+        ]
+        return dataclasses.replace(self._update, parameters=parameters, wrappers=wrappers)
+
+    def _inputs_of(self, place: Any, streams: dict[int, list[Tensor]]) -> StepInputs:
+        inputs, indices = self._inputs, range(len(self._inputs.gradients))
+        return dataclasses.replace(
+            inputs,
+            gradients=[streams[i][0] if i in streams else None for i in indices],
+            given_tensors=[streams.get(i, [])[1:] for i in indices] if inputs.given_tensors else (),
+            offsets=tensors.constant(self._lengths, "int32", inputs.steps) * place,
+        )

@@ -1,0 +1,1 @@
+"""The optimizer classes: a thin Keras shell, and the bases of rules and wrappers."""

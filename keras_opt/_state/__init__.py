@@ -1,0 +1,1 @@
+"""What an optimizer keeps between steps. `State` owns all of it."""

@@ -1,0 +1,285 @@
+"""Computes, before the update pass, the values that a rule's kernel cannot compute itself.
+
+These are sums, the results of `ops.whole`, and slots whose shape is not the variable's. Each value
+is computed on first use.
+
+A *number* is a value with one scalar per variable. It is held as a vector with an entry for each of
+the rule's variables, or as one scalar if all entries are equal. A *tensor* belongs to one variable.
+A *place* is an index into `Graph.terms`.
+"""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+from keras_opt._backend import ops, tensors
+from keras_opt._kernels import formats, reference
+from keras_opt._kernels.parameter import Parameter
+from keras_opt._kernels.reference.evaluation import compute
+from keras_opt._kernels.reference.step_values import bias_correction
+from keras_opt._kernels.scalars import as_tensor, both, is_known, real, select
+from keras_opt._kernels.update import NO_RULE, GroupOptions, Passes, StepInputs, Update
+from keras_opt._step.calls import Operands, batches, results_of
+from keras_opt._trace.trace import Graph, Term, Trace
+from keras_opt._trace.values import Op, Source
+from keras_opt._types import Flag, Scalar, Tensor, Variable
+
+Memo: TypeAlias = dict[int, Any]  # computed values, by index in `Graph.terms`
+
+
+class Ahead:
+    """Evaluates the graph of one `Update` for one step, and caches the values."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        update: Update,
+        inputs: StepInputs,
+        sum_passes: Sequence[Callable[[StepInputs], Tensor]] = (),
+        weights: Callable[[Parameter], Tensor] = Parameter.current,
+    ) -> None:
+        self.graph, self.update, self.inputs = graph, update, inputs
+        self.peers: list[Ahead] = []  # one for each of the rule's updates, for `ops.total`
+        self._sum_passes, self._weights = sum_passes, weights
+        self._count, self._dtype = len(inputs.gradients), inputs.dtype
+        self._parameters = [p for p in update.parameters if inputs.gradients[p.index] is not None]
+        self._step: reference.Step | None = None
+        self._numbers: Memo = {}
+        self._entries: Memo = {}
+        self._kept: list[Memo] = [{} for _ in inputs.gradients]
+
+    def inputs_of(self, trace: Trace) -> StepInputs:
+        """The step's inputs, plus the given numbers and tensors that `trace` reads."""
+        rows = [self._vector(self.number(place)) for place in trace.given_numbers]
+        given: list[list[Tensor]] = [[] for _ in self._kept] if trace.given_tensors else []
+        for parameter in self._parameters if given else ():
+            given[parameter.index] = self.values(trace.given_tensors, parameter)
+        numbers = ops.stack(rows) if rows else None
+        return dataclasses.replace(self.inputs, given_numbers=numbers, given_tensors=given)
+
+    def add_new_slots(self, new: dict[int, tuple[Variable, Scalar]]) -> None:
+        """Adds to `new` the next values of the slots that have a shape of their own.
+
+        `new` is keyed by the id of a slot's variable, and may already hold values from the rule's
+        other updates.
+        """
+        for name, slot, place in self.graph.new_slots if self._parameters else ():
+            for parameter in self._parameters if slot.shape else self._parameters[:1]:
+                variable = parameter.all_slots[name].values
+                if slot.shared and id(variable) in new:
+                    continue
+                old = new[id(variable)][1] if id(variable) in new else tensors.read(variable)
+                if slot.shape:  # adding zeros broadcasts the value and copies it
+                    value = ops.zeros_like(old) + self.values([place], parameter)[0]
+                    moves = self._by_variable().has_step(parameter)
+                elif slot.shared:
+                    value, moves = self.number(place), tensors.known(ops.any(self.inputs.steps > 0))
+                else:
+                    value, moves = self.number(place), self._is_updated()
+                new[id(variable)] = variable, select(moves, real(value, variable.dtype), old)
+
+    # Numbers.
+
+    def number(self, place: int) -> Scalar:
+        if place not in self._numbers:
+            self._numbers[place] = self._compute_number(place, self.graph.terms[place])
+        return self._numbers[place]
+
+    def _compute_number(self, place: int, term: Term) -> Scalar:
+        groups, steps = self.update.groups, self.inputs.steps
+        if term.op is Source.CONSTANT:
+            return term.detail
+        if term.op is Op.BIAS_CORRECTION:
+            return bias_correction(steps, self._dtype, self.graph.terms[term.operands[0]].detail)
+        if isinstance(term.op, Op):
+            return compute(term.op, [self.number(x) for x in term.operands], self._dtype)
+        if term.op is Source.COUNT:
+            return ops.cast(steps, self._dtype)
+        if term.op is Source.RATE:
+            rate = real(tensors.known(self.inputs.rate), self._dtype)
+            return rate * self._known(lambda p: groups[p.group].rate_scale)
+        if term.op is Source.DECAY:
+            return self._known(lambda p: groups[p.group].decay)
+        if term.op is Source.SCHEDULE:
+            return real(self.inputs.schedules[term.detail], self._dtype)
+        if term.op is Source.SIZE:
+            return self._known(lambda p: p.size)
+        if term.op is Source.SLOT:
+            stored = self.update.parameters[0].all_slots[term.detail]
+            value = ops.cast(tensors.read(stored.values), self._dtype)
+            return tensors.known(value) if stored.slot.shared else value
+        if term.op is Source.TOTAL:
+            k = self.graph.totals.index(place)
+            shares = [peer.share_of_total(k) for peer in self.peers]
+            return tensors.known(functools.reduce(operator.add, shares))
+        for run, (trace, sums) in zip(self._sum_passes, self.graph.sum_passes, strict=True):
+            if place in sums and self._parameters:
+                self._numbers.update(
+                    zip(sums, ops.unstack(run(self.inputs_of(trace))), strict=True)
+                )
+                return self._numbers[place]
+        return self._gathered(term)
+
+    def _gathered(self, term: Term) -> Tensor:
+        """Computes a number from each variable's tensors, and stacks them into a vector."""
+        values = [tensors.constant(0.0, self._dtype, self.inputs.steps)] * self._count
+        for parameter in self._parameters:
+            value = self._tensor(term.operands[0], parameter, {})
+            value = ops.sum(value) if term.op is Source.SUM else value[term.detail]
+            values[parameter.index] = ops.cast(value, self._dtype)
+        return ops.stack(values)
+
+    def share_of_total(self, k: int) -> Tensor:
+        (place,) = self.graph.terms[self.graph.totals[k]].operands
+        return ops.sum(select(self._is_updated(), self._vector(self.number(place)), 0.0))
+
+    def _known(self, of: Callable[[Parameter], float]) -> Scalar:
+        values = {parameter.index: float(of(parameter)) for parameter in self.update.parameters}
+        if len(set(values.values())) == 1:
+            return next(iter(values.values()))
+        listed = [values.get(i, 0.0) for i in range(self._count)]
+        return tensors.constant(listed, self._dtype, self.inputs.steps)
+
+    def _vector(self, value: Scalar) -> Tensor:
+        tensor = as_tensor(value, self._dtype, self.inputs.steps)
+        return tensor if len(tensor.shape) else ops.broadcast_to(tensor, (self._count,))
+
+    def _is_updated(self) -> Tensor:
+        """For each of the rule's variables, whether this update moves it."""
+        has_step = self.inputs.steps > 0
+        if len(self.update.parameters) == self._count:
+            return has_step
+        own = {parameter.index for parameter in self.update.parameters}
+        return has_step & tensors.constant([i in own for i in range(self._count)], "bool", has_step)
+
+    def _entry(self, place: int, parameter: Parameter) -> Any:
+        if place not in self._entries:
+            self._entries[place] = reference.for_each_variable(self.number(place), self._count)
+        value = self._entries[place][parameter.index]
+        is_condition = self.graph.terms[place].op in (Op.LESS, Op.LESS_EQUAL, Op.EQUAL)
+        return value if is_condition or is_known(value) else real(value, parameter.wide_dtype)
+
+    # Tensors.
+
+    def values(self, places: Sequence[int], parameter: Parameter) -> list[Tensor]:
+        memo: Memo = {}
+        values = [self._tensor(place, parameter, memo) for place in places]
+        like, dtype = self.inputs.steps, parameter.wide_dtype
+        return [ops.cast(as_tensor(value, dtype, like), dtype) for value in values]
+
+    def _tensor(self, place: int, parameter: Parameter, memo: Memo) -> Any:
+        """Evaluates a term for one variable.
+
+        A value as large as the variable is cached only in the caller's `memo`, so that it is freed
+        soon. Other values are cached for the whole step.
+        """
+        term = self.graph.terms[place]
+        if term.is_number:
+            return self._entry(place, parameter)
+        home = memo if term.is_elementwise else self._kept[parameter.index]
+        if place not in home:
+            home[place] = self._compute_tensor(place, term, parameter, memo)
+        return home[place]
+
+    def _compute_tensor(self, place: int, term: Term, parameter: Parameter, memo: Memo) -> Any:
+        if term.op is Source.WEIGHTS:
+            return self._weights(parameter)
+        if term.op is Source.GRADIENT:
+            return self._by_variable().gradient(parameter)
+        if term.op is Source.SLOT:
+            return formats.read_slot(parameter.all_slots[term.detail], parameter.wide_dtype)
+        if term.op is Source.CALL:
+            self._call(place, term, parameter)
+            return self._kept[parameter.index][place]
+        operands = [self._tensor(x, parameter, memo) for x in term.operands]
+        if isinstance(term.op, Op):
+            value = compute(term.op, operands, parameter.wide_dtype)
+            if term.op is not Op.WHERE:
+                return value
+            # With a Python condition, `where` returns one operand as is, without broadcasting it.
+            value = as_tensor(value, parameter.wide_dtype, self.inputs.steps)
+            shape = term.shape(parameter.shape)
+            return value if tuple(value.shape) == shape else ops.broadcast_to(value, shape)
+        if term.op is Source.RESULT:
+            return operands[0][term.detail]
+        summed = self.graph.terms[term.operands[0]]
+        factors = summed.operands if summed.op is Op.MULTIPLY else ()
+        return ops.sum_along(
+            operands[0], term.detail, [self._tensor(x, parameter, memo) for x in factors]
+        )
+
+    def _call(self, place: int, term: Term, parameter: Parameter) -> None:
+        """Runs an `ops.whole` on the batch that holds `parameter`, and caches all results."""
+        call = term.detail
+        count = call.tensor_count + call.result_count
+
+        def operands_of(each: Parameter) -> Operands:
+            values = self.values(term.operands[:count], each)
+            is_due: Flag = self._by_variable().has_step(each)
+            for when in term.operands[count:]:
+                is_due = both(is_due, self._entry(when, each))
+            return Operands(values[: -call.result_count], values[-call.result_count :], is_due)
+
+        batch = next(each for each in batches(call, self._parameters) if parameter in each)
+        results = results_of(call, [operands_of(each) for each in batch], parameter)
+        for each, own in zip(batch, results, strict=True):
+            self._kept[each.index][place] = own
+
+    def _by_variable(self) -> reference.Step:
+        self._step = self._step or reference.Step(self.update, self.inputs)
+        return self._step
+
+
+def run_ahead(
+    updates: Sequence[Update],
+    sum_passes: Sequence[Sequence[Update]],
+    inputs: StepInputs,
+    passes: Passes,
+) -> tuple[list[StepInputs], list[tuple[Variable, Scalar]]]:
+    """Computes everything that a rule's updates need before they run. Writes nothing.
+
+    Returns the inputs of each update, and the new values of the slots that have a shape of their
+    own. The caller must write those values after the updates.
+    """
+
+    def sums(update: Update, given: StepInputs) -> Tensor:
+        # A sum pass has no wrappers.
+        return passes.sums(update, dataclasses.replace(given, actions=()))
+
+    aheads = {
+        k: Ahead(update.graph, update, inputs, [functools.partial(sums, x) for x in own])
+        for k, (update, own) in enumerate(zip(updates, sum_passes, strict=True))
+        if update.graph
+    }
+    completed = [inputs] * len(updates)
+    new: dict[int, tuple[Variable, Scalar]] = {}
+    for ahead in aheads.values():
+        ahead.peers = list(aheads.values())
+    for k, ahead in aheads.items():
+        assert isinstance(ahead.update.formula, Trace)
+        completed[k] = ahead.inputs_of(ahead.update.formula)
+        ahead.add_new_slots(new)
+    for ahead in aheads.values():
+        ahead.peers = []  # a reference cycle would hold the tensors until garbage collection
+    return completed, list(new.values())
+
+
+def averages(
+    graph: Graph,
+    parameters: Sequence[Parameter],
+    steps: Tensor,
+    weights: Callable[[Parameter], Tensor],
+) -> list[Tensor]:
+    """Evaluates a rule's `average` for each of `parameters`. Each result is a fresh copy."""
+    is_double = any(parameter.dtype == "float64" for parameter in parameters)
+    # The graph reads no gradient, but variables without one are skipped, so `steps` is a dummy.
+    inputs = StepInputs([steps] * steps.shape[0], steps, "float64" if is_double else "float32")
+    groups = [GroupOptions()] * (parameters[0].group + 1)
+    ahead = Ahead(graph, Update(NO_RULE, parameters, groups=groups), inputs, weights=weights)
+    results = (ahead.values([len(graph.terms) - 1], parameter)[0] for parameter in parameters)
+    return [
+        tensors.copy(ops.broadcast_to(result, parameter.shape))
+        for parameter, result in zip(parameters, results, strict=True)
+    ]

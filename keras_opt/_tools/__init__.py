@@ -1,0 +1,1 @@
+"""The exported helpers, one job in each file."""

@@ -1,0 +1,53 @@
+"""The rules that the package exports, for the report and for building ahead."""
+
+from keras_opt._arguments.matching import Membership
+from keras_opt._kernels.native.cuda_source import COMMON, Formats, Module, module_for
+from keras_opt._kernels.native.loops import Loop, of_formula
+from keras_opt._kernels.update import NO_RULE, Formula, Update
+from keras_opt._optimizer.base_rule import PROBE_SHAPE, BaseRule
+
+
+def rules() -> list[BaseRule]:
+    """One of each, with its default arguments, and named after its class."""
+    classes, found = [BaseRule], []
+    while classes:
+        cls = classes.pop()
+        classes += cls.__subclasses__()
+        if cls.__module__ == "keras_opt" and cls._kind:  # it is exported, and no mere base
+            found.append(cls(name=cls.__name__))
+    return found
+
+
+def _usual_formulas() -> list[Formula]:
+    """Those of the default arguments, with and without decay and a momentum."""
+    usual = rules()
+    usual += [type(rule)(momentum=0.9) for rule in usual if "momentum" in rule._arguments]
+    formulas = [
+        rule._as_seen_by(Membership(kind=kind))._formula(shape, has_decay)
+        for rule in usual
+        for kind, shape in ((0, (2,)), (1, PROBE_SHAPE))  # a bias, and a kernel
+        for has_decay in (False, True)
+    ]
+    sums = [each.formula for formula in formulas for each in Update(formula, ()).sum_passes()]
+    return [*formulas, *sums]
+
+
+def default_loops() -> set[Loop]:
+    """For the usual formulas, with and without small state."""
+    return {
+        loop
+        for trace in _usual_formulas()
+        for small_slots in (0, sum(bool(slot.small) << k for k, slot in enumerate(trace.slots)))
+        for loop in of_formula(trace, small_slots=small_slots)
+    }
+
+
+def default_modules() -> set[Module]:
+    """The CUDA kernels of the usual formulas in float32, and those that their check runs."""
+    modules = {COMMON}
+    for formula in (NO_RULE, *_usual_formulas()):
+        slots = ("float32",) * len(formula.slots)
+        modules.add(module_for(formula, Formats("float32", "float32", False, slots)))
+        if not formula.is_row_wise:
+            modules.add(module_for(formula, Formats("bfloat16", "bfloat16", True, slots)))
+    return modules

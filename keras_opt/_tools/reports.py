@@ -1,0 +1,95 @@
+"""Reports on which kernels the rules use, and on the memory that their state takes."""
+
+import collections
+import math
+
+import keras
+import numpy as np
+
+from keras_opt import _backend
+from keras_opt._backend import native
+from keras_opt._backend.paths import SPREAD
+from keras_opt._build import loader
+from keras_opt._kernels.native import loops
+from keras_opt._kernels.selection import Choice, selector
+from keras_opt._kernels.sharded.state import held
+from keras_opt._kernels.update import Update
+from keras_opt._optimizer.base_rule import PROBE_SHAPE
+from keras_opt._optimizer.optimizer import all_of_ours
+from keras_opt._tools import built_in
+from keras_opt._types import KerasOptimizer, Tensor, Variable
+
+
+def kernel_report() -> str:
+    """Returns a report of whether each rule runs a fused kernel or `keras.ops`, and why.
+
+    The report is for the current backend and device. `python -m keras_opt` prints it.
+
+    >>> "FusedAdam: " in ko.kernel_report()
+    True
+    """
+    variable = keras.Variable(0.0)
+    lines = [f"Backend {_backend.NAME} on {native.device()}, KERAS_OPT_KERNELS={selector.mode}"]
+    choices = {}
+    for rule in built_in.rules():
+        update = Update(rule._formula(PROBE_SHAPE, has_decay=False), ())
+        # Checking every rule's kernel would take a minute on a GPU, so each is checked on first
+        # use.
+        choices[rule.name] = selector.choose([variable], [update], checks_formulas=False)
+    lines += [f"{name}: {_describe(choice)}" for name, choice in sorted(choices.items())]
+    fused = [choice for choice in choices.values() if choice.path]
+    passed_over = dict.fromkeys(reason for choice in fused for reason in choice.reasons)
+    lines += [f"Passed over: {reason}" for reason in passed_over]
+    if any(choice.path and not choice.path.needs_check for choice in fused):
+        lines.append(f"Rules: {loops.status()}")
+    for case in dict.fromkeys([SPREAD.reason, *selector.obstacles_met]) if fused else ():
+        has_happened = (
+            " (met in this process)" if case in selector.obstacles_met else " (none so far)"
+        )
+        lines.append(f"Left to keras.ops: {case}{has_happened}")
+    return "\n".join(lines)
+
+
+def _describe(choice: Choice) -> str:
+    if choice.path is None:
+        return f"keras.ops ({'; '.join(choice.reasons)})"
+    details = "" if choice.path.needs_check else f", {loader.instruction_set()}"
+    return f"fused ({choice.path.name}{details})"
+
+
+def memory_report(optimizer: KerasOptimizer) -> dict[str, int]:
+    """Returns the bytes of state that an optimizer holds, by category, such as "moments".
+
+    The categories add up to all of its state.
+
+    >>> optimizer = ko.ExponentialAverage(ko.FusedAdam())
+    >>> optimizer.build([keras.Variable(np.zeros(100, "float32"))])
+    >>> report = ko.memory_report(optimizer)
+    >>> report["moments"], report["averages"]
+    (800, 400)
+
+    Args:
+        optimizer: Any Keras optimizer, once it is built.
+    """
+    if not isinstance(optimizer, keras.optimizers.Optimizer) or not optimizer.built:
+        raise ValueError(
+            "`optimizer` must be a built optimizer: it holds no state before that. "
+            "Call `optimizer.build(model.trainable_variables)` first."
+        )
+    states = [each._state for each in all_of_ours(optimizer)]
+    categories = {
+        id(held(e.variable)): e.category for state in states for e in state.entries.values()
+    }
+    report: dict[str, int] = collections.Counter()
+    for variable in optimizer.variables:
+        category = categories.get(id(variable), "stock optimizer" if variable.ndim else "counters")
+        report[category] += _size(variable)
+    for average in (state.average for state in states if state.average):
+        for weights in average.parked_weights():
+            report["parked weights"] += _size(weights)
+    return dict(report)
+
+
+def _size(values: Variable | Tensor | np.ndarray) -> int:
+    dtype = keras.backend.standardize_dtype(values.dtype)
+    return math.prod(values.shape) * np.dtype(dtype).itemsize

@@ -1,0 +1,1 @@
+"""Records a rule's formula as a program, by calling it with placeholders."""

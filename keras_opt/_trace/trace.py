@@ -1,0 +1,117 @@
+"""The recorded form of a dense rule: a `Trace` for the kernel, a `Graph` for what precedes it."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
+
+from keras_opt._trace.slots import Slot
+from keras_opt._trace.values import Op, Shape, Source
+
+
+class Instruction(NamedTuple):
+    op: Op
+    operands: tuple[int, ...]
+
+
+class Program(NamedTuple):
+    """Straight-line code. Values are numbered: first the inputs, then one for each instruction."""
+
+    input_count: int
+    instructions: tuple[Instruction, ...]
+    outputs: tuple[int, ...]
+
+
+class Layout(NamedTuple):
+    """What the inputs and outputs of an element program are."""
+
+    slots: int
+    given_tensors: int
+    is_sum: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Trace:
+    """One kernel's arithmetic, as two programs.
+
+    `numbers` runs once for each variable. It takes `t`, the rate, the decay, the `constants` and
+    the given numbers, and returns the scalars that `elements` needs.
+
+    `elements` runs for each element. It takes `w`, `g`, the slots, the given tensors and those
+    scalars, and returns the new `w` and slots. It contains no constants, so one compiled loop
+    serves every rate and every beta.
+    """
+
+    is_row_wise: ClassVar[bool] = False
+
+    slots: tuple[Slot, ...]  # only the element-wise slots
+    constants: tuple[float, ...]
+    numbers: Program
+    elements: Program
+    # Values that the kernel cannot compute are "given" to it as inputs. These index `Graph.terms`.
+    given_numbers: tuple[int, ...] = ()
+    given_tensors: tuple[int, ...] = ()
+    is_sum: bool = False  # if set, the outputs of `elements` are summed and nothing is written
+    graph: "Graph | None" = None  # None if this kernel is the whole rule
+    # The native path caches its encoding here, since encoding would dominate an eager step.
+    encoded: list[float] = dataclasses.field(default_factory=list, init=False, compare=False)
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(len(self.slots), len(self.given_tensors), self.is_sum)
+
+    @property
+    def structure(self) -> object:
+        """A key that is equal for formulas that differ only in their constants."""
+        return self.slots, self.numbers, self.elements, len(self.given_numbers), self.layout
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Call:
+    """A use of `ops.whole`. Its operands are the tensors, then `like`, then `when` if given."""
+
+    TENSOR: ClassVar[object] = object()  # marks the position of each tensor in `arguments`
+
+    function: Callable[..., Any]
+    arguments: tuple[object, ...]
+    result_count: int
+    returns_several: bool
+    is_batched: bool
+    line: str  # the file and line of the call, for error messages
+
+    @property
+    def is_built_in(self) -> bool:
+        return (getattr(self.function, "__module__", None) or "").startswith("keras_opt.")
+
+    @property
+    def tensor_count(self) -> int:
+        return sum(x is self.TENSOR for x in self.arguments)
+
+
+class Term(NamedTuple):
+    op: Op | Source
+    operands: tuple[int, ...]
+    detail: Any
+    is_number: bool
+    is_elementwise: bool
+    own_shape: Shape  # () for numbers and element-wise terms, so that any variable shape fits
+
+    def shape(self, of_variable: Shape) -> Shape:
+        return of_variable if self.is_elementwise else self.own_shape
+
+
+class SumPass(NamedTuple):
+    trace: Trace
+    sums: tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Graph:
+    """All values that a rule computes. Each is identified by its index in `terms`."""
+
+    terms: tuple[Term, ...]
+    sum_passes: tuple[SumPass, ...] = ()
+    totals: tuple[int, ...] = ()
+    # Name, slot and new value of each slot with a shape of its own.
+    new_slots: tuple[tuple[str, Slot, int], ...] = ()
+    # The formulas of the shared slots and the number of totals. It must be equal for all variables.
+    shared: object = None
