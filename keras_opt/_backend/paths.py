@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Hashable
 from typing import Any, TypeAlias
 
-Place: TypeAlias = Hashable  # a device, in a backend's own terms
+Device: TypeAlias = Hashable  # a device, in a backend's own terms
 # The shape and type of a tensor that a kernel is to make. On TensorFlow a length may be a tensor.
 Result: TypeAlias = tuple[tuple[Any, ...], str]
 
@@ -24,7 +24,9 @@ class Obstacle:
     is_documented: bool = True  # if False, warn, or raise under KERAS_OPT_KERNELS=fused
 
 
-SPREAD = Obstacle("variables that are split over several devices, unless by a layout on JAX")
+SPLIT_OVER_DEVICES = Obstacle(
+    "variables that are split over several devices, unless by a layout on JAX"
+)
 
 
 def no_kernel_for(device: str) -> Obstacle:

@@ -13,7 +13,7 @@ import keras
 import numpy as np
 
 from keras_opt._backend import native, tensors
-from keras_opt._backend.paths import Place
+from keras_opt._backend.paths import Device
 from keras_opt._backend.sparse_rows import Rows
 from keras_opt._build import cache
 from keras_opt._build.compiler import PACKAGE, SOURCES
@@ -54,19 +54,19 @@ class WrongNumbers(RuntimeError):
     """A path failed its check against keras.ops."""
 
 
-def check(passes: Passes, place: Place, formula: Formula) -> None:
-    with native.placed(place):
-        trials = _Trial(formula).run(passes, place), _Trial(formula).run(reference, place)
+def check(passes: Passes, device: Device, formula: Formula) -> None:
+    with native.on_device(device):
+        trials = _Trial(formula).run(passes, device), _Trial(formula).run(reference, device)
         for state, expected_state in zip(*trials, strict=True):
             for variable, expected in zip(state, expected_state, strict=True):
                 _compare(variable, expected)
 
 
-def check_lookup(place: Place) -> None:
+def check_lookup(device: Device) -> None:
     """Checks the core's pooled lookup, on padded ids and weighted bags that share a table."""
     random, tensor, rows = np.random.default_rng(0), keras.ops.convert_to_tensor, _TABLE[0]
     lengths = random.integers(9, size=500)
-    with native.placed(place):
+    with native.on_device(device):
         table = keras.Variable(random.standard_normal(_TABLE, "float32"), name="table")
         ids = tensor(random.integers(-1, rows, (500, 8)), "int32")
         padded = Lookup("padded", table, ids, padding=Padding.MINUS_ONE)
@@ -179,15 +179,17 @@ class _Trial:
             return values[..., :1] if k % 2 else values
 
         counts = keras.ops.cast(inputs.steps, "float32")
-        rows = [k + 1 / (counts + 1) for k in range(len(formula.given_numbers))]
-        places = range(len(formula.given_tensors))
+        rows = [k + 1 / (counts + 1) for k in range(len(formula.precomputed_numbers))]
+        positions = range(len(formula.precomputed_tensors))
         return dataclasses.replace(
             inputs,
-            given_numbers=keras.ops.stack(rows) if rows else None,
-            given_tensors=[[given(g, k) for k in places] for g in inputs.gradients[:-1] if places],
+            precomputed_numbers=keras.ops.stack(rows) if rows else None,
+            precomputed_tensors=[
+                [given(g, k) for k in positions] for g in inputs.gradients[:-1] if positions
+            ],
         )
 
-    def run(self, passes: Passes, place: Place) -> Iterator[list[Variable]]:
+    def run(self, passes: Passes, device: Device) -> Iterator[list[Variable]]:
         """Yields all weights and state after each step."""
 
         def step(steps: Tensor, ids: Tensor, *values: Tensor) -> None:
@@ -206,7 +208,7 @@ class _Trial:
                 tensors.write(self.sums, passes.sums(self.update, inputs) / _DENSE[0][0][0])
 
         passes.prepare([self.update])
-        take_step, tensor = native.stepper(place, step, self.state), keras.ops.convert_to_tensor
+        take_step, tensor = native.stepper(device, step, self.state), keras.ops.convert_to_tensor
         shapes = [*self.dense, ((_IDS, _TABLE[1]), "float32")]
         for t in self.steps:
             take_step(

@@ -125,15 +125,21 @@ def _encode_int8(x: Tensor, is_signed: bool, noise: Tensor) -> tuple[Tensor, Ten
         return ops.cast(x, "int8"), ops.cast(ops.reshape(x, (0,)), "int16")
     bits = _small_moment_bits(x, _INT8_DROPPED_BITS, noise)
     levels = _in_blocks(ops.right_shift(bits, _INT8_DROPPED_BITS) & 0x7FF)
-    tops = ops.max(levels, axis=1, keepdims=True)
-    codes = _from_blocks(ops.maximum(levels - tops + 127, 0 if is_signed else -128), x.shape)
+    block_scales = ops.max(levels, axis=1, keepdims=True)
+    codes = _from_blocks(
+        ops.maximum(levels - block_scales + 127, 0 if is_signed else -128), x.shape
+    )
     codes = ops.where(bits < 0, -codes, codes) if is_signed else codes
-    return ops.cast(codes, "int8"), ops.cast(ops.reshape(tops, (-1,)), "int16")
+    return ops.cast(codes, "int8"), ops.cast(ops.reshape(block_scales, (-1,)), "int16")
 
 
-def _decode_int8(codes: Tensor, tops: Tensor, is_signed: bool) -> Tensor:
+def _decode_int8(codes: Tensor, block_scales: Tensor, is_signed: bool) -> Tensor:
     codes = ops.cast(codes, "int32")
-    levels = _in_blocks(abs(codes) if is_signed else codes) + ops.cast(tops, "int32")[:, None] - 127
+    levels = (
+        _in_blocks(abs(codes) if is_signed else codes)
+        + ops.cast(block_scales, "int32")[:, None]
+        - 127
+    )
     levels = _from_blocks(ops.maximum(levels, 0), codes.shape)
     if not is_signed:
         return ops.view(levels * 2**_INT8_DROPPED_BITS, "float32")
@@ -160,14 +166,14 @@ def read_slot(slot: StoredSlot, dtype: str) -> Tensor:
 
 def decode_slot(slot: StoredSlot, stored: Sequence[Tensor], dtype: str) -> Tensor:
     """Decodes `stored`, the values of `slot.variables`, into the slot's value in `dtype`."""
-    if slot.tops is None:
+    if slot.block_scales is None:
         return ops.cast(stored[0], dtype)
-    codes, tops = stored
-    return ops.cast(_decode_int8(codes, tops, slot.slot.small == "signed"), dtype)
+    codes, block_scales = stored
+    return ops.cast(_decode_int8(codes, block_scales, slot.slot.small == "signed"), dtype)
 
 
 def encode_small_slot(slot: StoredSlot, value: Tensor, noise: Tensor) -> tuple[Tensor, ...]:
     """Encodes `value` as the values of `slot.variables`. `noise` comes from `moment_noise`."""
-    if slot.tops is not None:
+    if slot.block_scales is not None:
         return _encode_int8(value, slot.slot.small == "signed", noise)
     return (ops.cast(ops.view(_small_moment_bits(value, 16, noise), "float32"), "bfloat16"),)

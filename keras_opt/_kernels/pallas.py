@@ -16,9 +16,9 @@ from keras_opt._kernels import formats
 from keras_opt._kernels.actions import Access, Action, is_busy
 from keras_opt._kernels.parameter import Parameter
 from keras_opt._kernels.reference import (
-    conditioned,
     measure,
     row_update,
+    scaled_and_clipped,
     stores_weights,
     sums,
     update_dense,
@@ -86,11 +86,11 @@ class PallasPasses:
 
 
 @dataclasses.dataclass
-class _Step:
+class _KernelScalars:
     """A step's scalars for one variable, inside a kernel."""
 
     h: StepValues
-    condition: Callable[[Tensor], Tensor]
+    scale_and_clip: Callable[[Tensor], Tensor]
     actions: list[Action]
 
 
@@ -111,7 +111,7 @@ class _Kernel:
         self,
         variant: Hashable,
         blocks: int,
-        body: Callable[[_Step, Sequence[Ref], Sequence[Ref]], None],
+        body: Callable[[_KernelScalars, Sequence[Ref], Sequence[Ref]], None],
         inputs: list[Tensor],
         state: Sequence[tuple[Variable, tuple[int, ...]]],
     ) -> None:
@@ -132,7 +132,7 @@ class _Kernel:
         for (variable, _), result in zip(state, results, strict=True):
             tensors.write(variable, ops.reshape(result, tuple(variable.shape)))
 
-    def _step(self, index: Ref, steps: Ref, factors: Ref, scalars: Ref) -> _Step:
+    def _step(self, index: Ref, steps: Ref, factors: Ref, scalars: Ref) -> _KernelScalars:
         dtype, group, i = self.parameter.wide_dtype, self.group, index[0]
         numbers = (scalars[k] for k in range(scalars.shape[0]))
         t, rate = steps[i], ops.cast(next(numbers), dtype) * group.rate_scale
@@ -145,7 +145,9 @@ class _Kernel:
             for wrapper in self.update.wrappers
         ]
         h.schedules = list(numbers)
-        return _Step(h, functools.partial(conditioned, self.update, factor, dtype), actions)
+        return _KernelScalars(
+            h, functools.partial(scaled_and_clipped, self.update, factor, dtype), actions
+        )
 
 
 class _DenseKernel(_Kernel):
@@ -157,15 +159,19 @@ class _DenseKernel(_Kernel):
         slots = parameter.slot_variables if self.has_gradient else ()
         self.variables = [*parameter.weights, *slots, *update.copies_of(parameter)]
         self.blocks = -(-parameter.size // _BLOCK)
-        given = self.inputs.given_tensors[parameter.index] if self.inputs.given_tensors else ()
-        streams = [self.gradient, *given] if self.has_gradient else []
+        precomputed = (
+            self.inputs.precomputed_tensors[parameter.index]
+            if self.inputs.precomputed_tensors
+            else ()
+        )
+        streams = [self.gradient, *precomputed] if self.has_gradient else []
         inputs = [ops.reshape(ops.broadcast_to(x, parameter.shape), (-1,)) for x in streams]
-        self.has_numbers = self.has_gradient and self.inputs.given_numbers is not None
-        inputs += [self.inputs.given_numbers] if self.has_numbers else []
+        self.has_numbers = self.has_gradient and self.inputs.precomputed_numbers is not None
+        inputs += [self.inputs.precomputed_numbers] if self.has_numbers else []
         state = [(variable, (math.prod(variable.shape),)) for variable in self.variables]
         self.launch("dense", self.blocks, self._body, inputs, state)
 
-    def _body(self, step: _Step, inputs: Sequence[Ref], state: Sequence[Ref]) -> None:
+    def _body(self, step: _KernelScalars, inputs: Sequence[Ref], state: Sequence[Ref]) -> None:
         update, parameter, has_step = self.update, self.parameter, step.h.t > 0
         stores = stores_weights(parameter, self.has_gradient, has_step, step.actions)
         accesses = {id(weights): Access(True, stores) for weights in parameter.weights}
@@ -181,9 +187,13 @@ class _DenseKernel(_Kernel):
         def visit(number: Tensor) -> None:
             block = _Block(self.pallas, number, refs, accesses)
             loaded = [block.load(ref, has_step) for ref in inputs]
-            g, given = loaded[0] if loaded else None, loaded[1:]
-            h = dataclasses.replace(step.h, given_numbers=numbers, given_tensors=given)
-            update_dense(update, step.actions, parameter, block, g, step.condition, has_step, h)
+            g, precomputed = loaded[0] if loaded else None, loaded[1:]
+            h = dataclasses.replace(
+                step.h, precomputed_numbers=numbers, precomputed_tensors=precomputed
+            )
+            update_dense(
+                update, step.actions, parameter, block, g, step.scale_and_clip, has_step, h
+            )
             self.pallas.store(block.stores)
 
         self.pallas.for_each_block(self.blocks, either(stores, is_busy(step.actions)), visit)
@@ -262,7 +272,9 @@ class _RowKernel(_Kernel):
         is_inside = (rows < ref.shape[0]) & (columns < (width or ref.shape[1]))
         return ref, (rows, columns + start), is_inside & is_used
 
-    def _update_rows(self, step: _Step, inputs: Sequence[Ref], state: Sequence[Ref]) -> None:
+    def _update_rows(
+        self, step: _KernelScalars, inputs: Sequence[Ref], state: Sequence[Ref]
+    ) -> None:
         row_step = row_update.RowStep(self.update, self.parameter, step.h)
 
         def visit(block: Tensor) -> None:
@@ -278,7 +290,7 @@ class _RowKernel(_Kernel):
                 else:  # an aligned gradient: `ids` is positive for each touched row
                     is_touched &= ids > 0
             parts = [self._part(ref, rows, is_touched) for ref in state]
-            self._change(row_step, Phase.TOUCHED, parts, step.condition(raw))
+            self._change(row_step, Phase.TOUCHED, parts, step.scale_and_clip(raw))
 
         self.pallas.for_each_block(self.blocks, step.h.t > 0, visit)
 
@@ -287,7 +299,7 @@ class _RowKernel(_Kernel):
             return
         half = self.parameter.width // 2 if program.is_on_halves else 0
 
-        def body(step: _Step, inputs: Sequence[Ref], state: Sequence[Ref]) -> None:
+        def body(step: _KernelScalars, inputs: Sequence[Ref], state: Sequence[Ref]) -> None:
             row_step = row_update.RowStep(self.update, self.parameter, step.h)
 
             def visit(block: Tensor) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from keras_opt._backend import ops, tensors
 from keras_opt._kernels import formats
-from keras_opt._kernels.sharded.state import Spread
+from keras_opt._kernels.sharded.state import Sharding
 from keras_opt._trace.slots import StoredSlot
 from keras_opt._types import Tensor, Variable
 
@@ -18,7 +18,7 @@ class Parameter:
         master: Variable | None = None,
         slots: Sequence[StoredSlot] = (),
         group: int = 0,
-        spread: Spread | None = None,
+        sharding: Sharding | None = None,
     ) -> None:
         self.index = index  # into the vectors that have one entry per variable of the rule
         self.variable = variable
@@ -27,7 +27,7 @@ class Parameter:
         # A slot of shape () is stored in a variable that it shares with the other parameters.
         self.shaped_slots = tuple(x for x in slots if not x.slot.is_elementwise)
         self.group = group  # an index into `Update.groups`
-        self.spread = spread  # under `shard_state`, how its state is divided among the devices
+        self.sharding = sharding  # under `shard_state`, how its state is divided among the devices
 
         self.weights = (variable,) if master is None else (variable, master)
         self.slot_variables = tuple(v for slot in self.slots for v in slot.variables)
@@ -63,4 +63,4 @@ class Parameter:
             tensors.assign(variable, ops.cast(value, variable.dtype))
 
     def without_slots(self) -> "Parameter":
-        return Parameter(self.index, self.variable, self.master, spread=self.spread)
+        return Parameter(self.index, self.variable, self.master, sharding=self.sharding)

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from keras_opt import _checks
 from keras_opt._backend import native, tensors
-from keras_opt._backend.paths import Obstacle, Path, Place
+from keras_opt._backend.paths import Device, Obstacle, Path
 from keras_opt._build import cache, compiler, loader
 from keras_opt._kernels import check, pallas, reference
 from keras_opt._kernels.differentiable import DifferentiablePasses
@@ -38,8 +38,8 @@ class Selector:
         self.obstacles_met: list[str] = []
         self.is_switched_off = False
         self._told: set[str] = set()
-        self._passed: set[tuple[Place, str, object]] = set()
-        self._failed: dict[tuple[Place, str], Choice] = {}
+        self._passed: set[tuple[Device, str, object]] = set()
+        self._failed: dict[tuple[Device, str], Choice] = {}
         self._this_thread = threading.local()
         if self.mode == "reference":
             self.problem = "KERAS_OPT_KERNELS=reference"
@@ -65,17 +65,17 @@ class Selector:
             return Choice(None, [self.problem])
         if forced := getattr(self._this_thread, "choice", None):
             return forced
-        place = native.survey(variables)
-        if isinstance(place, Obstacle):
-            return Choice(None, [place.reason], not place.is_documented)
+        device = native.device_of(variables)
+        if isinstance(device, Obstacle):
+            return Choice(None, [device.reason], not device.is_documented)
         formulas = [update.formula for update in updates if checks_formulas]
         passed_over: list[Choice] = []
-        for path in native.paths(place):
+        for path in native.paths(device):
             if path.pallas and needs_core:
                 continue
             if limit := _limit_of_pallas(updates) if path.pallas else self.problem:
                 passed_over.append(Choice(None, [limit]))
-            elif failure := self._failure(path, place, formulas, updates):
+            elif failure := self._failure(path, device, formulas, updates):
                 passed_over.append(failure)
             else:
                 reasons = [choice.reasons[0] for choice in passed_over]
@@ -94,13 +94,13 @@ class Selector:
         return DifferentiablePasses(fused) if tensors.DIFFERENTIATES_STEPS else fused
 
     def _failure(
-        self, path: Path, place: Place, formulas: Sequence[Formula], updates: Sequence[Update]
+        self, path: Path, device: Device, formulas: Sequence[Formula], updates: Sequence[Update]
     ) -> Choice | None:
         """Opens `path` and checks any new formulas. Returns why it cannot be used, or None.
 
         One failure rules the path out on that device for the rest of the process.
         """
-        key = place, path.name
+        key = device, path.name
         if key not in self._failed and (path.open or path.needs_check):
             untried = {
                 formula.structure: formula
@@ -109,31 +109,31 @@ class Selector:
             }
             try:
                 if untried:
-                    _outside_any_trace(lambda: self._try(path, place, list(untried.values())))
+                    _outside_any_trace(lambda: self._try(path, device, list(untried.values())))
                 if path.on_cuda:  # the check has compiled the formulas, but not in all formats
                     cuda.load(cuda.needed_by(updates))
             except Exception as error:  # each framework raises its own exception types
                 self._failed[key] = _explained(path, error)
         return self._failed.get(key)
 
-    def _try(self, path: Path, place: Place, formulas: Sequence[Formula]) -> None:
+    def _try(self, path: Path, device: Device, formulas: Sequence[Formula]) -> None:
         if path.open:
             path.open()
         for formula in formulas:
             if path.needs_check:
-                self._check(path, place, formula)
-            self._passed.add((place, path.name, formula.structure))
+                self._check(path, device, formula)
+            self._passed.add((device, path.name, formula.structure))
 
-    def _check(self, path: Path, place: Place, formula: Formula) -> None:
+    def _check(self, path: Path, device: Device, formula: Formula) -> None:
         """Checks `path` against keras.ops. That takes seconds, so success is cached on disk."""
         mark = None
         if path.identity:
-            rests_on = path.name, str(place), path.identity(), check.code_digest()
+            rests_on = path.name, str(device), path.identity(), check.code_digest()
             mark = f"passed-{cache.digest(*rests_on, formula.structure)}"
         if not mark or cache.read(mark) is None:
-            check.check(self.passes(path), place, formula)
+            check.check(self.passes(path), device, formula)
             if formula is NO_RULE and not path.pallas:
-                check.check_lookup(place)
+                check.check_lookup(device)
             if mark:
                 cache.write(mark, b"")
 
@@ -187,7 +187,7 @@ def _limit_of_pallas(updates: Sequence[Update]) -> str | None:
     """The reason why Pallas cannot run `updates`, or None if it can."""
     if any(sharded.is_split(parameter) for update in updates for parameter in update.parameters):
         return "Pallas cannot update a variable that is split over devices"
-    if any(parameter.spread for update in updates for parameter in update.parameters):
+    if any(parameter.sharding for update in updates for parameter in update.parameters):
         return "Pallas cannot update state that `shard_state` has divided"
     return next(filter(None, map(pallas.beyond_reach, updates)), None)
 

@@ -123,8 +123,8 @@ class StepInputs:
     is_update: Flag | None = None
     all_dense: bool = False  # whether each gradient is known to be a dense tensor
     # Values computed ahead of the kernel: a row for each number, and tensors by parameter index.
-    given_numbers: Tensor | None = None
-    given_tensors: Sequence[Sequence[Tensor]] = ()
+    precomputed_numbers: Tensor | None = None
+    precomputed_tensors: Sequence[Sequence[Tensor]] = ()
     schedules: Sequence[Scalar] = ()  # the present values of the rule's scheduled arguments
     # If the variables are shards: for each, the position of its first element in the whole.
     offsets: Tensor | None = None

@@ -16,7 +16,7 @@ from keras_opt._kernels import formats
 from keras_opt._kernels.actions import Blend
 from keras_opt._kernels.parameter import Parameter
 from keras_opt._kernels.scalars import both, select
-from keras_opt._kernels.sharded.state import Spread
+from keras_opt._kernels.sharded.state import Sharding
 from keras_opt._kernels.update import Formula, GroupOptions, Update
 from keras_opt._optimizer.optimizer import Optimizer
 from keras_opt._optimizer.rule_arguments import RuleArguments
@@ -104,7 +104,7 @@ class BaseRule(RuleArguments):
             self._kind,
             scaled if callable(_keras.rate_source(self)) else number(rate * scale),
             number(float(decay), is_scheduled),
-            state + (", sharded" if parameter.spread else ""),
+            state + (", sharded" if parameter.sharding else ""),
             {name: x for name, x in options.items() if name not in ("weight_decay", "state_dtype")},
         )
 
@@ -141,20 +141,24 @@ class BaseRule(RuleArguments):
         devices = self._devices()
         for i, (variable, membership) in enumerate(zip(trained, memberships, strict=True)):
             storage = self._as_seen_by(membership)._storage(tuple(variable.shape))
-            master, spread = None, _spread_of(devices, variable, storage)
+            master, sharding = None, _sharding_of(devices, variable, storage)
             if allows_masters and storage.has_master and variable.dtype in formats.NARROW:
                 # The master starts at zero. The first update sees that it does not match the
                 # variable, and copies the variable into it.
-                master = state.add_for(variable, "master", i, "masters", "float32", spread=spread)
-            slots = [self._add_slot(trained, i, name, storage, spread) for name in storage.slots]
+                master = state.add_for(
+                    variable, "master", i, "masters", "float32", sharding=sharding
+                )
+            slots = [self._add_slot(trained, i, name, storage, sharding) for name in storage.slots]
             state.parameters.append(
-                Parameter(i, variable, master, slots, distinct.index(membership), spread)
+                Parameter(i, variable, master, slots, distinct.index(membership), sharding)
             )
         if self.gradient_accumulation_steps:
             self._accumulator = self._new_accumulator(self.gradient_accumulation_steps)
         if self.use_ema:
             for p in state.parameters:
-                state.add_for(p.variable, "ema", p.index, "averages", p.wide_dtype, spread=p.spread)
+                state.add_for(
+                    p.variable, "ema", p.index, "averages", p.wide_dtype, sharding=p.sharding
+                )
 
     def _shares_exclusions(self) -> bool:
         """Whether an enclosing wrapper passes its decay exclusions to several optimizers.
@@ -176,7 +180,12 @@ class BaseRule(RuleArguments):
             _keras.publish_ema(self, [averages.get(id(v)) for v in _keras.built_variables(self)])
 
     def _add_slot(
-        self, trained: list[Variable], i: int, name: str, storage: Storage, spread: Spread | None
+        self,
+        trained: list[Variable],
+        i: int,
+        name: str,
+        storage: Storage,
+        sharding: Sharding | None,
     ) -> StoredSlot:
         state, slot = self._state, storage.slots[name]
         category = self._slot_category(name, slot)
@@ -185,7 +194,7 @@ class BaseRule(RuleArguments):
         if slot.shape == ():
             return slot_state.number_slot(state, trained, name, slot)
         return slot_state.add_slot(
-            state, trained[i], i, name, slot, storage.state_dtype, category, spread
+            state, trained[i], i, name, slot, storage.state_dtype, category, sharding
         )
 
     def _new_accumulator(self, period: int) -> Accumulator:
@@ -196,7 +205,7 @@ class BaseRule(RuleArguments):
             parameters,
             state.add_vector("accumulated_calls", [p.variable for p in parameters]),
             [
-                add(p.variable, "sum", p.index, dtype=p.wide_dtype, spread=p.spread)
+                add(p.variable, "sum", p.index, dtype=p.wide_dtype, sharding=p.sharding)
                 for p in parameters
             ],
             [
@@ -347,11 +356,11 @@ class BaseRule(RuleArguments):
         return f"{self._kind} with state {', '.join(slots) or 'none'}"
 
 
-def _spread_of(devices: Any, variable: Variable, storage: Storage) -> Spread | None:
+def _sharding_of(devices: Any, variable: Variable, storage: Storage) -> Sharding | None:
     """How to shard the state. None if the variable is sharded, as its state then follows it."""
     has_blocks = storage.state_dtype == "int8" and any(x.small for x in storage.slots.values())
     size = 0 if devices is None or shards.split_axes(variable) else math.prod(variable.shape)
-    return Spread.of(devices, size, formats.INT8_BLOCK if has_blocks else 1)
+    return Sharding.of(devices, size, formats.INT8_BLOCK if has_blocks else 1)
 
 
 def _check_same_state(parameter: Parameter, slots: Mapping[str, Slot]) -> None:

@@ -14,7 +14,7 @@ from keras_opt._optimizer.optimizer import Optimizer
 from keras_opt._state.averaging import Averages
 from keras_opt._state.slots import checked_slots
 from keras_opt._step import calls
-from keras_opt._step.ahead import averages
+from keras_opt._step.precompute import averages
 from keras_opt._trace import ops
 from keras_opt._trace.slots import Slot
 from keras_opt._trace.trace import Graph, Trace

@@ -233,7 +233,7 @@ class Wrapper(Optimizer):
                     i,
                     self._copy_category,
                     parameter.wide_dtype,
-                    spread=parameter.spread,
+                    sharding=parameter.sharding,
                 )
 
     def _build(self, variables: list[Variable], scaler: Optimizer | None) -> None:

@@ -15,13 +15,13 @@ from keras_opt._types import Tensor, Variable
 VALUES_IN_A_PIECE = 2**20
 
 
-def rows_in_a_piece(shape: Sequence[int]) -> int:
+def rows_per_chunk(shape: Sequence[int]) -> int:
     return max(VALUES_IN_A_PIECE // max(math.prod(shape[1:]), 1), 1)
 
 
 def ranges(shape: Sequence[int]) -> list[range]:
     """The rows of each piece."""
-    rows = rows_in_a_piece(shape)
+    rows = rows_per_chunk(shape)
     return [range(start, min(start + rows, shape[0])) for start in range(0, shape[0], rows)]
 
 

@@ -28,8 +28,8 @@ def check_editable(optimizer: Optimizer, table: Variable) -> None:
         is_factored = any(each.slot.shape for each in parameter.shaped_slots)
         if (
             is_factored
-            or parameter.spread
-            or any(each.tops is not None for each in parameter.slots)
+            or parameter.sharding
+            or any(each.block_scales is not None for each in parameter.slots)
         ):
             raise not_editable(optimizer._kind, table)
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from keras_opt._kernels import formats
-from keras_opt._kernels.sharded.state import Spread
+from keras_opt._kernels.sharded.state import Sharding
 from keras_opt._state.state import State
 from keras_opt._trace.slots import RowSlot, Slot, StoredSlot
 from keras_opt._types import Variable
@@ -45,7 +45,7 @@ def add_slot(
     slot: Slot,
     state_dtype: str,
     category: str,
-    spread: Spread | None,
+    sharding: Sharding | None,
 ) -> StoredSlot:
     """Creates a slot of a dense rule for `owner`, the rule's variable number `i`.
 
@@ -54,15 +54,21 @@ def add_slot(
     dtype = formats.wide_dtype(owner.dtype)
     if slot.small and state_dtype != "float32":
         dtype = state_dtype
-    if spread and slot.shape:
-        spread = Spread.of(spread.devices, math.prod(slot.shape))
-    values = state.add_for(owner, name, i, category, dtype, shape=slot.shape, spread=spread)
+    if sharding and slot.shape:
+        sharding = Sharding.of(sharding.devices, math.prod(slot.shape))
+    values = state.add_for(owner, name, i, category, dtype, shape=slot.shape, sharding=sharding)
     if dtype != "int8":
         return StoredSlot(name, slot, values)
     blocks = (-(-math.prod(owner.shape) // formats.INT8_BLOCK),)
-    spread = spread._replace(piece=spread.piece // formats.INT8_BLOCK) if spread else None
-    tops = state.add_for(owner, f"{name}{_TOPS}", i, category, "int16", shape=blocks, spread=spread)
-    return StoredSlot(name, slot, values, tops)
+    sharding = (
+        sharding._replace(chunk_size=sharding.chunk_size // formats.INT8_BLOCK)
+        if sharding
+        else None
+    )
+    block_scales = state.add_for(
+        owner, f"{name}{_TOPS}", i, category, "int16", shape=blocks, sharding=sharding
+    )
+    return StoredSlot(name, slot, values, block_scales)
 
 
 def add_table_slot(

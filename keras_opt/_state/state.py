@@ -13,7 +13,7 @@ import numpy as np
 from keras_opt import _keras
 from keras_opt._backend import checkpoints, ops, storage, tensors
 from keras_opt._kernels.parameter import Parameter
-from keras_opt._kernels.sharded.state import Spread, SpreadVariable
+from keras_opt._kernels.sharded.state import ShardedVariable, Sharding
 from keras_opt._state import chunks
 from keras_opt._state.averaging import Average, Averages
 from keras_opt._state.stock import Stock
@@ -151,11 +151,11 @@ class State:
         initial_value: float = 0,
         per_row: bool = False,
         shape: tuple[int, ...] | None = None,
-        spread: Spread | None = None,
+        sharding: Sharding | None = None,
     ) -> Variable:
         """Creates state for each element or row of `owner`, sharded over devices like `owner`.
 
-        If `shape` is given, the state is replicated on every device, unless `spread` is given too.
+        If `shape` is given, the state is replicated on every device, unless it has a `sharding`.
         """
         layout = None
         if shape is None:
@@ -163,10 +163,13 @@ class State:
             if per_row:
                 shape, layout = shape[:1] or (1,), tensors.layout_of_rows(layout) if shape else None
         name = f"{role}_{number}"
-        if spread:
-            share, layout = (spread.devices.share_length(spread.piece),), spread.devices.layout
+        if sharding:
+            share, layout = (
+                (sharding.devices.share_length(sharding.chunk_size),),
+                sharding.devices.layout,
+            )
             local = self._new_variable(name, share, dtype, initial_value, owner, layout)
-            variable: Any = SpreadVariable(local, shape, spread)
+            variable: Any = ShardedVariable(local, shape, sharding)
         else:
             variable = self._new_variable(name, shape, dtype, initial_value, owner, layout)
         self.entries[name] = Entry(variable, role, category, initial_value, owner)

@@ -56,7 +56,7 @@ class Accumulator:
         self._sums, self._touches, self._peaks = sums, touches, peaks
         slots = [[StoredSlot("touches", RowSlot(), each)] for each in touches] or [[]] * len(sums)
         totals = [
-            Parameter(i, total, None, slots[i], spread=parameters[i].spread)
+            Parameter(i, total, None, slots[i], sharding=parameters[i].sharding)
             for i, total in enumerate(sums)
         ]
         self.update = Update(_ADD_ROWS if touches else _ADD, totals)

@@ -11,7 +11,7 @@ from keras_opt._backend import ops, tensors
 from keras_opt._kernels.formats import wide_dtype
 from keras_opt._kernels.parameter import Parameter
 from keras_opt._kernels.scalars import any_of, never, select
-from keras_opt._trace.trace import Call, Graph
+from keras_opt._trace.trace import Graph, WholeCall
 from keras_opt._trace.values import Source
 from keras_opt._types import Flag, Tensor, Variable
 
@@ -28,7 +28,7 @@ class Operands(NamedTuple):
     is_due: Flag  # if not, the results are `likes`
 
 
-def batches(call: Call, parameters: Sequence[Parameter]) -> Iterator[list[Parameter]]:
+def batches(call: WholeCall, parameters: Sequence[Parameter]) -> Iterator[list[Parameter]]:
     """Splits `parameters` into batches of one dtype.
 
     They all have the same shape already, because each shape gets a trace of its own.
@@ -40,7 +40,7 @@ def batches(call: Call, parameters: Sequence[Parameter]) -> Iterator[list[Parame
         yield from (alike[start : start + size] for start in range(0, len(alike), size))
 
 
-def results_of(call: Call, batch: Sequence[Operands], first: Parameter) -> list[list[Tensor]]:
+def results_of(call: WholeCall, batch: Sequence[Operands], first: Parameter) -> list[list[Tensor]]:
     """For each variable of the batch, the list of its results."""
     count, is_due = call.result_count, any_of([each.is_due for each in batch])
     if never(is_due) or not first.size:
@@ -81,10 +81,10 @@ def check_shapes(graph: Graph, variable: Variable) -> None:
 
 
 def _called(
-    call: Call, values: Sequence[Tensor], shapes: list[tuple[int, ...]], variable: Variable
+    call: WholeCall, values: Sequence[Tensor], shapes: list[tuple[int, ...]], variable: Variable
 ) -> list[Tensor]:
     remaining = iter(values)
-    with tensors.beside(variable):
+    with tensors.on_device_of(variable):
         results = call.function(
             *(next(remaining) if x is call.TENSOR else x for x in call.arguments)
         )

@@ -77,5 +77,5 @@ class DeferredError:
             raise self.error()
         if not tensors.fail_if(negated(is_fine), self.message, written):
             tensors.write(self.status, select(is_fine, tensors.read(self.status), _FAILED))
-            if tensors.glance(self.status) == _FAILED:
+            if tensors.poll(self.status) == _FAILED:
                 self.raise_if_failed()

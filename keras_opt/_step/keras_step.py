@@ -63,7 +63,7 @@ class KerasStep(PartitionStep):
         # It may only have accumulated, or have skipped the step itself.
         self.is_update = self._updates_so_far() != before
 
-    def update_ahead(self, actions: Sequence[Action]) -> None:
+    def update_early(self, actions: Sequence[Action]) -> None:
         """Does nothing: `begin` has already run the stock optimizer."""
 
     def finish(self, actions: Sequence[Action]) -> None:

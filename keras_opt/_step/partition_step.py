@@ -71,7 +71,7 @@ class PartitionStep(abc.ABC):
         """Does the work that the wrappers' decisions depend on. After it, `is_update` is final."""
 
     @abc.abstractmethod
-    def update_ahead(self, actions: Sequence[Action]) -> None:
+    def update_early(self, actions: Sequence[Action]) -> None:
         """Runs user code, such as constraints, so that it raises before any wrapper samples.
 
         There is one action for each of the partition's wrappers.

@@ -13,7 +13,7 @@ from keras_opt._kernels.actions import Action
 from keras_opt._kernels.parameter import Parameter
 from keras_opt._kernels.selection import selector
 from keras_opt._kernels.sharded import variables as sharded
-from keras_opt._kernels.sharded.state_passes import SpreadPasses
+from keras_opt._kernels.sharded.state_passes import ShardedStatePasses
 from keras_opt._kernels.update import NO_RULE, Copies, MasterUse, Passes, Update
 from keras_opt._step.accumulation import Accumulator
 from keras_opt._step.counters import Counters
@@ -116,21 +116,25 @@ class Partition:
         ]
         self.sum_passes = [update.sum_passes() for update in self.updates]
         self.has_graphs = any(update.graph for update in self.updates)
-        self._is_spread = any(parameter.spread for parameter in parameters)
+        self._has_sharded_state = any(parameter.sharding for parameter in parameters)
         self.path: Path | None = None  # the latest choice; None is keras.ops
         self._passes: Passes | None = None
-        self._whereabouts: object = None
+        self._placement: object = None
 
     def passes(self) -> Passes:
-        return SpreadPasses(self._own_passes()) if self._is_spread else self._own_passes()
+        return (
+            ShardedStatePasses(self._own_passes())
+            if self._has_sharded_state
+            else self._own_passes()
+        )
 
     def _own_passes(self) -> Passes:
         """The passes of its path. The path is chosen again if the first variable has moved."""
         if not selector.has_paths or selector.is_switched_off or not self.variables:
             return selector.passes(None)
-        whereabouts = native.whereabouts(self.variables[0])
-        if self._passes is None or (whereabouts is not None and whereabouts != self._whereabouts):
-            self._passes, self._whereabouts = self._choose_path(), whereabouts
+        placement = native.placement(self.variables[0])
+        if self._passes is None or (placement is not None and placement != self._placement):
+            self._passes, self._placement = self._choose_path(), placement
         return self._passes
 
     def _choose_path(self) -> Passes:

@@ -12,10 +12,10 @@ from keras_opt._kernels.rows import densified
 from keras_opt._kernels.scalars import always, both, dtype_of, entries, never, select
 from keras_opt._kernels.update import Gradient, StepInputs, Update
 from keras_opt._step import tables
-from keras_opt._step.ahead import run_ahead
 from keras_opt._step.counters import Counters
 from keras_opt._step.partition_step import PartitionStep, only_seeding, without_seeding
 from keras_opt._step.plan import Partition
+from keras_opt._step.precompute import precompute
 from keras_opt._types import Flag, Scalar, Tensor
 
 
@@ -73,7 +73,7 @@ class RuleStep(PartitionStep):
                 value = accumulator.largest(k, value, self.is_admitted, self.is_update)
             tensors.write(variable, select(self.is_update, value, tensors.read(variable)))
 
-    def update_ahead(self, actions: Sequence[Action]) -> None:
+    def update_early(self, actions: Sequence[Action]) -> None:
         """Updates the variables for which the rule and the wrappers cannot share one pass."""
         if never(self.is_update) or not self.partition.parameters:
             return
@@ -91,7 +91,7 @@ class RuleStep(PartitionStep):
         constrained = set(_keras.constrained(self.partition.variables))
         updates, each_inputs = self.partition.updates, [inputs] * len(self.partition.updates)
         if self.partition.has_graphs:
-            each_inputs, new = run_ahead(updates, self.partition.sum_passes, inputs, self.passes)
+            each_inputs, new = precompute(updates, self.partition.sum_passes, inputs, self.passes)
             for slot, value in new:
                 self.counters.set(slot, value)
         for update, own in zip(updates, each_inputs, strict=True):

@@ -51,7 +51,7 @@ def run(plan: Plan, gradients: list[Gradient], static_scale: float) -> None:
         step.begin()
     actions = _decide_actions(steps, counters, plan.dtype)
     for step, own in zip(steps, actions, strict=True):
-        step.update_ahead(own)
+        step.update_early(own)
     _finish(steps, actions, counters)
 
     for error in plan.errors:

@@ -59,7 +59,7 @@ def resize_table(
         range(old_rows + x.start, old_rows + x.stop)
         for x in chunks.ranges((rows - old_rows, width))
     ]
-    new = stored.initializer.pieces((rows, width), table.dtype, added)
+    new = stored.initializer.in_chunks((rows, width), table.dtype, added)
     with _training_weights(table):
         grown = storage.assembled(
             (rows, width), table.dtype, itertools.chain(chunks.of(table), new)

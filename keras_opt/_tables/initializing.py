@@ -1,4 +1,4 @@
-"""Initializes a table, piece by piece if the initializer allows it, to limit peak memory."""
+"""Initializes a table, chunk by chunk if the initializer allows it, to limit peak memory."""
 
 import copy
 import dataclasses
@@ -38,30 +38,32 @@ class TableInitializer:
                 ops.reshape(self._made(self.initializer, shape, dtype), (-1,)), shape
             )
         if len(ranges) == 1:
-            return self._piece(shape, dtype, shape[0], seed=None)
-        return storage.assembled(shape, dtype, self.pieces(shape, dtype, ranges))
+            return self._chunk(shape, dtype, shape[0], seed=None)
+        return storage.assembled(shape, dtype, self.in_chunks(shape, dtype, ranges))
 
-    def pieces(self, shape: tuple[int, ...], dtype: str, ranges: list[range]) -> Iterator[Tensor]:
+    def in_chunks(
+        self, shape: tuple[int, ...], dtype: str, ranges: list[range]
+    ) -> Iterator[Tensor]:
         """Yields the initial values of each range of rows, for a table of `shape`."""
         if not self._is_elementwise():
             whole = self._made(self.initializer, shape, dtype)
             yield from (whole[rows.start : rows.stop] for rows in ranges)
             return
         for rows in ranges:
-            yield self._piece(shape, dtype, len(rows), seed=rows.start)
+            yield self._chunk(shape, dtype, len(rows), seed=rows.start)
 
     def rows(self, shape: tuple[int, ...], dtype: str, ids: np.ndarray, seed: int) -> Tensor:
         """Returns new values for the rows `ids`. Each `seed` gives different random values."""
         if not self._is_elementwise():
             whole = self._made(self.initializer, shape, dtype)
             return ops.take(whole, tensors.as_tensor(ids), axis=0)
-        return self._piece(shape, dtype, len(ids), seed)
+        return self._chunk(shape, dtype, len(ids), seed)
 
-    def _piece(self, shape: tuple[int, ...], dtype: str, rows: int, seed: int | None) -> Tensor:
+    def _chunk(self, shape: tuple[int, ...], dtype: str, rows: int, seed: int | None) -> Tensor:
         def make(count: int) -> Tensor:
-            return self._made(self._for_piece(shape, count, seed), (count, shape[1]), dtype)
+            return self._made(self._for_chunk(shape, count, seed), (count, shape[1]), dtype)
 
-        return storage.first_rows(make, rows, usual=chunks.rows_in_a_piece(shape))
+        return storage.first_rows(make, rows, usual=chunks.rows_per_chunk(shape))
 
     def _is_elementwise(self) -> bool:
         """Whether rows can be initialized independently. A user's subclass is assumed not to be."""
@@ -71,9 +73,9 @@ class TableInitializer:
         kinds = (*_RANDOM, initializers.Constant, initializers.Zeros, initializers.Ones)
         return isinstance(initializer, kinds) and type(initializer).__module__.startswith("keras.")
 
-    def _for_piece(self, shape: tuple[int, ...], rows: int, seed: int | None) -> Any:
+    def _for_chunk(self, shape: tuple[int, ...], rows: int, seed: int | None) -> Any:
         own = copy.copy(self.initializer)
-        # With an integer seed every piece would get the same values, so derive one for each.
+        # With an integer seed every chunk would get the same values, so derive one for each.
         if seed is not None and isinstance(own, _RANDOM) and isinstance(own.seed, int):
             entropy = own.seed % 2**32, seed
             own.seed = int(np.random.SeedSequence(entropy).generate_state(1)[0] >> 2)

@@ -23,7 +23,7 @@ class Table:
         width: The length of a row.
         dtype: The dtype in which the rows are stored. None means the layer's variable dtype.
         initializer: Any Keras initializer. The uniform, normal, constant and variance-scaling ones
-            fill a large table piece by piece. Any other creates the whole table at once, which
+            fill a large table chunk by chunk. Any other creates the whole table at once, which
             needs more memory.
         slow_half: Whether each row also has a slow half, as in `FastSlowEmbedding`.
         trainable: Whether the table is trained.

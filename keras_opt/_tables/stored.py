@@ -22,14 +22,14 @@ SERVING = (None, "float", "int8")
 serving_mode: contextvars.ContextVar[str | None] = contextvars.ContextVar("mode", default=None)
 
 _LEVELS = 127
-_TOPS = ".tops"  # appended to a table's key in a file, to give the key of its row scales
+_SCALES_SUFFIX = ".tops"  # appended to a table's key in a file, to give the key of its row scales
 
 
 class StoredTable:
     """The variables of one table.
 
-    An int8 row decodes as `values / 127 * tops`. `tops` holds each row's largest magnitude, rounded
-    up to a float16.
+    An int8 row decodes as `values / 127 * row_scales`. A row's scale is its largest magnitude,
+    rounded up to a float16.
     """
 
     def __init__(
@@ -40,7 +40,7 @@ class StoredTable:
         **arguments: Any,
     ) -> None:
         """`arguments` are those of `add_weight`."""
-        self.initializer, self.tops = initializer, None
+        self.initializer, self.row_scales = initializer, None
         # A mixed policy would cast the whole table; the rows are cast after the lookup instead.
         arguments |= {"autocast": False, "initializer": "zeros" if serving else initializer}
         if serving:
@@ -48,20 +48,20 @@ class StoredTable:
         self.values = add_weight(**arguments | ({"dtype": "int8"} if serving == "int8" else {}))
         if serving == "int8":
             own = {"shape": arguments["shape"][:1], "name": f"{arguments['name']}_tops"}
-            self.tops = add_weight(**arguments | own | {"dtype": "float16"})
+            self.row_scales = add_weight(**arguments | own | {"dtype": "float16"})
 
     def read_rows(self, ids: Tensor) -> Tensor:
         rows = sparse.read_rows(self.values, ids)
-        if self.tops is None:
+        if self.row_scales is None:
             return rows
-        tops = ops.cast(sparse.read_rows(self.tops, ids), "float32")
-        return ops.cast(rows, "float32") * (tops / _LEVELS)[:, None]
+        row_scales = ops.cast(sparse.read_rows(self.row_scales, ids), "float32")
+        return ops.cast(rows, "float32") * (row_scales / _LEVELS)[:, None]
 
-    def fill(self, all_pieces: Iterable[np.ndarray]) -> None:
-        """Overwrites the table with float rows, given in the pieces of `chunks.ranges`."""
-        for rows, piece in zip(chunks.ranges(self.values.shape), all_pieces, strict=True):
-            parts = [piece] if self.tops is None else _quantized(piece, self.values.path)
-            variables = [self.values] if self.tops is None else [self.values, self.tops]
+    def fill(self, all_chunks: Iterable[np.ndarray]) -> None:
+        """Overwrites the table with float rows, given in the chunks of `chunks.ranges`."""
+        for rows, chunk in zip(chunks.ranges(self.values.shape), all_chunks, strict=True):
+            parts = [chunk] if self.row_scales is None else _quantized(chunk, self.values.path)
+            variables = [self.values] if self.row_scales is None else [self.values, self.row_scales]
             for variable, part in zip(variables, parts, strict=True):
                 part = keras.ops.convert_to_tensor(part, variable.dtype)
                 storage.overwrite_rows(variable, chunks.as_ids(rows), part)
@@ -72,8 +72,8 @@ class StoredTable:
 
     def save(self, store: Any, key: str) -> None:
         chunks.save(store, key, self.values)
-        if self.tops is not None:
-            store[key + _TOPS] = self.tops
+        if self.row_scales is not None:
+            store[key + _SCALES_SUFFIX] = self.row_scales
 
     def check_fit(self, store: Any, key: str) -> None:
         saved, shape = tuple(files.saved_array(store, key).shape), tuple(self.values.shape)
@@ -87,22 +87,22 @@ class StoredTable:
             )
 
     def load(self, store: Any, key: str) -> None:
-        saved, has_tops = files.saved_array(store, key), key + _TOPS in store
-        if has_tops == (self.tops is not None):
+        saved, has_scales = files.saved_array(store, key), key + _SCALES_SUFFIX in store
+        if has_scales == (self.row_scales is not None):
             chunks.load(saved, self.values)
-            if self.tops is not None:
-                tensors.assign(self.tops, store[key + _TOPS])
+            if self.row_scales is not None:
+                tensors.assign(self.row_scales, store[key + _SCALES_SUFFIX])
             return
         cuts = [slice(rows.start, rows.stop) for rows in chunks.ranges(self.values.shape)]
-        if has_tops:
-            factors = np.asarray(store[key + _TOPS], "float32")[:, None] / _LEVELS
+        if has_scales:
+            factors = np.asarray(store[key + _SCALES_SUFFIX], "float32")[:, None] / _LEVELS
             self.fill(files.rows_of(saved, cut) * factors[cut] for cut in cuts)
         else:
             self.fill(files.rows_of(saved, cut) for cut in cuts)
 
 
 def tables_in(store: Any) -> list[str]:
-    return [key for key in store.keys() if not key.endswith(_TOPS)]  # noqa: SIM118
+    return [key for key in store.keys() if not key.endswith(_SCALES_SUFFIX)]  # noqa: SIM118
 
 
 def _quantized(rows: np.ndarray, path: str) -> list[np.ndarray]:
@@ -113,10 +113,12 @@ def _quantized(rows: np.ndarray, path: str) -> list[np.ndarray]:
             f"The table '{path}' has a value that is not finite, or is beyond 65504, so it cannot "
             "be quantized to int8. Leave `quantize` out."
         )
-    tops = largest.astype("float16")
-    tops = np.where(tops < largest, np.nextafter(tops, np.float16(np.inf)), tops)
-    levels = rows * _LEVELS / np.where(tops > 0, tops, 1)[:, None]
-    return [np.rint(levels).astype("int8"), tops]
+    row_scales = largest.astype("float16")
+    row_scales = np.where(
+        row_scales < largest, np.nextafter(row_scales, np.float16(np.inf)), row_scales
+    )
+    levels = rows * _LEVELS / np.where(row_scales > 0, row_scales, 1)[:, None]
+    return [np.rint(levels).astype("int8"), row_scales]
 
 
 def look_up(

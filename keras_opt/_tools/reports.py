@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_opt import _backend
 from keras_opt._backend import native
-from keras_opt._backend.paths import SPREAD
+from keras_opt._backend.paths import SPLIT_OVER_DEVICES
 from keras_opt._build import loader
 from keras_opt._kernels.native import loops
 from keras_opt._kernels.selection import Choice, selector
@@ -29,7 +29,9 @@ def kernel_report() -> str:
     True
     """
     variable = keras.Variable(0.0)
-    lines = [f"Backend {_backend.NAME} on {native.device()}, KERAS_OPT_KERNELS={selector.mode}"]
+    lines = [
+        f"Backend {_backend.NAME} on {native.default_platform()}, KERAS_OPT_KERNELS={selector.mode}"
+    ]
     choices = {}
     for rule in built_in.rules():
         update = Update(rule._formula(PROBE_SHAPE, has_decay=False), ())
@@ -42,7 +44,9 @@ def kernel_report() -> str:
     lines += [f"Passed over: {reason}" for reason in passed_over]
     if any(choice.path and not choice.path.needs_check for choice in fused):
         lines.append(f"Rules: {loops.status()}")
-    for case in dict.fromkeys([SPREAD.reason, *selector.obstacles_met]) if fused else ():
+    for case in (
+        dict.fromkeys([SPLIT_OVER_DEVICES.reason, *selector.obstacles_met]) if fused else ()
+    ):
         has_happened = (
             " (met in this process)" if case in selector.obstacles_met else " (none so far)"
         )

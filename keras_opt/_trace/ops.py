@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from keras_opt._trace.trace import Call
+from keras_opt._trace.trace import WholeCall
 from keras_opt._trace.values import (
     NO_DECAY,
     Condition,
@@ -169,9 +169,9 @@ def whole(
     likes = [as_value(x) for x in likes]
     values = [as_value(x) for x in arguments if isinstance(x, Value)]
     caller = traceback.extract_stack(limit=2)[0]
-    call = Call(
+    call = WholeCall(
         function,
-        tuple(Call.TENSOR if isinstance(x, Value) else x for x in arguments),
+        tuple(WholeCall.TENSOR if isinstance(x, Value) else x for x in arguments),
         len(likes),
         isinstance(like, Sequence),
         batched,

@@ -77,7 +77,7 @@ class RowTrace:
     encoded: list[float] = dataclasses.field(default_factory=list, init=False, compare=False)
 
     @property
-    def given_count(self) -> int:
+    def precomputed_count(self) -> int:
         return self.widths + len(self.schedules)
 
     @property

@@ -71,11 +71,11 @@ class StoredSlot(NamedTuple):
     name: str
     slot: Slot
     values: Variable
-    tops: Variable | None = None  # for 8-bit storage: the highest level in each block
+    block_scales: Variable | None = None  # for 8-bit storage: the highest level in each block
 
     @property
     def variables(self) -> tuple[Variable, ...]:
-        return (self.values,) if self.tops is None else (self.values, self.tops)
+        return (self.values,) if self.block_scales is None else (self.values, self.block_scales)
 
     @property
     def is_small(self) -> bool:

@@ -25,7 +25,7 @@ class Layout(NamedTuple):
     """What the inputs and outputs of an element program are."""
 
     slots: int
-    given_tensors: int
+    precomputed_tensors: int
     is_sum: bool
 
 
@@ -48,8 +48,8 @@ class Trace:
     numbers: Program
     elements: Program
     # Values that the kernel cannot compute are "given" to it as inputs. These index `Graph.terms`.
-    given_numbers: tuple[int, ...] = ()
-    given_tensors: tuple[int, ...] = ()
+    precomputed_numbers: tuple[int, ...] = ()
+    precomputed_tensors: tuple[int, ...] = ()
     is_sum: bool = False  # if set, the outputs of `elements` are summed and nothing is written
     graph: "Graph | None" = None  # None if this kernel is the whole rule
     # The native path caches its encoding here, since encoding would dominate an eager step.
@@ -57,16 +57,16 @@ class Trace:
 
     @property
     def layout(self) -> Layout:
-        return Layout(len(self.slots), len(self.given_tensors), self.is_sum)
+        return Layout(len(self.slots), len(self.precomputed_tensors), self.is_sum)
 
     @property
     def structure(self) -> object:
         """A key that is equal for formulas that differ only in their constants."""
-        return self.slots, self.numbers, self.elements, len(self.given_numbers), self.layout
+        return self.slots, self.numbers, self.elements, len(self.precomputed_numbers), self.layout
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Call:
+class WholeCall:
     """A use of `ops.whole`. Its operands are the tensors, then `like`, then `when` if given."""
 
     TENSOR: ClassVar[object] = object()  # marks the position of each tensor in `arguments`

@@ -29,7 +29,7 @@ from keras_opt._trace.values import (
 )
 
 # The core's limits: see custom_ops/core/formats.h and trace.h.
-MOST_SLOTS, MOST_GIVEN, MOST_SUMS, MOST_VALUES = 6, 8, 4, 256
+MOST_SLOTS, MOST_PRECOMPUTED, MOST_SUMS, MOST_VALUES = 6, 8, 4, 256
 
 _LOG_OF_ZERO = -1e4
 _OF_A_VARIABLE = (Source.COUNT, Source.RATE, Source.DECAY, Source.SIZE, Source.SUM, Source.RESULT)
@@ -157,15 +157,15 @@ def trace(
         # Keep totals whose result is unused here: other variables may need this one's share.
         totals = [node for node in made if node.op is Source.TOTAL]
         nodes = needed_for([*in_loop, *apart.values(), *totals])
-        places = {id(node): place for place, node in enumerate(nodes)}
-        kernel = _kernel(inputs, in_loop, places)
-        if not (apart or totals or kernel.given_numbers or kernel.given_tensors):
+        term_ids = {id(node): place for place, node in enumerate(nodes)}
+        kernel = _kernel(inputs, in_loop, term_ids)
+        if not (apart or totals or kernel.precomputed_numbers or kernel.precomputed_tensors):
             return kernel
         graph = Graph(
             _terms(nodes),
-            tuple(_sum_passes(inputs, nodes, places)),
-            tuple(places[id(node)] for node in totals),
-            tuple((name, slots[name], places[id(value)]) for name, value in apart.items()),
+            tuple(_sum_passes(inputs, nodes, term_ids)),
+            tuple(term_ids[id(node)] for node in totals),
+            tuple((name, slots[name], term_ids[id(value)]) for name, value in apart.items()),
             _shared_formula({n: x for n, x in apart.items() if slots[n].shared}, totals),
         )
         return dataclasses.replace(kernel, graph=graph)
@@ -242,11 +242,11 @@ def needed_for(
 
 
 def _terms(nodes: Sequence[Node]) -> tuple[Term, ...]:
-    places = {id(node): place for place, node in enumerate(nodes)}
+    term_ids = {id(node): place for place, node in enumerate(nodes)}
     return tuple(
         Term(
             x.op,
-            tuple(places[id(y)] for y in x.operands),
+            tuple(term_ids[id(y)] for y in x.operands),
             x.detail,
             x.is_number,
             x.is_elementwise,
@@ -261,21 +261,21 @@ def _is_for_a_kernel(node: Node) -> bool:
 
 
 def _kernel(
-    inputs: _Inputs, results: Sequence[Node], places: Mapping[int, int], is_sum: bool = False
+    inputs: _Inputs, results: Sequence[Node], term_ids: Mapping[int, int], is_sum: bool = False
 ) -> Trace:
     nodes = needed_for(results, _is_for_a_kernel)
     step = [inputs.t, inputs.rate, inputs.decay]
     streams = [inputs.w, inputs.g, *(inputs.stored[name] for name in inputs.in_loop)]
     constants = [node for node in nodes if node.op is Source.CONSTANT]
     known = set(map(id, (*step, *streams, *constants)))
-    given = [node for node in nodes if id(node) not in known and not _is_for_a_kernel(node)]
-    given_numbers = [node for node in given if node.is_number]
-    given_tensors = [node for node in given if not node.is_number]
-    if len(given_tensors) > MOST_GIVEN:
+    precomputed = [node for node in nodes if id(node) not in known and not _is_for_a_kernel(node)]
+    precomputed_numbers = [node for node in precomputed if node.is_number]
+    precomputed_tensors = [node for node in precomputed if not node.is_number]
+    if len(precomputed_tensors) > MOST_PRECOMPUTED:
         raise ValueError(
-            f"A rule's element-wise formula can read at most {MOST_GIVEN} tensors that come from "
-            f"`ops.whole` or have another shape. Received: {len(given_tensors)}. Combine some of "
-            "them in one `ops.whole`."
+            f"A rule's element-wise formula can read at most {MOST_PRECOMPUTED} tensors that come "
+            f"from `ops.whole` or have another shape. Received: {len(precomputed_tensors)}. "
+            "Combine some of them in one `ops.whole`."
         )
 
     elementwise = [node for node in nodes if _is_for_a_kernel(node) and node.is_elementwise]
@@ -285,32 +285,32 @@ def _kernel(
     return Trace(
         tuple(inputs.slots[name] for name in inputs.in_loop),
         tuple(node.detail for node in constants),  # type: ignore[misc]
-        program_of([*step, *constants, *given_numbers], on_numbers, numbers),
-        program_of([*streams, *given_tensors, *numbers], elementwise, results),
-        tuple(places[id(node)] for node in given_numbers),
-        tuple(places[id(node)] for node in given_tensors),
+        program_of([*step, *constants, *precomputed_numbers], on_numbers, numbers),
+        program_of([*streams, *precomputed_tensors, *numbers], elementwise, results),
+        tuple(term_ids[id(node)] for node in precomputed_numbers),
+        tuple(term_ids[id(node)] for node in precomputed_tensors),
         is_sum,
     )
 
 
 def program_of(inputs: Sequence[Node], nodes: Iterable[Node], outputs: Sequence[Node]) -> Program:
-    places = {id(node): place for place, node in enumerate(inputs)}
+    term_ids = {id(node): place for place, node in enumerate(inputs)}
     instructions = []
     for node in nodes:
         op = Op.ROW_SUM if node.op is Source.SUM else node.op
         assert isinstance(op, Op)
-        instructions.append(Instruction(op, tuple(places[id(x)] for x in node.operands)))
-        places[id(node)] = len(places)
-    if len(places) > MOST_VALUES:
+        instructions.append(Instruction(op, tuple(term_ids[id(x)] for x in node.operands)))
+        term_ids[id(node)] = len(term_ids)
+    if len(term_ids) > MOST_VALUES:
         raise ValueError(
-            f"A rule can compute {MOST_VALUES} values at most. Received: {len(places)}. Move part "
+            f"A rule can compute {MOST_VALUES} values at most. Received: {len(term_ids)}. Move part "
             "of it into `ops.whole`."
         )
-    return Program(len(inputs), tuple(instructions), tuple(places[id(x)] for x in outputs))
+    return Program(len(inputs), tuple(instructions), tuple(term_ids[id(x)] for x in outputs))
 
 
 def _sum_passes(
-    inputs: _Inputs, nodes: Sequence[Node], places: Mapping[int, int]
+    inputs: _Inputs, nodes: Sequence[Node], term_ids: Mapping[int, int]
 ) -> Iterator[SumPass]:
     """Groups the sums into passes. Sums can share a pass if none depends on another."""
     depths: dict[int, int] = {}
@@ -323,8 +323,8 @@ def _sum_passes(
     for sums in by_depth.values():
         for start in range(0, len(sums), MOST_SUMS):
             some = sums[start : start + MOST_SUMS]
-            kernel = _kernel(inputs, [node.operands[0] for node in some], places, is_sum=True)
-            yield SumPass(kernel, tuple(places[id(node)] for node in some))
+            kernel = _kernel(inputs, [node.operands[0] for node in some], term_ids, is_sum=True)
+            yield SumPass(kernel, tuple(term_ids[id(node)] for node in some))
 
 
 def _shared_formula(shared: Mapping[str, Node], totals: Sequence[Node]) -> object:
@@ -337,7 +337,7 @@ def _shared_formula(shared: Mapping[str, Node], totals: Sequence[Node]) -> objec
             "A shared slot has one value for all variables, so it cannot depend on one variable's "
             "count, rate, decay, sum or slot. Put that term inside `ops.total`."
         )
-    places = {id(node): place for place, node in enumerate(nodes)}
-    terms = [(x.op, x.detail, *(places.get(id(y)) for y in x.operands)) for x in nodes]
+    term_ids = {id(node): place for place, node in enumerate(nodes)}
+    terms = [(x.op, x.detail, *(term_ids.get(id(y)) for y in x.operands)) for x in nodes]
     terms = [term[:1] if term[0] is Source.TOTAL else term for term in terms]
-    return tuple(terms), tuple((name, places[id(x)]) for name, x in shared.items())
+    return tuple(terms), tuple((name, term_ids[id(x)]) for name, x in shared.items())

@@ -57,7 +57,7 @@ class Source(enum.Enum):
     SUM = enum.auto()
     AXIS_SUM = enum.auto()  # the axes
     TOTAL = enum.auto()
-    CALL = enum.auto()  # a `Call` of `ops.whole`
+    CALL = enum.auto()  # a `WholeCall` of `ops.whole`
     RESULT = enum.auto()  # its index among the results of a call
 
 

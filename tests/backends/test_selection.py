@@ -10,7 +10,7 @@ import pytest
 
 import keras_opt as ko
 from keras_opt._backend import native
-from keras_opt._backend.paths import SPREAD, Path, no_kernel_for
+from keras_opt._backend.paths import SPLIT_OVER_DEVICES, Path, no_kernel_for
 from keras_opt._build import compiler
 from keras_opt._kernels import check
 from keras_opt._kernels.native import NativePasses
@@ -162,9 +162,11 @@ def test_a_missing_path_gives_way_to_the_next_even_under_fused(monkeypatch):
     assert "Passed over: NVRTC was not found" in ko.kernel_report()
 
 
-@pytest.mark.parametrize(("obstacle", "count"), [(no_kernel_for("tpu"), 1), (SPREAD, 0)])
+@pytest.mark.parametrize(
+    ("obstacle", "count"), [(no_kernel_for("tpu"), 1), (SPLIT_OVER_DEVICES, 0)]
+)
 def test_other_devices_use_keras_ops(obstacle, count, monkeypatch):
-    monkeypatch.setattr(native, "survey", lambda variables: obstacle)
+    monkeypatch.setattr(native, "device_of", lambda variables: obstacle)
     monkeypatch.delattr(NativePasses, "update")
     assert len(warnings_of_two_optimizers()) == count
     assert f"FusedAdam: keras.ops ({obstacle.reason})" in ko.kernel_report()
@@ -174,8 +176,8 @@ def test_other_devices_use_keras_ops(obstacle, count, monkeypatch):
 def test_variables_on_two_devices_are_an_obstacle():
     with keras.device("meta"):
         elsewhere = keras.Variable("zeros", (1,))
-    assert native.survey([variable([1.0]), elsewhere]) == SPREAD
-    assert native.survey([elsewhere]) == no_kernel_for("meta")
+    assert native.device_of([variable([1.0]), elsewhere]) == SPLIT_OVER_DEVICES
+    assert native.device_of([elsewhere]) == no_kernel_for("meta")
 
 
 @only("tensorflow", "jax")

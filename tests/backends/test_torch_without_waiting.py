@@ -37,11 +37,11 @@ def test_a_step_reads_no_value_from_the_device(make):
 
 
 def test_a_failed_loss_scale_raises_on_a_later_step_and_keeps_the_weights(monkeypatch):
-    # As on a GPU: no value is known, no assertion can fail, and a glance sees the step before.
+    # As on a GPU: no value is known, no assertion can fail, and a poll sees the step before.
     seen = [None]
     monkeypatch.setattr(tensors, "known", lambda value: value)
     monkeypatch.setattr(tensors, "fail_if", lambda *args: False)
-    monkeypatch.setattr(tensors, "glance", lambda v: seen.append(tensors.fetch(v)) or seen[-2])
+    monkeypatch.setattr(tensors, "poll", lambda v: seen.append(tensors.fetch(v)) or seen[-2])
     optimizer = ko.FP16Optimizer(ko.FusedAdam(0.25), init_scale=2.0, min_loss_scale=1.0)
     weights = variable([1.0])
     optimizer.apply([tensor([np.inf])], [weights])

@@ -1,6 +1,6 @@
 """The devices along a mesh's batch axis, which split each batch and may split the state.
 
-On JAX a *share* is one global array of all devices' pieces, sharded so that each holds its own.
+On JAX a *share* is one global array of all devices' chunks, sharded so that each holds its own.
 """
 
 import dataclasses
@@ -34,29 +34,29 @@ class Devices:
         """The layout of a variable that holds a share."""
         return keras.distribution.TensorLayout([self.axis], self.mesh)
 
-    def share_length(self, piece: int) -> int:
-        return self.count * piece
+    def share_length(self, chunk_size: int) -> int:
+        return self.count * chunk_size
 
     def _placed(self, value: Any, *axes: str) -> Any:
         sharding = NamedSharding(self.mesh.backend_mesh, PartitionSpec(*axes))
         return jax.lax.with_sharding_constraint(value, sharding)
 
-    def share_of(self, flat: Tensor, piece: int) -> Tensor:
-        return self._placed(jnp.pad(flat, (0, self.count * piece - len(flat))), self.axis)
+    def share_of(self, flat: Tensor, chunk_size: int) -> Tensor:
+        return self._placed(jnp.pad(flat, (0, self.count * chunk_size - len(flat))), self.axis)
 
     def gathered(self, shares: Sequence[Tensor]) -> Sequence[Tensor]:
         """Replicates each share on every device. The padding is not removed."""
         return self._placed(shares)
 
     def total(self, share: Tensor) -> Tensor:
-        """Sums the devices' pieces. Each piece must have a first axis of length 1."""
+        """Sums the devices' chunks. Each chunk must have a first axis of length 1."""
         return share.sum(axis=0)
 
     def run(self, body: Callable[..., list[Tensor]], *shares: Any) -> list[Tensor]:
-        """Calls `body` on each device, with the device's index and its pieces. Returns shares."""
+        """Calls `body` on each device, with the device's index and its chunks. Returns shares."""
         spec = PartitionSpec(self.axis)
         return jax.shard_map(
-            lambda *pieces: body(jax.lax.axis_index(self.axis), *pieces),
+            lambda *chunks: body(jax.lax.axis_index(self.axis), *chunks),
             mesh=self.mesh.backend_mesh,
             in_specs=spec,
             out_specs=spec,

@@ -20,7 +20,7 @@ from keras_opt._backend import gpus
 from keras_opt._backend.jax.pallas import Pallas, check_device
 from keras_opt._backend.jax.shards import split_axes
 from keras_opt._backend.jax.tensors import read
-from keras_opt._backend.paths import SPREAD, Path, Result, no_kernel_for
+from keras_opt._backend.paths import SPLIT_OVER_DEVICES, Path, Result, no_kernel_for
 from keras_opt._build import compiler
 
 # The time that XLA takes to compile a call grows with the square of its aliased buffers.
@@ -68,13 +68,13 @@ def may_need_no_core() -> bool:
     return any("cuda" in each.name for each in metadata.entry_points(group="jax_plugins"))
 
 
-def device() -> str:
+def default_platform() -> str:
     """The kind of device that new variables go to."""
     chosen = jax.config.jax_default_device
     return getattr(chosen, "platform", chosen) or jax.default_backend()
 
 
-def whereabouts(variable: Variable) -> Any:
+def placement(variable: Variable) -> Any:
     """A cheap key for the variable's placement, or None if it is not known now.
 
     When the key changes, the path may have to be chosen again.
@@ -83,17 +83,17 @@ def whereabouts(variable: Variable) -> Any:
     return None if isinstance(value, jax.core.Tracer) else getattr(value, "sharding", None)
 
 
-def survey(variables: Sequence[Variable]) -> Any:
+def device_of(variables: Sequence[Variable]) -> Any:
     """The device on which a step on `variables` runs, or an `Obstacle` if no kernel can run it."""
-    shardings = {whereabouts(variable) for variable in variables} - {None}
+    shardings = {placement(variable) for variable in variables} - {None}
     # A variable that a Keras layout splits is updated shard by shard. Other shardings are not
     # visible while a step is traced, so the kernels cannot handle them.
-    if any(_is_sharded(whereabouts(v)) and not split_axes(v) for v in variables):
-        return SPREAD
+    if any(_is_sharded(placement(v)) and not split_axes(v) for v in variables):
+        return SPLIT_OVER_DEVICES
     homes = {frozenset(sharding.addressable_devices) for sharding in shardings}
     if len(homes) > 1 and any(len(home) == 1 for home in homes):
-        return SPREAD
-    home = homes.pop() if homes else jax.local_devices(backend=device())
+        return SPLIT_OVER_DEVICES
+    home = homes.pop() if homes else jax.local_devices(backend=default_platform())
     first = min(home, key=lambda device: device.id)
     if first.platform == "cpu" or "cuda" in first.client.platform_version.lower():
         return first
@@ -104,15 +104,20 @@ def _is_sharded(sharding: object) -> bool:
     return not getattr(sharding, "is_fully_replicated", True)
 
 
-def paths(place: Any) -> list[Path]:
-    """The fused paths for `place`, in order of preference."""
-    if place.platform == "cpu":
+def paths(device: Any) -> list[Path]:
+    """The fused paths for `device`, in order of preference."""
+    if device.platform == "cpu":
         return [Path("JAX FFI call")]
-    identity = jax.__version__, jaxlib.__version__, place.client.platform_version, place.device_kind
+    identity = (
+        jax.__version__,
+        jaxlib.__version__,
+        device.client.platform_version,
+        device.device_kind,
+    )
     return [
         Path(
             "Pallas kernel",
-            functools.partial(check_device, place),
+            functools.partial(check_device, device),
             needs_check=True,
             pallas=Pallas(),
             identity=lambda: identity,
@@ -121,13 +126,13 @@ def paths(place: Any) -> list[Path]:
     ]
 
 
-def placed(place: Any) -> contextlib.AbstractContextManager[Any]:
-    """New variables and tensors go to `place` in this context."""
-    return jax.default_device(place)
+def on_device(device: Any) -> contextlib.AbstractContextManager[Any]:
+    """New variables and tensors go to `device` in this context."""
+    return jax.default_device(device)
 
 
-def stepper(place: Any, step: Callable[..., None], state: list[Variable]) -> Callable[..., None]:
-    """Wraps `step`, which changes `state`, so that it runs the way training does on `place`."""
+def stepper(device: Any, step: Callable[..., None], state: list[Variable]) -> Callable[..., None]:
+    """Wraps `step`, which changes `state`, so that it runs the way training does on `device`."""
 
     @jax.jit
     def stateless(values: list[Tensor], *arguments: Tensor) -> list[Tensor]:

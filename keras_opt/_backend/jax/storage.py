@@ -14,8 +14,8 @@ from keras_opt._backend.jax.tensors import is_traced, read
 
 
 @functools.partial(jax.jit, donate_argnums=0)
-def _with_piece(whole: Tensor, start: Tensor, piece: Tensor) -> Tensor:
-    return jax.lax.dynamic_update_slice_in_dim(whole, piece.astype(whole.dtype), start, axis=0)
+def _with_chunk(whole: Tensor, start: Tensor, chunk: Tensor) -> Tensor:
+    return jax.lax.dynamic_update_slice_in_dim(whole, chunk.astype(whole.dtype), start, axis=0)
 
 
 @functools.partial(jax.jit, donate_argnums=0)
@@ -40,13 +40,13 @@ def first_rows(make: Callable[[int], Tensor], rows: int, usual: int) -> Tensor:
     return made[:rows] if is_traced(made) else jax.device_put(np.asarray(made)[:rows].copy())
 
 
-def assembled(shape: tuple[int, ...], dtype: str, pieces: Iterable[Tensor]) -> Tensor:
-    """Concatenates `pieces`, holding only one of them in memory at a time."""
+def assembled(shape: tuple[int, ...], dtype: str, chunks: Iterable[Tensor]) -> Tensor:
+    """Concatenates `chunks`, holding only one of them in memory at a time."""
     whole, start = jnp.zeros(shape, dtype), 0
-    for piece in pieces:
-        # Waiting keeps Python from making all pieces ahead of their use.
-        whole = jax.block_until_ready(_with_piece(whole, start, piece))
-        start += len(piece)
+    for chunk in chunks:
+        # Waiting keeps Python from making all chunks ahead of their use.
+        whole = jax.block_until_ready(_with_chunk(whole, start, chunk))
+        start += len(chunk)
     return whole
 
 

@@ -193,7 +193,7 @@ def fetch(variable: Variable) -> Any:
     return None if isinstance(value, jax.core.Tracer) else value
 
 
-def glance(variable: Variable) -> Any:
+def poll(variable: Variable) -> Any:
     """A recent value of `variable`, read without waiting for the device, or None."""
     return None
 
@@ -223,7 +223,7 @@ def either_way(
     return jax.lax.cond(flag, compute, lambda: others)
 
 
-def beside(variable: Variable) -> contextlib.AbstractContextManager[Any]:
+def on_device_of(variable: Variable) -> contextlib.AbstractContextManager[Any]:
     """In this context keras.ops leaves tensors on the device of `variable`."""
     return contextlib.nullcontext()
 

@@ -16,7 +16,7 @@ from tensorflow.python.eager import record
 
 from keras_opt import _keras
 from keras_opt._backend import gpus
-from keras_opt._backend.paths import SPREAD, Path, Result, no_kernel_for
+from keras_opt._backend.paths import SPLIT_OVER_DEVICES, Path, Result, no_kernel_for
 from keras_opt._backend.tensorflow.tensors import is_under_xla, local, read, write
 from keras_opt._build import compiler, loader
 
@@ -24,8 +24,8 @@ VARIABLES_PER_CALL = None
 KEEPS_EAGER_CALLS = True
 
 
-class _Place(NamedTuple):
-    kind: str
+class _Device(NamedTuple):
+    platform: str
     number: int
     is_under_xla: bool
 
@@ -63,12 +63,12 @@ def build_ahead() -> None:
 
 
 @functools.cache
-def _open_xla(kind: str) -> None:
-    platform, suffix = (b"Host", "") if kind == "CPU" else (b"CUDA", "_cuda")
+def _open_xla(platform: str) -> None:
+    xla_platform, suffix = (b"Host", "") if platform == "CPU" else (b"CUDA", "_cuda")
     handlers, ops = _xla_libraries()
     ops.ko_register_xla_handler.restype = ctypes.c_bool
     for name in ("keras_opt_measure", "keras_opt_update"):
-        if not ops.ko_register_xla_handler(name.encode(), platform, handlers[name + suffix]):
+        if not ops.ko_register_xla_handler(name.encode(), xla_platform, handlers[name + suffix]):
             raise RuntimeError(f"XLA refuses the handler {name}")
 
 
@@ -76,7 +76,7 @@ def may_need_no_core() -> bool:
     return False
 
 
-def device() -> str:
+def default_platform() -> str:
     return "gpu" if tf.config.get_visible_devices("GPU") else "cpu"
 
 
@@ -85,38 +85,42 @@ def _device_of(variable: Variable) -> str:
     return "" if value is None else value.device
 
 
-def whereabouts(variable: Variable) -> Any:
+def placement(variable: Variable) -> Any:
     return _device_of(variable), is_under_xla()
 
 
-def survey(variables: Sequence[Variable]) -> Any:
+def device_of(variables: Sequence[Variable]) -> Any:
     names = {_device_of(variable) for variable in variables} - {""}
     if len(names) > 1:
-        return SPREAD
-    spec = tf.DeviceSpec.from_string(names.pop() if names else f"/device:{device().upper()}:0")
+        return SPLIT_OVER_DEVICES
+    spec = tf.DeviceSpec.from_string(
+        names.pop() if names else f"/device:{default_platform().upper()}:0"
+    )
     if spec.device_type == "CPU" or (spec.device_type == "GPU" and tf.test.is_built_with_cuda()):
-        return _Place(spec.device_type, spec.device_index or 0, is_under_xla())
+        return _Device(spec.device_type, spec.device_index or 0, is_under_xla())
     return no_kernel_for(spec.device_type)
 
 
-def paths(place: _Place) -> list[Path]:
-    on_gpu = place.kind == "GPU"
+def paths(device: _Device) -> list[Path]:
+    on_gpu = device.platform == "GPU"
     name = "TensorFlow CUDA op" if on_gpu else "TensorFlow custom op"
     open_it: Callable[[], object] | None = None
-    if place.is_under_xla:
-        name, open_it = f"{name} under XLA", functools.partial(_open_xla, place.kind)
+    if device.is_under_xla:
+        name, open_it = f"{name} under XLA", functools.partial(_open_xla, device.platform)
     return [gpus.path(name, tf.__version__, open_it) if on_gpu else Path(name, open_it)]
 
 
-def placed(place: _Place) -> contextlib.AbstractContextManager[Any]:
-    return tf.device(f"/device:{place.kind}:{place.number}")
+def on_device(device: _Device) -> contextlib.AbstractContextManager[Any]:
+    return tf.device(f"/device:{device.platform}:{device.number}")
 
 
-def stepper(place: _Place, step: Callable[..., None], state: list[Variable]) -> Callable[..., None]:
-    return tf.function(step, jit_compile=True, autograph=False) if place.is_under_xla else step
+def stepper(
+    device: _Device, step: Callable[..., None], state: list[Variable]
+) -> Callable[..., None]:
+    return tf.function(step, jit_compile=True, autograph=False) if device.is_under_xla else step
 
 
-def _beside(variable: Variable) -> contextlib.AbstractContextManager[Any]:
+def _on_device_of(variable: Variable) -> contextlib.AbstractContextManager[Any]:
     """Pins ops to `variable`'s device. Ops with no variable input would default to a GPU."""
     name = "" if is_under_xla() else _device_of(variable)
     return tf.device(name) if name else contextlib.nullcontext()
@@ -129,7 +133,7 @@ def _as_attribute(program: list[float]) -> bytes:
 def measure(
     program: list[float], inputs: list[Tensor], count: int, dtype: str, near: Variable
 ) -> Tensor:
-    with _beside(near):
+    with _on_device_of(near):
         return _ops.KerasOptMeasure(
             inputs=inputs, program=_as_attribute(program), count=count, dtype=dtype
         )
@@ -140,8 +144,8 @@ def update(rule: str, program: list[float], state: list[Variable], inputs: list[
     if not (is_under_xla() or _keras.stateless_scope()):
         _ops.KerasOptUpdate(state=[local(variable).handle for variable in state], **arguments)
         return
-    # XLA turns a read, an aliased call and a write into an update in place.
-    with _beside(state[0]):
+    # XLA turns a read, an aliased call and a write into an update in device.
+    with _on_device_of(state[0]):
         results = _ops.KerasOptUpdated(state=[read(variable) for variable in state], **arguments)
     for variable, result in zip(state, results, strict=True):
         write(variable, result)
@@ -153,7 +157,7 @@ def look_up(
 ) -> list[Tensor]:
     shapes, dtypes = zip(*results, strict=True)
     if is_under_xla() or _keras.stateless_scope():
-        with _beside(tables[0]):
+        with _on_device_of(tables[0]):
             return _ops.KerasOptUpdated(
                 state=[tf.zeros(*each) for each in results],
                 inputs=[*map(read, tables), *inputs],

@@ -23,12 +23,12 @@ def first_rows(make: Callable[[int], Tensor], rows: int, usual: int) -> Tensor:
     return make(rows)
 
 
-def assembled(shape: tuple[int, ...], dtype: str, pieces: Iterable[Tensor]) -> Tensor:
+def assembled(shape: tuple[int, ...], dtype: str, chunks: Iterable[Tensor]) -> Tensor:
     with tf.init_scope():
         whole, start = tf.raw_ops.Empty(shape=shape, dtype=dtype), 0
-        for piece in pieces:
-            ids = tf.range(start, start := start + len(piece))
-            whole = tf.raw_ops.InplaceUpdate(x=whole, i=ids, v=tf.cast(piece, dtype))
+        for chunk in chunks:
+            ids = tf.range(start, start := start + len(chunk))
+            whole = tf.raw_ops.InplaceUpdate(x=whole, i=ids, v=tf.cast(chunk, dtype))
     return whole
 
 

@@ -159,7 +159,7 @@ def fetch(variable: Variable) -> Any:
     return read(variable).numpy().tolist() if tf.executing_eagerly() else None
 
 
-def glance(variable: Variable) -> Any:
+def poll(variable: Variable) -> Any:
     return None
 
 
@@ -201,7 +201,7 @@ def either_way(
     return tf.nest.flatten(tf.cond(flag, compute, lambda: others))  # `cond` unpacks a list of one
 
 
-def beside(variable: Variable) -> contextlib.AbstractContextManager[Any]:
+def on_device_of(variable: Variable) -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext()
 
 

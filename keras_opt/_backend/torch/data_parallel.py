@@ -1,4 +1,4 @@
-"""The processes of DistributedDataParallel. Under `shard_state`, a share is one process's piece."""
+"""The processes of DistributedDataParallel. Under `shard_state`, a share is one process's chunk."""
 
 import dataclasses
 import itertools
@@ -21,14 +21,18 @@ class Devices:
 
     group: Any
     count: int
-    place: int
+    rank: int
 
-    def share_length(self, piece: int) -> int:
-        return piece
+    def share_length(self, chunk_size: int) -> int:
+        return chunk_size
 
-    def share_of(self, flat: Tensor, piece: int) -> Tensor:
-        own = flat.detach()[self.place * piece :][:piece]
-        return own if len(own) == piece else torch.cat([own, own.new_zeros(piece - len(own))])
+    def share_of(self, flat: Tensor, chunk_size: int) -> Tensor:
+        own = flat.detach()[self.rank * chunk_size :][:chunk_size]
+        return (
+            own
+            if len(own) == chunk_size
+            else torch.cat([own, own.new_zeros(chunk_size - len(own))])
+        )
 
     def gathered(self, shares: Sequence[Tensor]) -> Iterator[Tensor]:
         """All-gathers one bucket at a time, to avoid a second copy of all the weights."""
@@ -51,7 +55,7 @@ class Devices:
         return total
 
     def run(self, body: Callable[..., list[Tensor]], *shares: Any) -> list[Tensor]:
-        return body(self.place, *shares)
+        return body(self.rank, *shares)
 
 
 def devices() -> Devices | None:

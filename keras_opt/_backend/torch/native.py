@@ -12,7 +12,7 @@ from torch import Tensor
 
 from keras_opt import _keras
 from keras_opt._backend import gpus
-from keras_opt._backend.paths import SPREAD, Path, Result, no_kernel_for
+from keras_opt._backend.paths import SPLIT_OVER_DEVICES, Path, Result, no_kernel_for
 from keras_opt._backend.torch.tensors import read, writable
 from keras_opt._build import compiler
 
@@ -44,36 +44,36 @@ def may_need_no_core() -> bool:
     return False
 
 
-def device() -> str:
+def default_platform() -> str:
     return keras.ops.zeros(()).device.type
 
 
-def whereabouts(variable: Variable) -> Any:
+def placement(variable: Variable) -> Any:
     value = _keras.storage(variable)
     return None if value is None else value.device
 
 
-def survey(variables: Sequence[Variable]) -> Any:
+def device_of(variables: Sequence[Variable]) -> Any:
     values = [value for value in _keras.storages(variables) if value is not None]
-    place = (values[0] if values else keras.ops.zeros(())).device
-    if any(value.device != place or hasattr(value, "placements") for value in values):
-        return SPREAD
-    if place.type == "cuda" and torch.version.hip:
+    device = (values[0] if values else keras.ops.zeros(())).device
+    if any(value.device != device or hasattr(value, "placements") for value in values):
+        return SPLIT_OVER_DEVICES
+    if device.type == "cuda" and torch.version.hip:
         return no_kernel_for("rocm")
-    return place if place.type in ("cpu", "cuda") else no_kernel_for(place.type)
+    return device if device.type in ("cpu", "cuda") else no_kernel_for(device.type)
 
 
-def paths(place: Any) -> list[Path]:
-    if place.type == "cpu":
+def paths(device: Any) -> list[Path]:
+    if device.type == "cpu":
         return [Path("torch extension")]
     return [gpus.path("torch CUDA extension", torch.__version__)]
 
 
-def placed(place: Any) -> contextlib.AbstractContextManager[Any]:
-    return keras.device("cpu:0" if place.type == "cpu" else str(place))
+def on_device(device: Any) -> contextlib.AbstractContextManager[Any]:
+    return keras.device("cpu:0" if device.type == "cpu" else str(device))
 
 
-def stepper(place: Any, step: Callable[..., None], state: list[Variable]) -> Callable[..., None]:
+def stepper(device: Any, step: Callable[..., None], state: list[Variable]) -> Callable[..., None]:
     return torch.no_grad()(step)
 
 

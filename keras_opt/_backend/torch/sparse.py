@@ -148,7 +148,7 @@ def reported(problem: Tensor, checks: tuple[Check, ...], results: list[Tensor]) 
         with torch.inference_mode(False):  # or training could not write to it afterwards
             _problems[key] = torch.zeros(2, dtype=torch.int32, device=problem.device)
     first = _problems[key]
-    if any(transfers.glance(first.copy_(torch.where(first[0] > 0, first, problem))) or ()):
+    if any(transfers.poll(first.copy_(torch.where(first[0] > 0, first, problem))) or ()):
         warn_of_dropped_ids()
     return results
 

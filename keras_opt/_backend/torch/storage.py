@@ -20,11 +20,11 @@ def first_rows(make: Callable[[int], Tensor], rows: int, usual: int) -> Tensor:
     return make(rows)
 
 
-def assembled(shape: tuple[int, ...], dtype: str, pieces: Iterable[Tensor]) -> Tensor:
+def assembled(shape: tuple[int, ...], dtype: str, chunks: Iterable[Tensor]) -> Tensor:
     whole, start = keras.ops.empty(shape, dtype), 0
-    for piece in pieces:
-        whole[start : start + len(piece)] = piece
-        start += len(piece)
+    for chunk in chunks:
+        whole[start : start + len(chunk)] = chunk
+        start += len(chunk)
     return whole
 
 

@@ -206,10 +206,10 @@ def fetch(variable: Variable) -> Any:
     return None if torch.compiler.is_compiling() else read(variable).tolist()
 
 
-def glance(variable: Variable) -> Any:
+def poll(variable: Variable) -> Any:
     if torch.compiler.is_compiling() or _keras.stateless_scope():
         return None
-    return transfers.glance(_keras.storage(variable))
+    return transfers.poll(_keras.storage(variable))
 
 
 def assign(variable: Variable, value: Any) -> None:
@@ -234,7 +234,7 @@ def either_way(
     return compute() if flag else others  # waiting for a GPU's flag is cheaper than `compute`
 
 
-def beside(variable: Variable) -> contextlib.AbstractContextManager[Any]:
+def on_device_of(variable: Variable) -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext() if torch.compiler.is_compiling() else creating_state(variable)
 
 

@@ -12,7 +12,7 @@ _copies_under_way = WeakIdKeyDictionary()
 _captured: dict[int, Tensor] = {}
 
 
-def glance(tensor: Tensor) -> Any:
+def poll(tensor: Tensor) -> Any:
     """A value that `tensor` had at an earlier call, as Python numbers; None if none has arrived."""
     if not tensor.is_cuda:
         return None if tensor.is_meta else tensor.tolist()

@@ -23,7 +23,7 @@ MOST_ROWS = 2**31 - 1
 
 
 def look_up(outputs: Sequence[Output]) -> Pooled:
-    call = _Call(outputs)
+    call = _LookupCall(outputs)
     for output in outputs:
         call.add(output)
     program = [float(len(call.tables)), *call.program]
@@ -36,7 +36,7 @@ def look_up(outputs: Sequence[Output]) -> Pooled:
     return Pooled(pooled, call.trained, usages)
 
 
-class _Call:
+class _LookupCall:
     def __init__(self, outputs: Sequence[Output]) -> None:
         self.trained, self._places = trained_tables(outputs)
         self.program: list[float] = []

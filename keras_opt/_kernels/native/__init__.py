@@ -37,7 +37,7 @@ class _GradientKind(enum.IntEnum):
     SCALED_ROWS = 5
 
 
-class _Given(NamedTuple):
+class _Precomputed(NamedTuple):
     """A tensor for the core's `Given`, which can broadcast along one run of adjacent axes."""
 
     values: Tensor
@@ -45,7 +45,7 @@ class _Given(NamedTuple):
     inner: int = 1
 
     @classmethod
-    def of(cls, values: Tensor, shape: tuple[int, ...]) -> "_Given":
+    def of(cls, values: Tensor, shape: tuple[int, ...]) -> "_Precomputed":
         own = (1,) * (len(shape) - len(values.shape)) + tuple(values.shape)
         axes = [i for i, length in enumerate(shape) if own[i] != length]
         if not axes:
@@ -128,13 +128,15 @@ class NativePasses:
         self, update: Update, inputs: StepInputs
     ) -> list[tuple[NativeCall, list[Tensor]]]:
         scalars = [inputs.rate, inputs.factors]
-        scalars += (x for x in (inputs.offsets, _given_numbers(update, inputs)) if x is not None)
+        scalars += (
+            x for x in (inputs.offsets, _precomputed_numbers(update, inputs)) if x is not None
+        )
         scalars += (control for action in inputs.actions for control in action.controls)
         shared = [inputs.steps, *(as_tensor(x, inputs.dtype, inputs.steps) for x in scalars)]
         gradients, all_dense, is_kept = inputs.gradients, inputs.all_dense, self._is_kept(shared[0])
         given = {
-            p.index: [_Given.of(x, p.shape) for x in inputs.given_tensors[p.index]]
-            for p in (update.parameters if inputs.given_tensors else ())
+            p.index: [_Precomputed.of(x, p.shape) for x in inputs.precomputed_tensors[p.index]]
+            for p in (update.parameters if inputs.precomputed_tensors else ())
         }
         if is_kept and update.formula.is_row_wise:
             gradients = [sparse.padded(gradient) for gradient in gradients]
@@ -157,7 +159,7 @@ class NativePasses:
         self,
         update: Update,
         gradients: Sequence[Gradient] | None,
-        given: Mapping[int, Sequence[_Given]],
+        given: Mapping[int, Sequence[_Precomputed]],
         has_offsets: bool,
     ) -> list[NativeCall]:
         """Encodes the update as native calls. If `gradients` is None, all are taken as dense."""
@@ -190,9 +192,9 @@ class NativePasses:
         return calls
 
 
-def _given_numbers(update: Update, inputs: StepInputs) -> Tensor | None:
+def _precomputed_numbers(update: Update, inputs: StepInputs) -> Tensor | None:
     if isinstance(update.formula, Trace) or not update.formula.schedules:
-        return inputs.given_numbers
+        return inputs.precomputed_numbers
     values = (real(inputs.schedules[place], inputs.dtype) for place in update.formula.schedules)
     return ops.stack([as_tensor(value, inputs.dtype, inputs.steps) for value in values])
 

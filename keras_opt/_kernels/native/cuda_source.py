@@ -103,8 +103,8 @@ def _dense(trace: Trace, formats: Formats) -> Module:
     ]
     members = [
         f"  static constexpr bool kHasMaster = {int(formats.has_master)};",
-        f"  static constexpr int kGiven = {len(trace.given_tensors)};",
-        f"  static constexpr int kGivenNumbers = {len(trace.given_numbers)};",
+        f"  static constexpr int kGiven = {len(trace.precomputed_tensors)};",
+        f"  static constexpr int kGivenNumbers = {len(trace.precomputed_numbers)};",
         f"  using State = Slots<{', '.join(_slot_class(*slot) for slot in slots)}>;",
         _program("Numbers", "double", trace.numbers),
         _program("Elements", "T", trace.elements),
@@ -114,7 +114,7 @@ def _dense(trace: Trace, formats: Formats) -> Module:
     numbers = (
         *(_DTYPES[formats.weights], _DTYPES[formats.gradient], formats.has_master),
         *(x for dtype, is_signed in slots for x in (_DTYPES[dtype], is_signed)),
-        len(trace.given_numbers),
+        len(trace.precomputed_numbers),
         *encoded(trace.numbers),
         *encoded_elements(trace.layout, trace.elements),
     )
@@ -144,7 +144,11 @@ def _rows(trace: RowTrace, formats: Formats) -> Module:
         _program("Numbers", "double", trace.numbers),
     ]
     kernels = {"ko_prepare_rows": "prepare_rows<Formula>"}
-    numbers: list[float] = [_DTYPES[formats.weights], _DTYPES[formats.gradient], trace.given_count]
+    numbers: list[float] = [
+        _DTYPES[formats.weights],
+        _DTYPES[formats.gradient],
+        trace.precomputed_count,
+    ]
     numbers += encoded(trace.numbers)
     for phase, rows in zip(Phase, trace.phases, strict=True):
         if rows is not None:

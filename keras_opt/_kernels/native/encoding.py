@@ -31,12 +31,12 @@ def encoded_formula(formula: Formula) -> list[float]:
     constants = len(formula.constants), *formula.constants
     if not isinstance(formula, Trace):
         phases = (x for rows in formula.phases for x in (encoded_rows(rows) if rows else [0]))
-        numbers = formula.given_count, *encoded(formula.numbers), len(formula.schedules)
+        numbers = formula.precomputed_count, *encoded(formula.numbers), len(formula.schedules)
         return [*slots, *constants, *numbers, *phases]
     return [
         *slots,
         *constants,
-        len(formula.given_numbers),
+        len(formula.precomputed_numbers),
         *encoded(formula.numbers),
         *encoded_elements(formula.layout, formula.elements),
     ]

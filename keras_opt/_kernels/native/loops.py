@@ -91,7 +91,7 @@ def of_formula(formula: Formula, is_float64: bool = False, small_slots: int = 0)
 
 
 def _is_worth_a_loop(trace: Trace) -> bool:
-    return bool(trace.elements.instructions or trace.is_sum or trace.given_tensors)
+    return bool(trace.elements.instructions or trace.is_sum or trace.precomputed_tensors)
 
 
 def load(loops: set[Loop]) -> None:
@@ -152,7 +152,7 @@ def source(loop: Loop) -> str:
     return _SOURCE.format(
         type=dtype,
         slots=layout.slots,
-        given=layout.given_tensors,
+        given=layout.precomputed_tensors,
         is_sum=int(layout.is_sum),
         outputs=len(program.outputs),
         inputs=program.input_count,

@@ -69,7 +69,7 @@ def update(update: Update, inputs: StepInputs) -> None:
 
 def sums(update: Update, inputs: StepInputs) -> Tensor:
     assert isinstance(update.formula, Trace)
-    step, zero = Step(update, inputs), tensors.constant(0.0, inputs.dtype, inputs.steps)
+    step, zero = InputsByVariable(update, inputs), tensors.constant(0.0, inputs.dtype, inputs.steps)
     rows = [[zero] * len(step.counts) for _ in update.formula.elements.outputs]
     for parameter in update.parameters:
         i, h = parameter.index, step.values(parameter)
@@ -82,7 +82,7 @@ def sums(update: Update, inputs: StepInputs) -> Tensor:
     return ops.stack([ops.stack(row) for row in rows])
 
 
-class Step:
+class InputsByVariable:
     """Splits the inputs of a pass into values for each variable."""
 
     def __init__(self, update: Update, inputs: StepInputs) -> None:
@@ -94,7 +94,7 @@ class Step:
             dtype: [real(rate, dtype) * group.rate_scale for group in update.groups]
             for dtype in {parameter.wide_dtype for parameter in update.parameters}
         }
-        given = inputs.given_numbers
+        given = inputs.precomputed_numbers
         self._given = [] if given is None else [entries(row) for row in ops.unstack(given)]
 
     def values(self, parameter: Parameter) -> StepValues:
@@ -109,7 +109,7 @@ class Step:
             parameter.width,
             functools.partial(self._corrections.of, i, dtype),
             [real(row[i], dtype) for row in self._given],
-            self._inputs.given_tensors[i] if self._inputs.given_tensors else (),
+            self._inputs.precomputed_tensors[i] if self._inputs.precomputed_tensors else (),
             self._inputs.schedules,
             0 if self._inputs.offsets is None else self._inputs.offsets[i],
         )
@@ -119,25 +119,25 @@ class Step:
             return self._inputs.gradients[parameter.index] is not None
         return self.counts[parameter.index] > 0
 
-    def conditioner(self, parameter: Parameter) -> Callable[[Tensor], Tensor]:
+    def scaler_and_clipper(self, parameter: Parameter) -> Callable[[Tensor], Tensor]:
         factor = self.factors[parameter.index]
-        return functools.partial(conditioned, self._update, factor, parameter.wide_dtype)
+        return functools.partial(scaled_and_clipped, self._update, factor, parameter.wide_dtype)
 
     def gradient(self, parameter: Parameter) -> Tensor:
         gradient = self._inputs.gradients[parameter.index]
         assert gradient is not None
         assert not isinstance(gradient, Rows)
-        return self.conditioner(parameter)(gradient)
+        return self.scaler_and_clipper(parameter)(gradient)
 
 
 def _update(update: Update, inputs: StepInputs) -> None:
-    step = Step(update, inputs)
+    step = InputsByVariable(update, inputs)
     for batch in in_batches(update, inputs.gradients, step.counts, step.factors):
         parameter = batch[0]
         gradient, h = inputs.gradients[parameter.index], step.values(parameter)
-        has_step, condition = step.has_step(parameter), step.conditioner(parameter)
+        has_step, scale_and_clip = step.has_step(parameter), step.scaler_and_clipper(parameter)
         if not isinstance(update.formula, Trace):
-            row_update.update_table(update, parameter, gradient, condition, has_step, h)
+            row_update.update_table(update, parameter, gradient, scale_and_clip, has_step, h)
             continue
         assert not isinstance(gradient, Rows)
         memory = Memory(parameter)
@@ -145,7 +145,9 @@ def _update(update: Update, inputs: StepInputs) -> None:
             memory = JoinedMemory(update, batch)
             if gradient is not None:
                 gradient = joining.joined([inputs.gradients[each.index] for each in batch])
-        update_dense(update, inputs.actions, parameter, memory, gradient, condition, has_step, h)
+        update_dense(
+            update, inputs.actions, parameter, memory, gradient, scale_and_clip, has_step, h
+        )
 
 
 def for_each_variable(values: Scalar, count: int) -> list[Scalar]:
@@ -161,7 +163,7 @@ def scaled(g: Tensor, factor: Scalar, dtype: str, may_shrink: bool) -> Tensor:
     return g if is_known(factor) and factor == 1 else g * real(factor, dtype)
 
 
-def conditioned(update: Update, factor: Scalar, dtype: str, g: Tensor) -> Tensor:
+def scaled_and_clipped(update: Update, factor: Scalar, dtype: str, g: Tensor) -> Tensor:
     """The gradient as the rule sees it: widened, unscaled and clipped."""
     g = scaled(ops.cast(g, dtype), factor, dtype, update.may_shrink)
     if not (limit := update.clip_value):
@@ -176,7 +178,7 @@ def update_dense(
     parameter: Parameter,
     memory: Memory,
     gradient: Tensor | None,
-    condition: Callable[[Tensor], Tensor],
+    scale_and_clip: Callable[[Tensor], Tensor],
     has_step: Flag,
     h: StepValues,
 ) -> None:
@@ -197,7 +199,7 @@ def update_dense(
 
     w = old_w
     if gradient is not None and not never(runs_rule):
-        moved = _run_rule(update, parameter, memory, w, condition(gradient), runs_rule, h)
+        moved = _run_rule(update, parameter, memory, w, scale_and_clip(gradient), runs_rule, h)
         w = select(runs_rule, moved, w)
 
     for wrapper, action in zip(update.wrappers, actions, strict=True):

@@ -22,9 +22,9 @@ def evaluate(
     trace: Trace, w: Tensor, g: Tensor, slots: Sequence[Tensor], h: StepValues
 ) -> list[Tensor]:
     """Returns the new weights followed by the new slots, or for a sum pass the terms to sum."""
-    known = [real(h.t, h.dtype), h.rate, h.decay, *trace.constants, *h.given_numbers]
+    known = [real(h.t, h.dtype), h.rate, h.decay, *trace.constants, *h.precomputed_numbers]
     numbers = _run(trace.numbers, known, h)
-    given = [w, g, *slots, *h.given_tensors]
+    given = [w, g, *slots, *h.precomputed_tensors]
 
     def in_memory_of_its_own(x: Scalar) -> Tensor:
         # Each result needs its own buffer of the variable's shape. On torch, an input that is

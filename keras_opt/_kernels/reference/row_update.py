@@ -20,7 +20,7 @@ def update_table(
     update: Update,
     parameter: Parameter,
     gradient: Gradient,
-    condition: Callable[[Tensor], Tensor],
+    scale_and_clip: Callable[[Tensor], Tensor],
     has_step: Flag,
     h: StepValues,
 ) -> None:
@@ -30,7 +30,7 @@ def update_table(
     table.sweep(Phase.BEFORE, has_step)
     if isinstance(gradient, Rows) and not gradient.is_aligned:
         rows = merged(gradient, parameter)
-        table.change_rows(select(has_step, rows.ids, parameter.rows), condition(rows.values))
+        table.change_rows(select(has_step, rows.ids, parameter.rows), scale_and_clip(rows.values))
     else:
         # No id repeats here. Sorting ids would also gather a table that is split over devices.
         values = gradient.values if isinstance(gradient, Rows) else gradient
@@ -39,7 +39,7 @@ def update_table(
             is_touched = (gradient.ids > 0)[:, None]
         else:
             is_touched = ops.any(values != 0, axis=1, keepdims=True)
-        table.change_all(both(has_step, is_touched), Phase.TOUCHED, condition(values))
+        table.change_all(both(has_step, is_touched), Phase.TOUCHED, scale_and_clip(values))
     table.sweep(Phase.AFTER, has_step)
 
 

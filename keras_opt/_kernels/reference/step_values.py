@@ -20,8 +20,8 @@ class StepValues:
     index: Scalar  # the variable's index, which seeds its rounding noise
     width: int  # of its rows
     bias_correction: Callable[[float], Scalar]  # from beta to 1 - beta^t
-    given_numbers: Sequence[Scalar] = ()
-    given_tensors: Sequence[Tensor] = ()
+    precomputed_numbers: Sequence[Scalar] = ()
+    precomputed_tensors: Sequence[Tensor] = ()
     schedules: Sequence[Scalar] = ()
     offset: Scalar = 0  # the position of a shard's first element in the whole variable
 

@@ -1,7 +1,7 @@
 """Optimizer state that `shard_state` divides among data-parallel devices.
 
-The state is flattened, padded with zeros, and cut into one piece of equal length for each device.
-That way any shape divides evenly, and a kernel can treat a contiguous piece as a whole variable.
+The state is flattened, padded with zeros, and cut into one chunk of equal length for each device.
+That way any shape divides evenly, and a kernel can treat a contiguous chunk as a whole variable.
 """
 
 import math
@@ -14,41 +14,41 @@ from keras_opt._backend import ops, tensors
 from keras_opt._types import Tensor, Variable
 
 
-class Spread(NamedTuple):
+class Sharding(NamedTuple):
     devices: Any  # the backend's `data_parallel.Devices`
-    piece: int  # the number of elements on each device
+    chunk_size: int  # the number of elements on each device
 
     @classmethod
-    def of(cls, devices: Any, size: int, block: int = 1) -> "Spread | None":
-        """Divides `size` into pieces of whole blocks. None if a device would get no full block."""
+    def of(cls, devices: Any, size: int, block: int = 1) -> "Sharding | None":
+        """Divides `size` into chunks of whole blocks. None if a device would get no full block."""
         if devices is None or size < devices.count * block:
             return None
         return cls(devices, -(-size // (devices.count * block)) * block)
 
     def share_of(self, whole: Tensor) -> Tensor:
-        return self.devices.share_of(ops.reshape(whole, (-1,)), self.piece)
+        return self.devices.share_of(ops.reshape(whole, (-1,)), self.chunk_size)
 
 
-class SpreadVariable:
+class ShardedVariable:
     """Presents divided state as one variable outside the update pass. Reading it gathers it."""
 
     _layout = None
 
-    def __init__(self, local: Variable, shape: tuple[int, ...], spread: Spread) -> None:
-        self.local, self.spread = local, spread
+    def __init__(self, local: Variable, shape: tuple[int, ...], sharding: Sharding) -> None:
+        self.local, self.sharding = local, sharding
         self.shape, self.ndim = shape, len(shape)
         self.dtype, self.name, self.path = local.dtype, local.name, local.path
 
     @property
     def value(self) -> Tensor:
-        (flat,) = self.spread.devices.gathered([tensors.read(self.local)])
+        (flat,) = self.sharding.devices.gathered([tensors.read(self.local)])
         return ops.reshape(flat[: math.prod(self.shape)], self.shape)
 
     _value = value
 
     def assign(self, value: Any) -> None:
         whole = ops.cast(tensors.as_tensor(value), self.dtype)
-        tensors.assign(self.local, self.spread.share_of(whole))
+        tensors.assign(self.local, self.sharding.share_of(whole))
 
     def numpy(self) -> np.ndarray:
         return keras.ops.convert_to_numpy(self.value)
@@ -58,5 +58,5 @@ class SpreadVariable:
 
 
 def held(variable: Any) -> Variable:
-    """The Keras variable behind a `SpreadVariable`. Any other variable is returned as is."""
-    return variable.local if isinstance(variable, SpreadVariable) else variable
+    """The Keras variable behind a `ShardedVariable`. Any other variable is returned as is."""
+    return variable.local if isinstance(variable, ShardedVariable) else variable

@@ -1,4 +1,4 @@
-"""Runs a path's passes on each device's piece of the state, and gathers the new weights."""
+"""Runs a path's passes on each device's chunk of the state, and gathers the new weights."""
 
 import contextlib
 import dataclasses
@@ -12,13 +12,13 @@ from keras_opt import _keras
 from keras_opt._backend import ops, tensors
 from keras_opt._backend.common import wrapped_to_int32
 from keras_opt._kernels.parameter import Parameter
-from keras_opt._kernels.sharded.state import Spread, SpreadVariable, held
+from keras_opt._kernels.sharded.state import ShardedVariable, Sharding, held
 from keras_opt._kernels.update import Copies, Gradient, Passes, StepInputs, Update
 from keras_opt._types import Tensor, Variable
 
 
 @dataclasses.dataclass(frozen=True)
-class SpreadPasses:
+class ShardedStatePasses:
     inner: Passes
 
     def prepare(self, updates: Sequence[Update]) -> None:
@@ -32,44 +32,44 @@ class SpreadPasses:
     @tensors.uncompiled
     def sums(self, update: Update, inputs: StepInputs) -> Tensor:
         # Padding would add terms to the sums, so padded state is gathered and summed whole.
-        even = [p for p in update.parameters if p.spread and _is_even(p.spread, p.size)]
+        even = [p for p in update.parameters if p.sharding and _is_even(p.sharding, p.size)]
         parts = []
         if others := [parameter for parameter in update.parameters if parameter not in even]:
             parts.append(self.inner.sums(update.only(others), inputs))
         if even:
-            pieces = _Pieces(update.only(even), inputs)
-            (shares,) = pieces.run(lambda own, given, _: [self.inner.sums(own, given)[None]])
-            parts.append(pieces.devices.total(shares))
+            chunks = _Chunks(update.only(even), inputs)
+            (shares,) = chunks.run(lambda own, given, _: [self.inner.sums(own, given)[None]])
+            parts.append(chunks.devices.total(shares))
         return functools.reduce(operator.add, parts)
 
     @tensors.uncompiled
     def update(self, update: Update, inputs: StepInputs) -> None:
-        if whole := [parameter for parameter in update.parameters if not parameter.spread]:
+        if whole := [parameter for parameter in update.parameters if not parameter.sharding]:
             self.inner.update(update.only(whole), inputs)
-        if not (spread := [parameter for parameter in update.parameters if parameter.spread]):
+        if not (divided := [parameter for parameter in update.parameters if parameter.sharding]):
             return
 
         def updated(own: Update, given: StepInputs, state: list[Variable]) -> list[Tensor]:
             self.inner.update(own, given)
             return [tensors.read(variable) for variable in state]
 
-        pieces = _Pieces(update.only(spread), inputs)
-        results = list(zip(pieces.state, pieces.run(updated), strict=True))
-        for variable, result in (pair for pair in results if isinstance(pair[0], SpreadVariable)):
-            if result is not tensors.read(held(variable)):  # else it was changed in place
+        chunks = _Chunks(update.only(divided), inputs)
+        results = list(zip(chunks.state, chunks.run(updated), strict=True))
+        for variable, result in (pair for pair in results if isinstance(pair[0], ShardedVariable)):
+            if result is not tensors.read(held(variable)):  # else it was changed in rank
                 tensors.write(held(variable), result)
-        weights = [pair for pair in results if not isinstance(pair[0], SpreadVariable)]
-        wholes = pieces.devices.gathered([result for _, result in weights])
+        weights = [pair for pair in results if not isinstance(pair[0], ShardedVariable)]
+        wholes = chunks.devices.gathered([result for _, result in weights])
         for (variable, _), flat in zip(weights, wholes, strict=True):
             shape = tuple(variable.shape)
             tensors.write(variable, ops.reshape(flat[: math.prod(shape)], shape))
 
 
-def _is_even(spread: Spread, size: int) -> bool:
-    return spread.piece * spread.devices.count == size
+def _is_even(sharding: Sharding, size: int) -> bool:
+    return sharding.chunk_size * sharding.devices.count == size
 
 
-class _Pieces:
+class _Chunks:
     """An update and its inputs, as one device sees them."""
 
     def __init__(self, update: Update, inputs: StepInputs) -> None:
@@ -79,27 +79,29 @@ class _Pieces:
         self._streams: dict[int, list[Tensor]] = {}  # by index: the gradient and given tensors
         self._lengths = [0] * len(inputs.gradients)
         for parameter in update.parameters:
-            spread, i = parameter.spread, parameter.index
-            assert spread
-            self.devices, self._lengths[i] = spread.devices, wrapped_to_int32(spread.piece)
+            sharding, i = parameter.sharding, parameter.index
+            assert sharding
+            self.devices, self._lengths[i] = sharding.devices, wrapped_to_int32(sharding.chunk_size)
             for variable in update.state_of(parameter):
                 self.state.append(variable)
                 value = tensors.read(held(variable))
-                self._values.append(spread.share_of(value) if held(variable) is variable else value)
+                self._values.append(
+                    sharding.share_of(value) if held(variable) is variable else value
+                )
             if (gradient := inputs.gradients[i]) is not None:
-                given = inputs.given_tensors[i] if inputs.given_tensors else ()
+                given = inputs.precomputed_tensors[i] if inputs.precomputed_tensors else ()
                 streams = gradient, *(ops.broadcast_to(x, parameter.shape) for x in given)
-                self._streams[i] = [spread.share_of(each) for each in streams]  # type: ignore[arg-type]
+                self._streams[i] = [sharding.share_of(each) for each in streams]  # type: ignore[arg-type]
 
     def run(
         self, body: Callable[[Update, StepInputs, list[Variable]], list[Tensor]]
     ) -> list[Tensor]:
-        def on_device(place: Any, values: list[Tensor], streams: dict[int, list[Tensor]]) -> Any:
+        def on_device(rank: Any, values: list[Tensor], streams: dict[int, list[Tensor]]) -> Any:
             pairs = zip(self.state, values, strict=True)
             state = [_keras.stand_in(held(variable), value) for variable, value in pairs]
             is_in_place = self.devices.WORKS_IN_PLACE and not _keras.stateless_scope()
             with contextlib.nullcontext() if is_in_place else _keras.nested_stateless_scope():
-                return body(self._update_of(state), self._inputs_of(place, streams), state)
+                return body(self._update_of(state), self._inputs_of(rank, streams), state)
 
         return self.devices.run(on_device, self._values, self._streams)
 
@@ -108,7 +110,8 @@ class _Pieces:
         parameters = []
         for p in self._update.parameters:
             slots = [
-                x._replace(values=own[id(x.values)], tops=own.get(id(x.tops))) for x in p.slots
+                x._replace(values=own[id(x.values)], block_scales=own.get(id(x.block_scales)))
+                for x in p.slots
             ]
             parameters.append(
                 Parameter(p.index, own[id(p.variable)], own.get(id(p.master)), slots, p.group)
@@ -121,11 +124,13 @@ class _Pieces:
         ]
         return dataclasses.replace(self._update, parameters=parameters, wrappers=wrappers)
 
-    def _inputs_of(self, place: Any, streams: dict[int, list[Tensor]]) -> StepInputs:
+    def _inputs_of(self, rank: Any, streams: dict[int, list[Tensor]]) -> StepInputs:
         inputs, indices = self._inputs, range(len(self._inputs.gradients))
         return dataclasses.replace(
             inputs,
             gradients=[streams[i][0] if i in streams else None for i in indices],
-            given_tensors=[streams.get(i, [])[1:] for i in indices] if inputs.given_tensors else (),
-            offsets=tensors.constant(self._lengths, "int32", inputs.steps) * place,
+            precomputed_tensors=[streams.get(i, [])[1:] for i in indices]
+            if inputs.precomputed_tensors
+            else (),
+            offsets=tensors.constant(self._lengths, "int32", inputs.steps) * rank,
         )

@@ -87,11 +87,11 @@ def _obstacle(update: Update, parameter: Parameter) -> str | None:
     """The reason why the kernel cannot update this variable shard by shard, or None."""
     if update.formula.is_row_wise and shards.split_axes(parameter.variable) != (0,):
         return SPLIT_WITHIN_ROWS
-    if isinstance(update.formula, Trace) and update.formula.given_tensors:
+    if isinstance(update.formula, Trace) and update.formula.precomputed_tensors:
         return SPLIT_AND_WHOLE
     # An offset reproduces the rounding noise only if each shard is contiguous in the variable.
     is_one_run = shards.split_axes(parameter.variable) == (0,)
-    has_blocks = any(slot.tops is not None for slot in parameter.slots)
+    has_blocks = any(slot.block_scales is not None for slot in parameter.slots)
     is_beyond = update.depends_on_position(parameter) and (has_blocks or not is_one_run)
     return SPLIT_AND_DITHERED if is_beyond else None
 

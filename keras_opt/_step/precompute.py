@@ -5,7 +5,7 @@ is computed on first use.
 
 A *number* is a value with one scalar per variable. It is held as a vector with an entry for each of
 the rule's variables, or as one scalar if all entries are equal. A *tensor* belongs to one variable.
-A *place* is an index into `Graph.terms`.
+A *term_id* is an index into `Graph.terms`.
 """
 
 import dataclasses
@@ -29,7 +29,7 @@ from keras_opt._types import Flag, Scalar, Tensor, Variable
 Memo: TypeAlias = dict[int, Any]  # computed values, by index in `Graph.terms`
 
 
-class Ahead:
+class Precomputation:
     """Evaluates the graph of one `Update` for one step, and caches the values."""
 
     def __init__(
@@ -41,23 +41,25 @@ class Ahead:
         weights: Callable[[Parameter], Tensor] = Parameter.current,
     ) -> None:
         self.graph, self.update, self.inputs = graph, update, inputs
-        self.peers: list[Ahead] = []  # one for each of the rule's updates, for `ops.total`
+        self.peers: list[Precomputation] = []  # one for each of the rule's updates, for `ops.total`
         self._sum_passes, self._weights = sum_passes, weights
         self._count, self._dtype = len(inputs.gradients), inputs.dtype
         self._parameters = [p for p in update.parameters if inputs.gradients[p.index] is not None]
-        self._step: reference.Step | None = None
+        self._step: reference.InputsByVariable | None = None
         self._numbers: Memo = {}
         self._entries: Memo = {}
         self._kept: list[Memo] = [{} for _ in inputs.gradients]
 
     def inputs_of(self, trace: Trace) -> StepInputs:
         """The step's inputs, plus the given numbers and tensors that `trace` reads."""
-        rows = [self._vector(self.number(place)) for place in trace.given_numbers]
-        given: list[list[Tensor]] = [[] for _ in self._kept] if trace.given_tensors else []
+        rows = [self._vector(self.number(term_id)) for term_id in trace.precomputed_numbers]
+        given: list[list[Tensor]] = [[] for _ in self._kept] if trace.precomputed_tensors else []
         for parameter in self._parameters if given else ():
-            given[parameter.index] = self.values(trace.given_tensors, parameter)
+            given[parameter.index] = self.values(trace.precomputed_tensors, parameter)
         numbers = ops.stack(rows) if rows else None
-        return dataclasses.replace(self.inputs, given_numbers=numbers, given_tensors=given)
+        return dataclasses.replace(
+            self.inputs, precomputed_numbers=numbers, precomputed_tensors=given
+        )
 
     def add_new_slots(self, new: dict[int, tuple[Variable, Scalar]]) -> None:
         """Adds to `new` the next values of the slots that have a shape of their own.
@@ -65,29 +67,32 @@ class Ahead:
         `new` is keyed by the id of a slot's variable, and may already hold values from the rule's
         other updates.
         """
-        for name, slot, place in self.graph.new_slots if self._parameters else ():
+        for name, slot, term_id in self.graph.new_slots if self._parameters else ():
             for parameter in self._parameters if slot.shape else self._parameters[:1]:
                 variable = parameter.all_slots[name].values
                 if slot.shared and id(variable) in new:
                     continue
                 old = new[id(variable)][1] if id(variable) in new else tensors.read(variable)
                 if slot.shape:  # adding zeros broadcasts the value and copies it
-                    value = ops.zeros_like(old) + self.values([place], parameter)[0]
+                    value = ops.zeros_like(old) + self.values([term_id], parameter)[0]
                     moves = self._by_variable().has_step(parameter)
                 elif slot.shared:
-                    value, moves = self.number(place), tensors.known(ops.any(self.inputs.steps > 0))
+                    value, moves = (
+                        self.number(term_id),
+                        tensors.known(ops.any(self.inputs.steps > 0)),
+                    )
                 else:
-                    value, moves = self.number(place), self._is_updated()
+                    value, moves = self.number(term_id), self._is_updated()
                 new[id(variable)] = variable, select(moves, real(value, variable.dtype), old)
 
     # Numbers.
 
-    def number(self, place: int) -> Scalar:
-        if place not in self._numbers:
-            self._numbers[place] = self._compute_number(place, self.graph.terms[place])
-        return self._numbers[place]
+    def number(self, term_id: int) -> Scalar:
+        if term_id not in self._numbers:
+            self._numbers[term_id] = self._compute_number(term_id, self.graph.terms[term_id])
+        return self._numbers[term_id]
 
-    def _compute_number(self, place: int, term: Term) -> Scalar:
+    def _compute_number(self, term_id: int, term: Term) -> Scalar:
         groups, steps = self.update.groups, self.inputs.steps
         if term.op is Source.CONSTANT:
             return term.detail
@@ -111,15 +116,15 @@ class Ahead:
             value = ops.cast(tensors.read(stored.values), self._dtype)
             return tensors.known(value) if stored.slot.shared else value
         if term.op is Source.TOTAL:
-            k = self.graph.totals.index(place)
+            k = self.graph.totals.index(term_id)
             shares = [peer.share_of_total(k) for peer in self.peers]
             return tensors.known(functools.reduce(operator.add, shares))
         for run, (trace, sums) in zip(self._sum_passes, self.graph.sum_passes, strict=True):
-            if place in sums and self._parameters:
+            if term_id in sums and self._parameters:
                 self._numbers.update(
                     zip(sums, ops.unstack(run(self.inputs_of(trace))), strict=True)
                 )
-                return self._numbers[place]
+                return self._numbers[term_id]
         return self._gathered(term)
 
     def _gathered(self, term: Term) -> Tensor:
@@ -132,8 +137,8 @@ class Ahead:
         return ops.stack(values)
 
     def share_of_total(self, k: int) -> Tensor:
-        (place,) = self.graph.terms[self.graph.totals[k]].operands
-        return ops.sum(select(self._is_updated(), self._vector(self.number(place)), 0.0))
+        (term_id,) = self.graph.terms[self.graph.totals[k]].operands
+        return ops.sum(select(self._is_updated(), self._vector(self.number(term_id)), 0.0))
 
     def _known(self, of: Callable[[Parameter], float]) -> Scalar:
         values = {parameter.index: float(of(parameter)) for parameter in self.update.parameters}
@@ -154,36 +159,36 @@ class Ahead:
         own = {parameter.index for parameter in self.update.parameters}
         return has_step & tensors.constant([i in own for i in range(self._count)], "bool", has_step)
 
-    def _entry(self, place: int, parameter: Parameter) -> Any:
-        if place not in self._entries:
-            self._entries[place] = reference.for_each_variable(self.number(place), self._count)
-        value = self._entries[place][parameter.index]
-        is_condition = self.graph.terms[place].op in (Op.LESS, Op.LESS_EQUAL, Op.EQUAL)
+    def _entry(self, term_id: int, parameter: Parameter) -> Any:
+        if term_id not in self._entries:
+            self._entries[term_id] = reference.for_each_variable(self.number(term_id), self._count)
+        value = self._entries[term_id][parameter.index]
+        is_condition = self.graph.terms[term_id].op in (Op.LESS, Op.LESS_EQUAL, Op.EQUAL)
         return value if is_condition or is_known(value) else real(value, parameter.wide_dtype)
 
     # Tensors.
 
-    def values(self, places: Sequence[int], parameter: Parameter) -> list[Tensor]:
+    def values(self, term_ids: Sequence[int], parameter: Parameter) -> list[Tensor]:
         memo: Memo = {}
-        values = [self._tensor(place, parameter, memo) for place in places]
+        values = [self._tensor(term_id, parameter, memo) for term_id in term_ids]
         like, dtype = self.inputs.steps, parameter.wide_dtype
         return [ops.cast(as_tensor(value, dtype, like), dtype) for value in values]
 
-    def _tensor(self, place: int, parameter: Parameter, memo: Memo) -> Any:
+    def _tensor(self, term_id: int, parameter: Parameter, memo: Memo) -> Any:
         """Evaluates a term for one variable.
 
         A value as large as the variable is cached only in the caller's `memo`, so that it is freed
         soon. Other values are cached for the whole step.
         """
-        term = self.graph.terms[place]
+        term = self.graph.terms[term_id]
         if term.is_number:
-            return self._entry(place, parameter)
+            return self._entry(term_id, parameter)
         home = memo if term.is_elementwise else self._kept[parameter.index]
-        if place not in home:
-            home[place] = self._compute_tensor(place, term, parameter, memo)
-        return home[place]
+        if term_id not in home:
+            home[term_id] = self._compute_tensor(term_id, term, parameter, memo)
+        return home[term_id]
 
-    def _compute_tensor(self, place: int, term: Term, parameter: Parameter, memo: Memo) -> Any:
+    def _compute_tensor(self, term_id: int, term: Term, parameter: Parameter, memo: Memo) -> Any:
         if term.op is Source.WEIGHTS:
             return self._weights(parameter)
         if term.op is Source.GRADIENT:
@@ -191,8 +196,8 @@ class Ahead:
         if term.op is Source.SLOT:
             return formats.read_slot(parameter.all_slots[term.detail], parameter.wide_dtype)
         if term.op is Source.CALL:
-            self._call(place, term, parameter)
-            return self._kept[parameter.index][place]
+            self._call(term_id, term, parameter)
+            return self._kept[parameter.index][term_id]
         operands = [self._tensor(x, parameter, memo) for x in term.operands]
         if isinstance(term.op, Op):
             value = compute(term.op, operands, parameter.wide_dtype)
@@ -210,7 +215,7 @@ class Ahead:
             operands[0], term.detail, [self._tensor(x, parameter, memo) for x in factors]
         )
 
-    def _call(self, place: int, term: Term, parameter: Parameter) -> None:
+    def _call(self, term_id: int, term: Term, parameter: Parameter) -> None:
         """Runs an `ops.whole` on the batch that holds `parameter`, and caches all results."""
         call = term.detail
         count = call.tensor_count + call.result_count
@@ -225,14 +230,14 @@ class Ahead:
         batch = next(each for each in batches(call, self._parameters) if parameter in each)
         results = results_of(call, [operands_of(each) for each in batch], parameter)
         for each, own in zip(batch, results, strict=True):
-            self._kept[each.index][place] = own
+            self._kept[each.index][term_id] = own
 
-    def _by_variable(self) -> reference.Step:
-        self._step = self._step or reference.Step(self.update, self.inputs)
+    def _by_variable(self) -> reference.InputsByVariable:
+        self._step = self._step or reference.InputsByVariable(self.update, self.inputs)
         return self._step
 
 
-def run_ahead(
+def precompute(
     updates: Sequence[Update],
     sum_passes: Sequence[Sequence[Update]],
     inputs: StepInputs,
@@ -248,21 +253,21 @@ def run_ahead(
         # A sum pass has no wrappers.
         return passes.sums(update, dataclasses.replace(given, actions=()))
 
-    aheads = {
-        k: Ahead(update.graph, update, inputs, [functools.partial(sums, x) for x in own])
+    by_update = {
+        k: Precomputation(update.graph, update, inputs, [functools.partial(sums, x) for x in own])
         for k, (update, own) in enumerate(zip(updates, sum_passes, strict=True))
         if update.graph
     }
     completed = [inputs] * len(updates)
     new: dict[int, tuple[Variable, Scalar]] = {}
-    for ahead in aheads.values():
-        ahead.peers = list(aheads.values())
-    for k, ahead in aheads.items():
-        assert isinstance(ahead.update.formula, Trace)
-        completed[k] = ahead.inputs_of(ahead.update.formula)
-        ahead.add_new_slots(new)
-    for ahead in aheads.values():
-        ahead.peers = []  # a reference cycle would hold the tensors until garbage collection
+    for precomputation in by_update.values():
+        precomputation.peers = list(by_update.values())
+    for k, precomputation in by_update.items():
+        assert isinstance(precomputation.update.formula, Trace)
+        completed[k] = precomputation.inputs_of(precomputation.update.formula)
+        precomputation.add_new_slots(new)
+    for precomputation in by_update.values():
+        precomputation.peers = []  # a cycle would hold the tensors until garbage collection
     return completed, list(new.values())
 
 
@@ -277,8 +282,12 @@ def averages(
     # The graph reads no gradient, but variables without one are skipped, so `steps` is a dummy.
     inputs = StepInputs([steps] * steps.shape[0], steps, "float64" if is_double else "float32")
     groups = [GroupOptions()] * (parameters[0].group + 1)
-    ahead = Ahead(graph, Update(NO_RULE, parameters, groups=groups), inputs, weights=weights)
-    results = (ahead.values([len(graph.terms) - 1], parameter)[0] for parameter in parameters)
+    precomputation = Precomputation(
+        graph, Update(NO_RULE, parameters, groups=groups), inputs, weights=weights
+    )
+    results = (
+        precomputation.values([len(graph.terms) - 1], parameter)[0] for parameter in parameters
+    )
     return [
         tensors.copy(ops.broadcast_to(result, parameter.shape))
         for parameter, result in zip(parameters, results, strict=True)
