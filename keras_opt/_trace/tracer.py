@@ -157,7 +157,7 @@ def trace(
         # Keep totals whose result is unused here: other variables may need this one's share.
         totals = [node for node in made if node.op is Source.TOTAL]
         nodes = needed_for([*in_loop, *apart.values(), *totals])
-        term_ids = {id(node): place for place, node in enumerate(nodes)}
+        term_ids = {id(node): i for i, node in enumerate(nodes)}
         kernel = _kernel(inputs, in_loop, term_ids)
         if not (apart or totals or kernel.precomputed_numbers or kernel.precomputed_tensors):
             return kernel
@@ -242,7 +242,7 @@ def needed_for(
 
 
 def _terms(nodes: Sequence[Node]) -> tuple[Term, ...]:
-    term_ids = {id(node): place for place, node in enumerate(nodes)}
+    term_ids = {id(node): i for i, node in enumerate(nodes)}
     return tuple(
         Term(
             x.op,
@@ -294,19 +294,19 @@ def _kernel(
 
 
 def program_of(inputs: Sequence[Node], nodes: Iterable[Node], outputs: Sequence[Node]) -> Program:
-    term_ids = {id(node): place for place, node in enumerate(inputs)}
+    indices = {id(node): i for i, node in enumerate(inputs)}
     instructions = []
     for node in nodes:
         op = Op.ROW_SUM if node.op is Source.SUM else node.op
         assert isinstance(op, Op)
-        instructions.append(Instruction(op, tuple(term_ids[id(x)] for x in node.operands)))
-        term_ids[id(node)] = len(term_ids)
-    if len(term_ids) > MOST_VALUES:
+        instructions.append(Instruction(op, tuple(indices[id(x)] for x in node.operands)))
+        indices[id(node)] = len(indices)
+    if len(indices) > MOST_VALUES:
         raise ValueError(
-            f"A rule can compute {MOST_VALUES} values at most. Received: {len(term_ids)}. Move part "
+            f"A rule can compute {MOST_VALUES} values at most. Received: {len(indices)}. Move part "
             "of it into `ops.whole`."
         )
-    return Program(len(inputs), tuple(instructions), tuple(term_ids[id(x)] for x in outputs))
+    return Program(len(inputs), tuple(instructions), tuple(indices[id(x)] for x in outputs))
 
 
 def _sum_passes(
@@ -337,7 +337,7 @@ def _shared_formula(shared: Mapping[str, Node], totals: Sequence[Node]) -> objec
             "A shared slot has one value for all variables, so it cannot depend on one variable's "
             "count, rate, decay, sum or slot. Put that term inside `ops.total`."
         )
-    term_ids = {id(node): place for place, node in enumerate(nodes)}
+    term_ids = {id(node): i for i, node in enumerate(nodes)}
     terms = [(x.op, x.detail, *(term_ids.get(id(y)) for y in x.operands)) for x in nodes]
     terms = [term[:1] if term[0] is Source.TOTAL else term for term in terms]
     return tuple(terms), tuple((name, term_ids[id(x)]) for name, x in shared.items())
