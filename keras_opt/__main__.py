@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import os
 import re
 import sys
 from pathlib import Path
@@ -14,9 +13,6 @@ from keras_opt._build.compiler import BuildError
 from keras_opt._kernels.native import cuda, loops
 from keras_opt._kernels.selection import selector
 from keras_opt._tools import built_in
-
-# What KERAS_OPT_BUILD_CUDA=1 stands for.
-_A100_AND_H100 = (80, 90)
 
 
 def build(architectures: list[int]) -> None:
@@ -41,15 +37,11 @@ def build(architectures: list[int]) -> None:
 
 
 def _gpu_compilers(architectures: list[int]) -> list[nvrtc.Compiler]:
-    setting = os.environ.get("KERAS_OPT_BUILD_CUDA", "")
-    if setting not in ("", "0", "1"):
-        raise BuildError(f"KERAS_OPT_BUILD_CUDA must be 0, 1 or unset. Received: {setting!r}")
-    if architectures or setting == "1":
-        return [nvrtc.compiler_for(each) for each in architectures or _A100_AND_H100]
-    if not setting:
-        with contextlib.suppress(BuildError):  # the report says why
-            return list(gpus.served())
-        print("Left out: the GPU kernels. To build them with no GPU, name its kind with --gpu.")
+    if architectures:
+        return [nvrtc.compiler_for(each) for each in architectures]
+    with contextlib.suppress(BuildError):  # the report says why
+        return list(gpus.served())
+    print("Left out: the GPU kernels. To build them with no GPU, name its kind with --gpu.")
     return []
 
 

@@ -107,7 +107,7 @@ def _strings(texts: Sequence[str]) -> Any:
 
 def _places() -> Iterator[Path]:
     """Candidate NVRTC files: in pip packages, in CUDA toolkits, then bare names for the loader."""
-    nvcc = shutil.which(os.environ.get("NVCC", "").strip() or "nvcc")
+    nvcc = shutil.which("nvcc")
     toolkits = [os.environ.get("CUDA_HOME"), nvcc and Path(nvcc).parent.parent, sys.prefix]
     in_toolkits = [Path(home, lib) for home in toolkits if home for lib in ("lib64", "lib")]
     names = {major: f"libnvrtc.so.{major}" for major in _IN_PACKAGES}

@@ -5,6 +5,7 @@ import warnings
 import weakref
 from collections.abc import Iterable, Sequence
 
+from keras_opt._backend import sparse
 from keras_opt._backend.sparse_rows import TABLE_MARK, Rows
 from keras_opt._kernels.update import Gradient
 from keras_opt._types import Variable
@@ -29,6 +30,7 @@ class _Mark:
 
 def mark(variable: Variable, name: str, is_split: bool, masks_zero: bool) -> None:
     setattr(variable, TABLE_MARK, _Mark(name, is_split, masks_zero))
+    sparse.note_new_table()
 
 
 def _mark_of(variable: Variable) -> _Mark | None:

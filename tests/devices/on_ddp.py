@@ -171,7 +171,7 @@ def test_an_own_wrapper_leaves_the_mean_in_grad(use):
     with in_groups_of(2):
         wrapper = DistributedDataParallel(scorer)
         wrapper(*USES[use][RANK]).backward()
-    assert scorer.gradients()[0].is_sparse == ("tied" not in use)
+    assert getattr(scorer.gradients()[0], "has_rows", False) == ("tied" not in use)
     assert_close([g.to_dense() for g in scorer.gradients()], mean_gradients(USES[use]))
 
 
@@ -206,7 +206,7 @@ def test_no_sync_sends_nothing_until_the_next_pass():
             wrapper(*first[RANK]).backward()
         wrapper(*second[RANK]).backward()
     assert sizes == []
-    assert scorer.gradients()[0].is_sparse
+    assert scorer.gradients()[0].has_rows
     assert_close([g.to_dense() for g in scorer.gradients()], mean_gradients([*first, *second]))
 
 

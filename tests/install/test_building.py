@@ -26,7 +26,7 @@ def python(*arguments, **settings):
 
 @pytest.mark.only("tensorflow", path="fused")
 def test_what_build_lists_is_all_that_a_compiled_fit_needs(tmp_path):
-    built = python("-m", "keras_opt", "--build", KERAS_OPT_BUILD_CUDA=0)
+    built = python("-m", "keras_opt", "--build", CUDA_VISIBLE_DEVICES="")
     assert built.returncode == 0, built.stderr
     for path in ready(built.stdout):
         shutil.copy(path, tmp_path)
@@ -44,10 +44,9 @@ def build(monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(loops, "_tried", set())
     monkeypatch.setattr(loops, "problem", None)
 
-    def run(*arguments, **settings):
+    def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["keras_opt", "--build", *arguments])
-        usual = {**NO_COMPILER, "KERAS_OPT_CACHE": tmp_path, "KERAS_OPT_BUILD_CUDA": ""}
-        for name, value in {**usual, **settings}.items():
+        for name, value in {**NO_COMPILER, "KERAS_OPT_CACHE": tmp_path}.items():
             monkeypatch.setenv(name, str(value))
         command_line.main()
         return capsys.readouterr().out
@@ -60,9 +59,8 @@ def names(output):
 
 
 @once
-@pytest.mark.parametrize("released", [{}, {"NVCC": "no-such-nvcc", "CUDA_HOME": os.devnull}])
-def test_with_no_gpu_build_leaves_its_kernels_out_and_says_what_is_missing(build, released):
-    output = build(**released)
+def test_with_no_gpu_build_leaves_its_kernels_out_and_says_what_is_missing(build):
+    output = build()
     assert names(output) == ["core", "torch"]
     for line in (
         "Left out: the GPU kernels",
@@ -75,17 +73,12 @@ def test_with_no_gpu_build_leaves_its_kernels_out_and_says_what_is_missing(build
 
 @once
 @pytest.mark.parametrize(
-    ("arguments", "setting", "complaint"),
-    [
-        (["--gpu", "sm_75"], "0", "NVRTC was not found.*pip install"),
-        ([], "1", "NVRTC was not found.*pip install"),
-        (["--gpu", "sm_61"], "", "sm_61 is too old"),
-        ([], "yes", "must be 0, 1 or unset"),
-    ],
+    ("gpu", "complaint"),
+    [("sm_75", "NVRTC was not found.*pip install"), ("sm_61", "sm_61 is too old")],
 )
-def test_build_fails_without_gpu_kernels_that_were_asked_for(arguments, setting, complaint, build):
+def test_build_fails_without_gpu_kernels_that_were_asked_for(gpu, complaint, build):
     with pytest.raises(SystemExit, match=complaint):
-        build(*arguments, KERAS_OPT_BUILD_CUDA=setting)
+        build("--gpu", gpu)
 
 
 @once

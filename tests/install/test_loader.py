@@ -135,7 +135,7 @@ def test_half_written_and_stale_files_in_the_cache_are_built_anew(cache, rest):
 @pytest.mark.once
 def test_a_wheel_built_with_no_compiler_works_read_only_in_a_path_with_spaces(tmp_path):
     build = ("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path)
-    process = start(*build, CXX="no-such-compiler", KERAS_OPT_BUILD_CUDA=0)
+    process = start(*build, CXX="no-such-compiler")
     errors = process.communicate()[1]
     assert process.returncode == 0, errors
     site = tmp_path / "site packages"

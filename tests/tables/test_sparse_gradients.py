@@ -1,5 +1,8 @@
 """The forms that a sparse gradient may take, and what becomes of a bad one."""
 
+import subprocess
+import sys
+
 import keras
 import numpy as np
 import pytest
@@ -219,3 +222,27 @@ def test_rows_of_width_zero_take_a_step():
     optimizer, table = ko.RowwiseAdagrad(global_clipnorm=1.0), variable(np.zeros((3, 0)))
     optimizer.apply([ko.SparseRows([1], np.zeros((1, 0)))], [table])
     assert snapshot([optimizer.iterations, optimizer.gradient_norm]) == [1, 0]
+
+
+@pytest.mark.only("torch")
+def test_a_tables_gradient_is_strided_and_converts_to_a_sparse_tensor():
+    layer = ko.layers.SparseEmbedding(5, 1)
+    layer(np.array([3, 1, 3])).sum().backward()
+    gradient = layer.embeddings.value.grad
+    assert not gradient.is_sparse
+    assert gradient.coalesce().indices().tolist() == [[1, 3]]
+    assert gradient.coalesce().values().tolist() == [[1.0], [2.0]]
+
+
+@pytest.mark.only("torch", path="fused")
+def test_torchs_modules_are_hooked_only_once_a_table_exists():
+    script = """
+import keras_opt as ko
+from torch.nn.modules.module import _global_module_registration_hooks as hooks
+print(len(hooks))
+for _ in range(2):
+    ko.layers.SparseEmbedding(5, 1).build()
+print(len(hooks))
+"""
+    output = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert output.split() == ["0", "1"]

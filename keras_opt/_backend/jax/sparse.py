@@ -53,6 +53,10 @@ _notes = _ByIdentity()
 _newest_link = _ByIdentity()
 
 
+def note_new_table() -> None:
+    """Called for each new table, so that a process with no table needs no global hook."""
+
+
 def is_finding_shapes(ids: Tensor) -> bool:
     """Whether Keras is known to run the model only to learn the shapes of its results."""
     return False

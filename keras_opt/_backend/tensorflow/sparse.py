@@ -23,6 +23,10 @@ _LEFT_OUT = 2**31 - 1
 _failures: dict[tuple[Check, ...], tf.Variable] = {}
 
 
+def note_new_table() -> None:
+    pass
+
+
 def is_finding_shapes(ids: Tensor) -> bool:
     return False
 

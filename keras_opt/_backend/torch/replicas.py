@@ -5,6 +5,7 @@ processes. So this works with any optimizer, and with code that reads the gradie
 """
 
 import enum
+import functools
 import weakref
 from typing import Any
 
@@ -20,6 +21,7 @@ from keras_opt._backend.torch.row_gradient import RowGradient
 from keras_opt._backend.torch.tensors import ops
 
 
+@functools.cache
 def watch_for_wrappers() -> None:
     """Installs a global hook to see each new DDP wrapper, since `fit` creates one internally."""
     torch.nn.modules.module.register_module_module_registration_hook(_take_tables)
@@ -140,7 +142,7 @@ class _Exchange:
         """The kind of this process's gradient for table `i`, and the rows not yet exchanged."""
         table = self._tables[i]
         gradient = table.grad
-        has_rows = isinstance(gradient, RowGradient) and gradient.is_sparse
+        has_rows = isinstance(gradient, RowGradient) and gradient.has_rows
         parts = gradient.content.parts if has_rows else ()
         known = set(map(id, self._shared[i]))
         self._shared[i] = tuple(part for part in parts if id(part) in known)

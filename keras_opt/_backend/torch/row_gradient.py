@@ -5,7 +5,6 @@ layer cannot know which optimizer will train it.
 """
 
 import dataclasses
-import sys
 from typing import Any
 
 import torch
@@ -44,15 +43,14 @@ class RowGradient(torch.Tensor):
         return cls(_Content(parts), like)
 
     @property
-    def is_sparse(self) -> bool:
-        # `torch.export` inspects each gradient, and fails on a strided one that claims to be
-        # sparse.
-        is_described = sys._getframe(1).f_globals.get("__name__") == "torch._subclasses.meta_utils"
-        return self.content.dense is None and not is_described
+    def has_rows(self) -> bool:
+        # Not `is_sparse`: `torch.export` inspects each gradient, and fails on a strided one that
+        # claims to be sparse.
+        return self.content.dense is None
 
     def coalesce(self) -> Tensor:
         """Converts the gradient to a torch sparse COO tensor."""
-        if not self.is_sparse:
+        if not self.has_rows:
             return self.content.dense.to_sparse(1)
         ids, values = self._flat()
         return torch.sparse_coo_tensor(
@@ -60,7 +58,7 @@ class RowGradient(torch.Tensor):
         ).coalesce()
 
     def to_dense(self, *args: Any, **kwargs: Any) -> Tensor:
-        if not self.is_sparse:
+        if not self.has_rows:
             return self.content.dense
         return torch.zeros(self.shape, dtype=self.dtype, device=self.device).index_add_(
             0, *self._flat()
@@ -70,7 +68,7 @@ class RowGradient(torch.Tensor):
         return self.to_dense().numpy(force=force)
 
     def __repr__(self) -> str:
-        return f"RowGradient({self.coalesce() if self.is_sparse else self.content.dense})"
+        return f"RowGradient({self.coalesce() if self.has_rows else self.content.dense})"
 
     def _flat(self) -> tuple[Tensor, Tensor]:
         parts = self.content.parts
@@ -88,7 +86,7 @@ class RowGradient(torch.Tensor):
         # Autograd applies only the ops below on the way to `.grad`, so these keep the rows sparse.
         if func in (_aten.detach.default, _aten.alias.default):
             return cls(args[0].content, args[0])
-        if not kwargs and all(isinstance(arg, cls) and arg.is_sparse for arg in args):
+        if not kwargs and all(isinstance(arg, cls) and arg.has_rows for arg in args):
             parts = tuple(part for arg in args for part in arg.content.parts)
             if func in (_aten.add.Tensor, _aten.clone.default):
                 return cls.of(parts, args[0])

@@ -13,9 +13,6 @@ from keras_opt._backend.torch import replicas, transfers
 from keras_opt._backend.torch.row_gradient import RowGradient
 from keras_opt._backend.torch.tensors import read, writable
 
-replicas.watch_for_wrappers()
-
-
 # The first failed check that a lookup could not raise, keyed by the device and the checks.
 _problems: dict[tuple[Any, tuple[Check, ...]], Tensor] = {}
 
@@ -27,6 +24,10 @@ def _drops_bad_ids(ids: Tensor) -> bool:
     leave the GPU unusable for the process.
     """
     return ids.is_cuda
+
+
+def note_new_table() -> None:
+    replicas.watch_for_wrappers()
 
 
 def is_finding_shapes(ids: Tensor) -> bool:
@@ -109,11 +110,9 @@ def padded(gradient: Any) -> Any:
 
 @torch.compiler.disable
 def find_rows(gradient: Any) -> Found | None:
-    if not isinstance(gradient, torch.Tensor) or not gradient.is_sparse:
-        return None
-    if isinstance(gradient, RowGradient):
+    if isinstance(gradient, RowGradient) and gradient.has_rows:
         return Found(gradient.content.parts, is_checked=True)
-    if gradient.sparse_dim() != 1:
+    if not (isinstance(gradient, Tensor) and gradient.is_sparse and gradient.sparse_dim() == 1):
         return None
     return Found((Rows(gradient._indices()[0], gradient._values()),), is_checked=False)
 
