@@ -1,14 +1,6 @@
 """Framework-specific code for what keras.ops cannot do. Only the backend in use is imported.
 
-Each backend has the same six modules with the same functions. The JAX versions document them.
-  tensors        reading and writing variables, and control flow in a step
-  sparse         lookups and sparse gradients
-  storage        creating and editing a variable without copying it
-  native         the binding to the kernels
-  data_parallel  the devices that split a batch: their summed gradients, and `shard_state`
-  stock          the step of a stock optimizer inside a wrapper
-
-Three more modules apply to one backend each.
+Each backend has a module for each part of `protocols.py`. Three more apply to one backend each.
   shards         JAX: updates variables that are split over devices, one shard at a time
   checkpoints    TensorFlow: exposes the optimizer's state to `tf.train.Checkpoint`
   joining        torch, whose `fit` is eager: concatenates small variables to save op calls
@@ -28,48 +20,55 @@ except ModuleNotFoundError as error:
         name=error.name,
     ) from error
 
-NAME: str = keras.backend.backend()
-joining: Any = None
+from keras_opt._backend.protocols import DataParallel, Native, Sparse, Stock, Storage, Tensors
 
-if TYPE_CHECKING or NAME == "jax":
-    from keras_opt._backend import no_checkpoints as checkpoints
-    from keras_opt._backend.jax import (
-        data_parallel,
-        native,
-        shards,
-        sparse,
-        stock,
-        storage,
-        tensors,
-    )
+NAME: str = keras.backend.backend()
+tensors: Tensors
+sparse: Sparse
+storage: Storage
+native: Native[Any]
+data_parallel: DataParallel
+stock: Stock
+
+if NAME == "jax":
+    from keras_opt._backend.jax.data_parallel import data_parallel
+    from keras_opt._backend.jax.native import native
+    from keras_opt._backend.jax.sparse import sparse
+    from keras_opt._backend.jax.stock import stock
+    from keras_opt._backend.jax.storage import storage
+    from keras_opt._backend.jax.tensors import tensors
 elif NAME == "torch":
-    from keras_opt._backend import no_checkpoints as checkpoints
-    from keras_opt._backend import unsharded as shards
-    from keras_opt._backend.torch import (
-        data_parallel,
-        joining,
-        native,
-        sparse,
-        stock,
-        storage,
-        tensors,
-    )
+    from keras_opt._backend.torch.data_parallel import data_parallel
+    from keras_opt._backend.torch.native import native
+    from keras_opt._backend.torch.sparse import sparse
+    from keras_opt._backend.torch.stock import stock
+    from keras_opt._backend.torch.storage import storage
+    from keras_opt._backend.torch.tensors import tensors
 elif NAME == "tensorflow":
-    from keras_opt._backend import unsharded as shards
-    from keras_opt._backend.tensorflow import (
-        checkpoints,
-        data_parallel,
-        native,
-        sparse,
-        stock,
-        storage,
-        tensors,
-    )
+    from keras_opt._backend.tensorflow.data_parallel import data_parallel
+    from keras_opt._backend.tensorflow.native import native
+    from keras_opt._backend.tensorflow.sparse import sparse
+    from keras_opt._backend.tensorflow.stock import stock
+    from keras_opt._backend.tensorflow.storage import storage
+    from keras_opt._backend.tensorflow.tensors import tensors
 else:
     raise ImportError(
         f"keras_opt cannot train on the {NAME!r} backend. "
         "Set KERAS_BACKEND to 'tensorflow', 'torch' or 'jax'."
     )
+
+if TYPE_CHECKING or NAME == "jax":
+    from keras_opt._backend.jax import shards
+else:
+    from keras_opt._backend import unsharded as shards
+if TYPE_CHECKING or NAME != "tensorflow":
+    from keras_opt._backend import no_checkpoints as checkpoints
+else:
+    from keras_opt._backend.tensorflow import checkpoints
+if TYPE_CHECKING or NAME == "torch":
+    from keras_opt._backend.torch import joining
+else:
+    joining = None
 
 ops = tensors.ops
 

@@ -2,11 +2,17 @@
 
 import dataclasses
 from collections.abc import Callable, Hashable
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
+
+from keras_opt._types import Tensor
+
+if TYPE_CHECKING:
+    from keras_opt._backend.jax.pallas import Pallas
 
 Device: TypeAlias = Hashable  # a device, in a backend's own terms
+Encoded: TypeAlias = list[float]  # a call of the core, as its `program.h` decodes it
 # The shape and type of a tensor that a kernel is to make. On TensorFlow a length may be a tensor.
-Result: TypeAlias = tuple[tuple[Any, ...], str]
+Result: TypeAlias = tuple[tuple[int | Tensor, ...], str]
 
 # The cases that the kernels cannot update one shard at a time.
 SPLIT_WITHIN_ROWS = "tables of a row-wise rule whose columns are split over devices"
@@ -40,7 +46,7 @@ class Path:
     name: str
     open: Callable[[], object] | None = None  # loads the path's libraries, or raises
     needs_check: bool = False  # whether to check it against keras.ops before its first use
-    pallas: Any = None  # the Pallas launcher, or None if the C++ core runs the passes
+    pallas: "Pallas | None" = None  # the Pallas launcher, or None if the C++ core runs the passes
     on_cuda: bool = False  # whether the core launches kernels that NVRTC has compiled
     # Returns the versions and devices that the path depends on, as the cache key of a passed check.
     identity: Callable[[], object] | None = None

@@ -1,13 +1,15 @@
 """Sparse gradients, in the one form that all three backends convert theirs to."""
 
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+import types
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, TypeAlias
 
 import keras
 
 from keras_opt._types import Tensor
 
+Ops: TypeAlias = types.SimpleNamespace  # keras.ops, with a backend's replacements
 TABLE_MARK = "_keras_opt_table"  # an attribute that marks a variable as a table of our layers
 
 
@@ -29,11 +31,11 @@ class Rows(NamedTuple):
         """The tensors that are present, in the order that the core expects."""
         return [x for x in (self.values, self.ids, self.sources, self.scales) if x is not None]
 
-    def map(self, function: Callable[[Any], Any]) -> "Rows":
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Rows":
         ids, values, sources, scales = (None if x is None else function(x) for x in self[:4])
         return Rows(ids, values, sources, scales, self.is_aligned)  # type: ignore[arg-type]
 
-    def per_id(self, ops: Any) -> Tensor:
+    def per_id(self, ops: Ops) -> Tensor:
         """The values with one row for each id."""
         if self.sources is None:
             return self.values
@@ -45,7 +47,10 @@ class Rows(NamedTuple):
         return rows * ops.reshape(self.scales, (-1, *[1] * (len(rows.shape) - 1)))
 
 
-def joined(parts: Sequence[Rows], ops: Any) -> Rows:
+Gradient: TypeAlias = Tensor | Rows | None
+
+
+def joined(parts: Sequence[Rows], ops: Ops) -> Rows:
     """The sum of several sparse gradients of one table."""
     if len(parts) == 1:
         return parts[0]
@@ -71,9 +76,19 @@ class Usage(NamedTuple):
     sources: Tensor
     scales: Tensor | None
 
-    def gradient(self, of_output: Tensor) -> Rows:
-        """The table's gradient, given the output's gradient with one row for each bag."""
-        return Rows(self.ids, of_output, self.sources, self.scales)
+
+def rows_by_table(
+    usages: Iterable[Usage], count: int, of_output: Callable[[Usage], Tensor | None]
+) -> list[tuple[Rows, ...]]:
+    """The gradients of `count` tables. `of_output` has a row for each bag, or is None if unused."""
+    by_bag: dict[int, Tensor | None] = {}
+    parts: list[tuple[Rows, ...]] = [()] * count
+    for usage in usages:
+        if usage.output not in by_bag:
+            by_bag[usage.output] = of_output(usage)
+        if (values := by_bag[usage.output]) is not None:
+            parts[usage.table] += (Rows(usage.ids, values, usage.sources, usage.scales),)
+    return parts
 
 
 class Found(NamedTuple):
@@ -81,3 +96,4 @@ class Found(NamedTuple):
 
     parts: tuple[Rows, ...]
     is_checked: bool  # whether one of our lookups has already checked the ids
+    shape: tuple[int, ...] | None  # of the dense gradient, if that is known

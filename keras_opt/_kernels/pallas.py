@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from keras_opt._backend import ops, sparse, tensors
 from keras_opt._backend.sparse_rows import Rows
@@ -31,8 +31,11 @@ from keras_opt._kernels.update import Gradient, StepInputs, Update
 from keras_opt._trace.row_trace import Phase, RowTrace
 from keras_opt._types import Flag, Scalar, Tensor, Variable
 
-Launcher: TypeAlias = Any  # the JAX backend's `Pallas`
+if TYPE_CHECKING:
+    from keras_opt._backend.jax.pallas import Pallas
+
 Ref: TypeAlias = Tensor  # an array in the device's memory, inside a kernel
+_Part: TypeAlias = tuple[Ref, tuple[Tensor, ...], Tensor]  # an array, an index and a mask
 
 _BLOCK = 1024  # elements per block; a multiple of formats.INT8_BLOCK
 _WIDEST_ROW = 4096  # a row must fit one program's registers
@@ -53,7 +56,7 @@ def beyond_reach(update: Update) -> str | None:
 
 @dataclasses.dataclass(frozen=True)
 class PallasPasses:
-    pallas: Launcher
+    pallas: "Pallas"
 
     def prepare(self, updates: Sequence[Update]) -> None:
         """Pallas compiles its kernels along with the step."""
@@ -94,10 +97,13 @@ class _KernelScalars:
     actions: list[Action]
 
 
+_Body: TypeAlias = Callable[[_KernelScalars, Sequence[Ref], Sequence[Ref]], None]
+
+
 class _Kernel:
     def __init__(
         self,
-        pallas: Launcher,
+        pallas: "Pallas",
         update: Update,
         parameter: Parameter,
         inputs: StepInputs,
@@ -111,13 +117,13 @@ class _Kernel:
         self,
         variant: Hashable,
         blocks: int,
-        body: Callable[[_KernelScalars, Sequence[Ref], Sequence[Ref]], None],
+        body: _Body,
         inputs: list[Tensor],
         state: Sequence[tuple[Variable, tuple[int, ...]]],
     ) -> None:
         """`state` pairs each variable with the shape in which the kernel sees it."""
         update, parameter = self.update, self.parameter
-        key = (
+        key: tuple[object, ...] = (
             (variant, update.formula, *(wrapper.action for wrapper in update.wrappers)),
             (update.rounds_stochastically, update.masters, update.clip_value, self.group),
             (update.may_shrink, parameter.master is None, parameter.width),
@@ -159,11 +165,7 @@ class _DenseKernel(_Kernel):
         slots = parameter.slot_variables if self.has_gradient else ()
         self.variables = [*parameter.weights, *slots, *update.copies_of(parameter)]
         self.blocks = -(-parameter.size // _BLOCK)
-        precomputed = (
-            self.inputs.precomputed_tensors[parameter.index]
-            if self.inputs.precomputed_tensors
-            else ()
-        )
+        precomputed = self.inputs.precomputed_for(parameter)
         streams = [self.gradient, *precomputed] if self.has_gradient else []
         inputs = [ops.reshape(ops.broadcast_to(x, parameter.shape), (-1,)) for x in streams]
         self.has_numbers = self.has_gradient and self.inputs.precomputed_numbers is not None
@@ -203,13 +205,13 @@ class _Block(Memory):
     """One block of each variable. What a step does not access is masked out."""
 
     def __init__(
-        self, pallas: Launcher, number: Tensor, refs: dict[int, Ref], accesses: dict[int, Access]
+        self, pallas: "Pallas", number: Tensor, refs: dict[int, Ref], accesses: dict[int, Access]
     ) -> None:
         self._pallas, self._number, self._refs, self._accesses = pallas, number, refs, accesses
         self._loaded: dict[int, Tensor] = {}
-        self.stores: list[tuple[Ref, tuple[Tensor], Tensor, Tensor]] = []
+        self.stores: list[tuple[Ref, tuple[Tensor, ...], Tensor, Tensor]] = []
 
-    def _part(self, ref: Ref, is_used: Flag) -> tuple[Ref, tuple[Tensor], Tensor]:
+    def _part(self, ref: Ref, is_used: Flag) -> _Part:
         # An int16 array belongs to an 8-bit slot, and has one top level per INT8_BLOCK values.
         count = _BLOCK // formats.INT8_BLOCK if dtype_of(ref) == "int16" else _BLOCK
         index = self._number * count + tensors.arange(count, self._number)
@@ -256,7 +258,7 @@ class _RowKernel(_Kernel):
             self._launch("some rows", count, self._update_rows, [values, ops.cast(ids, "int32")])
         self._sweep(Phase.AFTER)
 
-    def _launch(self, variant: str, rows: int, body: Any, inputs: list[Tensor]) -> None:
+    def _launch(self, variant: str, rows: int, body: _Body, inputs: list[Tensor]) -> None:
         parameter, self.blocks = self.parameter, -(-rows // self.height)
         shapes = [(parameter.rows, width) for width in row_update.widths(parameter)]
         state = list(zip([parameter.variable, *parameter.slot_variables], shapes, strict=True))
@@ -267,7 +269,7 @@ class _RowKernel(_Kernel):
 
     def _part(
         self, ref: Ref, rows: Tensor, is_used: Flag, start: int = 0, width: int | None = None
-    ) -> tuple[Ref, tuple[Tensor, Tensor], Tensor]:
+    ) -> _Part:
         columns = tensors.arange(1 if ref.shape[1] == 1 else self.columns, rows)[None, :]
         is_inside = (rows < ref.shape[0]) & (columns < (width or ref.shape[1]))
         return ref, (rows, columns + start), is_inside & is_used
@@ -313,7 +315,9 @@ class _RowKernel(_Kernel):
 
         self._launch(phase.name, self.parameter.rows, body, [])
 
-    def _change(self, step: row_update.RowStep, phase: Phase, parts: list[Any], g: Tensor) -> None:
+    def _change(
+        self, step: row_update.RowStep, phase: Phase, parts: list[_Part], g: Tensor
+    ) -> None:
         rows, columns = parts[0][1]
         old = [self.pallas.load(*part) for part in parts]
         new = step.changed(phase, old, g, lambda: rows * self.parameter.width + columns)

@@ -5,6 +5,7 @@ costs almost nothing. Elsewhere the same code builds tensors and never waits for
 is called *known* if it is a Python number.
 """
 
+import functools
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -68,17 +69,11 @@ def either(a: Flag, b: Flag) -> Flag:
 
 
 def all_of(flags: Iterable[Flag]) -> Flag:
-    result: Flag = True
-    for flag in flags:
-        result = both(result, flag)
-    return result
+    return functools.reduce(both, [True, *flags])
 
 
 def any_of(flags: Iterable[Flag]) -> Flag:
-    result: Flag = False
-    for flag in flags:
-        result = either(result, flag)
-    return result
+    return functools.reduce(either, [False, *flags])
 
 
 def negated(flag: Flag) -> Flag:

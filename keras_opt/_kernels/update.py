@@ -8,7 +8,7 @@ import enum
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
-from keras_opt._backend.sparse_rows import Rows
+from keras_opt._backend.sparse_rows import Gradient
 from keras_opt._kernels.actions import Action
 from keras_opt._kernels.formats import NARROW
 from keras_opt._kernels.parameter import Parameter
@@ -18,7 +18,6 @@ from keras_opt._trace.tracer import trace
 from keras_opt._types import Flag, Scalar, Tensor, Variable
 
 Formula: TypeAlias = Trace | RowTrace
-Gradient: TypeAlias = Tensor | Rows | None
 
 # `measure` also sums the squares of the gradient times this factor. That sum cannot overflow, so it
 # is finite exactly when all elements are.
@@ -122,12 +121,15 @@ class StepInputs:
     # An optional flag for all variables: if true every gradient is applied, else nothing changes.
     is_update: Flag | None = None
     all_dense: bool = False  # whether each gradient is known to be a dense tensor
-    # Values computed ahead of the kernel: a row for each number, and tensors by parameter index.
+    # Precomputed values: a row for each number, and tensors by parameter index.
     precomputed_numbers: Tensor | None = None
     precomputed_tensors: Sequence[Sequence[Tensor]] = ()
     schedules: Sequence[Scalar] = ()  # the present values of the rule's scheduled arguments
     # If the variables are shards: for each, the position of its first element in the whole.
     offsets: Tensor | None = None
+
+    def precomputed_for(self, parameter: Parameter) -> Sequence[Tensor]:
+        return self.precomputed_tensors[parameter.index] if self.precomputed_tensors else ()
 
 
 class Passes(Protocol):

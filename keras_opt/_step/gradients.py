@@ -1,5 +1,6 @@
 """Turns every kind of gradient into a dense tensor, Rows or None, and checks it."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -7,7 +8,7 @@ import numpy as np
 
 from keras_opt._backend import ops, sparse, tensors
 from keras_opt._backend.id_errors import check_id_range
-from keras_opt._backend.sparse_rows import Found, Rows, joined
+from keras_opt._backend.sparse_rows import Rows, joined
 from keras_opt._kernels.formats import FLOATS, wide_dtype
 from keras_opt._kernels.rows import as_rows
 from keras_opt._kernels.scalars import dtype_of
@@ -34,45 +35,34 @@ class SparseRows(NamedTuple):
     values: Any
 
 
-def gather(gradient: Any, variable: Variable) -> Gradient:
+def gather(gradient: object, variable: Variable) -> Gradient:
     if gradient is None:
         return None
     if isinstance(gradient, SparseRows):
-        found: Found | None = Found((Rows(*gradient),), is_checked=False)
-    else:
-        found = sparse.find_rows(gradient)
-    if found is None:
+        return _checked_rows(Rows(*gradient), variable)
+    if (found := sparse.find_rows(gradient)) is None:
         return _dense(gradient, variable)
-    if not found.is_checked:
-        parts = [_checked_rows(part, variable) for part in found.parts]
-    else:
-        parts = list(found.parts)
-    if not isinstance(gradient, SparseRows):
-        _check_sparse_shape(gradient, variable)
+    parts = found.parts if found.is_checked else [_checked_rows(x, variable) for x in found.parts]
+    if found.shape is not None and not fits(found.shape, tuple(variable.shape)):
+        raise _wrong_shape(found.shape, variable)
     return joined(parts, ops)
 
 
-def fits(shape: Any, expected: tuple[Any, ...]) -> bool:
+def fits(shape: Sequence[int | None], expected: Sequence[int | None]) -> bool:
     """Whether the shapes agree. None matches any size: TensorFlow knows some only at run time."""
     return len(shape) == len(expected) and all(
         a is None or b is None or a == b for a, b in zip(shape, expected, strict=True)
     )
 
 
-def _wrong_shape(shape: Any, variable: Variable) -> ValueError:
+def _wrong_shape(shape: Sequence[int | None], variable: Variable) -> ValueError:
     return ValueError(
         f"The gradient of '{variable.path}' has shape {tuple(shape)}, but the variable has shape "
         f"{tuple(variable.shape)}. Pass gradients in the order of their variables."
     )
 
 
-def _check_sparse_shape(gradient: Any, variable: Variable) -> None:
-    shape = sparse.dense_shape(gradient)
-    if shape is not None and not fits(shape, tuple(variable.shape)):
-        raise _wrong_shape(shape, variable)
-
-
-def _floats(values: Any, variable: Variable) -> Tensor:
+def _floats(values: object, variable: Variable) -> Tensor:
     tensor = tensors.as_tensor(values)
     dtype = dtype_of(tensor)
     if dtype.startswith("complex") or dtype == "string":
@@ -80,14 +70,14 @@ def _floats(values: Any, variable: Variable) -> Tensor:
     return tensor if dtype in FLOATS else ops.cast(tensor, wide_dtype(variable.dtype))
 
 
-def _dense(gradient: Any, variable: Variable) -> Tensor:
+def _dense(gradient: object, variable: Variable) -> Tensor:
     tensor, shape = _floats(gradient, variable), tuple(variable.shape)
     if getattr(tensor.shape, "rank", 0) is not None and not fits(tensor.shape, shape):
         raise _wrong_shape(tensor.shape, variable)
     return tensors.with_shape(tensor, shape)
 
 
-def as_ids(ids: Any, rows: int, table: str) -> Tensor:
+def as_ids(ids: object, rows: int, table: str) -> Tensor:
     """Converts `ids` to int32 or int64 and checks their range. A compiled step drops bad ids."""
     if isinstance(ids, list | tuple | np.ndarray):
         ids = np.asarray(ids) if np.size(ids) else np.zeros(np.shape(ids), "int32")

@@ -46,7 +46,7 @@ def interpreted(monkeypatch):
         return launch(*args)
 
     monkeypatch.setattr(type(path.pallas), "launch", counted)
-    monkeypatch.delattr(_backend.native, "update")
+    monkeypatch.setattr(_backend.native, "update", None)
     with selector.using(path):
         yield
     assert launches

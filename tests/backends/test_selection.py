@@ -195,7 +195,7 @@ def test_the_check_escapes_a_trace_in_which_the_optimizer_is_built():
     else:
         import tensorflow as tf
 
-        native._open_xla("CPU")  # which the test path leaves out
+        native.build_ahead()  # which the test path leaves out
         tf.function(traced, jit_compile=True, autograph=False).get_concrete_function()
     assert [choice.path for choice in choices] == [CHECKED]
 

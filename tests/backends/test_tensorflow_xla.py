@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import keras_opt as ko
-from keras_opt._backend import native
 from keras_opt._build import compiler
 from keras_opt._kernels.selection import selector
 from tests.support import assert_close, assert_same, reference_path, tensor, variable
@@ -94,7 +93,7 @@ def test_a_failed_build_is_an_error_under_fused_and_else_one_warning(monkeypatch
     def fail(kind):
         raise compiler.BuildError("no C++ compiler was found. Install g++")
 
-    monkeypatch.setattr(native, "_open_xla", fail)
+    monkeypatch.setattr("keras_opt._backend.tensorflow.native._open_xla", fail)
     for name, value in {
         "_passed": set(),
         "_failed": {},

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import keras_opt as ko
-from keras_opt._backend import sparse, tensors
+from keras_opt._backend import tensors
 from keras_opt._backend.paths import Path
 from keras_opt._kernels.selection import selector
 from tests.support import assert_close, assert_same, tensor, variable
@@ -54,7 +54,7 @@ def test_a_failed_loss_scale_raises_on_a_later_step_and_keeps_the_weights(monkey
 
 @pytest.mark.parametrize("combiner", [None, "sum"])
 def test_a_lookup_that_cannot_raise_drops_bad_ids_and_warns(combiner, monkeypatch):
-    monkeypatch.setattr(sparse, "_drops_bad_ids", lambda ids: True)
+    monkeypatch.setattr("keras_opt._backend.torch.sparse._drops_bad_ids", lambda ids: True)
     layer = ko.layers.SparseEmbedding(3, 1, embeddings_initializer="ones", combiner=combiner)
     layer.build((None, 3))
     with pytest.warns(RuntimeWarning, match=r"\b3 rows"):

@@ -4,8 +4,6 @@ import keras
 import numpy as np
 import pytest
 
-from keras_opt._backend import native
-
 pytestmark = pytest.mark.only(path="fused")
 
 
@@ -29,7 +27,8 @@ def test_torch_refuses_tensors_that_are_elsewhere(key):
 def test_the_jax_handlers_ask_for_a_stream(name):
     import jax
 
-    handlers = native._handlers
+    from keras_opt._backend.jax.native import _handlers as handlers
+
     jax.ffi.register_ffi_target(f"{name}_on_cpu", jax.ffi.pycapsule(handlers[name]), platform="cpu")
     call = jax.ffi.ffi_call(f"{name}_on_cpu", jax.ShapeDtypeStruct((2, 1), "float32"))
     rule = {"rule": "trace"} if "update" in name else {}

@@ -15,6 +15,7 @@ from jax.experimental import topologies
 
 import keras_opt as ko
 from keras_opt._backend import native
+from keras_opt._backend.jax.native import _open_cuda
 from keras_opt._backend.jax.pallas import Pallas
 from keras_opt._backend.paths import Path
 from keras_opt._kernels.native import cuda
@@ -65,7 +66,7 @@ def transformer(blocks=1):
 
 def compiled_step(model, optimizer, path, capability):
     sharding = jax.sharding.SingleDeviceSharding(absent_gpu(capability))
-    native._open_cuda()
+    _open_cuda()
     with selector.using(path), mock.patch.object(cuda, "load"):
         model.compile(optimizer, "mse")
         optimizer.build(model.trainable_variables)

@@ -5,7 +5,7 @@ On JAX a *share* is one global array of all devices' chunks, sharded so that eac
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +15,12 @@ from jax.sharding import NamedSharding, PartitionSpec
 from keras import Variable
 
 from keras_opt._backend.jax import shards
-from keras_opt._backend.sparse_rows import Rows
+from keras_opt._backend.protocols import DataParallel
+from keras_opt._backend.sparse_rows import Gradient, Rows
 
 
 @dataclasses.dataclass(frozen=True)
-class Devices:
+class _Devices:
     WORKS_IN_PLACE: ClassVar[bool] = False
 
     mesh: keras.distribution.DeviceMesh
@@ -30,14 +31,13 @@ class Devices:
         return self.mesh.shape[self.mesh.axis_names.index(self.axis)]
 
     @property
-    def layout(self) -> Any:
-        """The layout of a variable that holds a share."""
+    def layout(self) -> object:
         return keras.distribution.TensorLayout([self.axis], self.mesh)
 
     def share_length(self, chunk_size: int) -> int:
         return self.count * chunk_size
 
-    def _placed(self, value: Any, *axes: str) -> Any:
+    def _placed(self, value: Tensor, *axes: str) -> Tensor:
         sharding = NamedSharding(self.mesh.backend_mesh, PartitionSpec(*axes))
         return jax.lax.with_sharding_constraint(value, sharding)
 
@@ -45,15 +45,12 @@ class Devices:
         return self._placed(jnp.pad(flat, (0, self.count * chunk_size - len(flat))), self.axis)
 
     def gathered(self, shares: Sequence[Tensor]) -> Sequence[Tensor]:
-        """Replicates each share on every device. The padding is not removed."""
         return self._placed(shares)
 
     def total(self, share: Tensor) -> Tensor:
-        """Sums the devices' chunks. Each chunk must have a first axis of length 1."""
         return share.sum(axis=0)
 
-    def run(self, body: Callable[..., list[Tensor]], *shares: Any) -> list[Tensor]:
-        """Calls `body` on each device, with the device's index and its chunks. Returns shares."""
+    def run(self, body: Callable[..., list[Tensor]], *shares: object) -> list[Tensor]:
         spec = PartitionSpec(self.axis)
         return jax.shard_map(
             lambda *chunks: body(jax.lax.axis_index(self.axis), *chunks),
@@ -64,21 +61,22 @@ class Devices:
         )(*shares)
 
 
-def devices() -> Devices | None:
-    """The data-parallel devices, or None if batches are not split over several."""
-    distribution = keras.distribution.distribution()
-    if distribution is None or distribution.batch_dim_name is None:
-        return None
-    found = Devices(distribution.device_mesh, distribution.batch_dim_name)
-    return found if found.count > 1 else None
+class JaxDataParallel(DataParallel):
+    def devices(self) -> _Devices | None:
+        distribution = keras.distribution.distribution()
+        if distribution is None or distribution.batch_dim_name is None:
+            return None
+        found = _Devices(distribution.device_mesh, distribution.batch_dim_name)
+        return found if found.count > 1 else None
+
+    def sum_over_replicas(
+        self, gradients: list[Gradient], variables: list[Variable]
+    ) -> list[Gradient]:
+        # JAX's gradients cover the global batch, but rows must be replicated on every device.
+        return [
+            shards.on_every_device(g, variable) if type(g) is Rows else g
+            for g, variable in zip(gradients, variables, strict=True)
+        ]
 
 
-def sum_over_replicas(gradients: list[Any], variables: list[Variable]) -> list[Any]:
-    """Returns the gradients of the global batch.
-
-    JAX's gradients already cover it, but sparse rows still have to be replicated on every device.
-    """
-    return [
-        shards.on_every_device(g, variable) if type(g) is Rows else g
-        for g, variable in zip(gradients, variables, strict=True)
-    ]
+data_parallel = JaxDataParallel()

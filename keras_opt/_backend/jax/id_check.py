@@ -5,7 +5,6 @@ import ctypes
 import functools
 import warnings
 import zlib
-from typing import Any
 
 import jax
 import numpy as np
@@ -39,7 +38,7 @@ def report_late() -> None:
         loader.core().ko_report_bad_ids()
 
 
-def _kinds_of(results: list[Tensor]) -> list[Any]:
+def _shapes_of(results: list[Tensor]) -> list[jax.ShapeDtypeStruct]:
     return [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in results]
 
 
@@ -49,7 +48,7 @@ def _by_core(checks: tuple[Check, ...], problem: Tensor, results: list[Tensor]) 
     _checks[lookup] = checks
     aliases = {i + 1: i for i in range(len(results))}
     call = jax.ffi.ffi_call(
-        _TARGET, _kinds_of(results), input_output_aliases=aliases, vmap_method="sequential"
+        _TARGET, _shapes_of(results), input_output_aliases=aliases, vmap_method="sequential"
     )
     return list(call(problem, *results, lookup=np.int64(lookup)))
 
@@ -81,13 +80,13 @@ def _by_callback(checks: tuple[Check, ...], problem: Tensor, results: list[Tenso
     This is the fallback because JAX's compilation cache does not store steps that have a callback.
     """
 
-    def warn(problem: Any, results: Any) -> Any:
+    def warn(problem: np.ndarray, results: list[np.ndarray]) -> list[np.ndarray]:
         if problem[0]:  # under vmap, both branches of a conditional run
             checks[int(problem[0]) - 1].warn(int(problem[1]))
         return results
 
     # A pure callback costs nothing until its branch is taken; one with effects slows every step.
     report = functools.partial(
-        jax.pure_callback, warn, _kinds_of(results), vmap_method="sequential"
+        jax.pure_callback, warn, _shapes_of(results), vmap_method="sequential"
     )
     return jax.lax.cond(problem[0] > 0, report, lambda _, same: same, problem, results)

@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from types import ModuleType
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from jax import Array as Tensor
 
 from keras_opt._build.compiler import BuildError
 
-Ref = Any  # an array in the device's memory, inside a kernel
+Ref: TypeAlias = Tensor  # an array in the device's memory, inside a kernel
 Body = Callable[[Sequence[Ref], Sequence[Ref]], None]
 
 # Enough programs to fill the largest GPUs. Each loops over its blocks, so a launch that has nothing
@@ -19,7 +20,7 @@ Body = Callable[[Sequence[Ref], Sequence[Ref]], None]
 _MOST_PROGRAMS = 4096
 
 
-def _modules() -> tuple[Any, Any]:
+def _modules() -> tuple[ModuleType, ModuleType]:
     """Imports Pallas lazily, so that a JAX without it can still train on another path."""
     from jax.experimental import pallas
     from jax.experimental.pallas import triton
@@ -27,7 +28,7 @@ def _modules() -> tuple[Any, Any]:
     return pallas, triton
 
 
-def check_device(device: Any) -> None:
+def check_device(device: jax.Device) -> None:
     if float(device.compute_capability) < 8:
         raise BuildError(f"Pallas needs an A100 or newer, not a {device.device_kind}")
 
@@ -80,7 +81,9 @@ class Pallas:
         """Returns `tensor` behind a barrier, so that its users wait for all of `earlier`."""
         return jax.lax.optimization_barrier((earlier, tensor))[1]
 
-    def for_each_block(self, blocks: int, is_active: Any, visit: Callable[[Tensor], None]) -> None:
+    def for_each_block(
+        self, blocks: int, is_active: Tensor, visit: Callable[[Tensor], None]
+    ) -> None:
         """Inside a kernel: visits this program's share of the blocks, if `is_active`."""
         first, stride = _modules()[0].program_id(0), min(blocks, _MOST_PROGRAMS)
         share = jax.lax.div(blocks - first + (stride - 1), jnp.int32(stride))

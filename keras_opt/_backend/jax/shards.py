@@ -14,8 +14,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 from keras import Variable
 
 from keras_opt import _keras
-from keras_opt._backend.common import wrapped_to_int32
-from keras_opt._backend.sparse_rows import Rows
+from keras_opt._backend.common import assign_all, wrapped_to_int32
+from keras_opt._backend.sparse_rows import Gradient, Rows
 
 _WHOLE = PartitionSpec()
 
@@ -26,12 +26,12 @@ def _sharding(variable: Variable) -> Any:
     return sharding if isinstance(sharding, NamedSharding) else None
 
 
-def _spec(variable: Variable) -> Any:
+def _spec(variable: Variable) -> PartitionSpec:
     sharding = _sharding(variable)
     return _WHOLE if sharding is None else sharding.spec
 
 
-def _mesh_axes(entry: Any) -> tuple[str, ...]:
+def _mesh_axes(entry: str | Sequence[str] | None) -> tuple[str, ...]:
     """An entry of a spec is None, a name or several names."""
     return (entry,) if isinstance(entry, str) else tuple(entry or ())
 
@@ -62,7 +62,7 @@ def sum_rows(table: Variable, ids: Tensor, values: Tensor) -> Tensor:
     return jax.lax.with_sharding_constraint(sums, sharding)
 
 
-def sum_over_shards(variable: Variable, gradient: Any, of: Callable[[Any], Tensor]) -> Tensor:
+def sum_over_shards(variable: Variable, gradient: Any, of: Callable[[Gradient], Tensor]) -> Tensor:
     """The sum of `of(shard)` over the distinct shards of a dense gradient, or of aligned rows."""
     sharding = _sharding(variable)
     axes = tuple(name for entry in sharding.spec for name in _mesh_axes(entry))
@@ -78,7 +78,7 @@ def sum_over_shards(variable: Variable, gradient: Any, of: Callable[[Any], Tenso
 
 
 def update_each(
-    state: Sequence[Variable], gradient: Any, update: Callable[[Any, Tensor], None]
+    state: Sequence[Variable], gradient: Any, update: Callable[[Gradient, Tensor], None]
 ) -> None:
     """Calls `update` on each shard, while the variables in `state` hold only that shard.
 
@@ -93,7 +93,7 @@ def update_each(
         given = gradient[:4]
         given_specs = PartitionSpec(sharding.spec[0]) if gradient.is_aligned else _WHOLE
 
-    def on_shard(values: list[Tensor], own: Any) -> list[Tensor]:
+    def on_shard(values: list[Tensor], own: Tensor) -> list[Tensor]:
         if is_rows:
             own = Rows(*own)._replace(is_aligned=gradient.is_aligned)
         if is_rows and not own.is_aligned:
@@ -102,8 +102,8 @@ def update_each(
             for variable, value in zip(state, values, strict=True):
                 _keras.assign_any_shape(variable, value)
             axes = _mesh_axes(sharding.spec[0])
-            place = jax.lax.axis_index(axes) if axes else jnp.int32(0)
-            update(own, place * wrapped_to_int32(values[0].size))
+            rank = jax.lax.axis_index(axes) if axes else jnp.int32(0)
+            update(own, rank * wrapped_to_int32(values[0].size))
             return [variable.value for variable in state]
 
     results = jax.shard_map(
@@ -113,11 +113,10 @@ def update_each(
         out_specs=specs,
         check_vma=False,
     )([variable.value for variable in state], given)
-    for variable, result in zip(state, results, strict=True):
-        variable.assign(result)
+    assign_all(state, results)
 
 
-def _within_shard(ids: Tensor, rows: int, entry: Any) -> Tensor:
+def _within_shard(ids: Tensor, rows: int, entry: str | Sequence[str] | None) -> Tensor:
     """Makes `ids` relative to this shard. Other shards' ids move past the end, to be dropped."""
     ids = ids - jax.lax.axis_index(_mesh_axes(entry)).astype(ids.dtype) * rows
     return jnp.where((ids >= 0) & (ids < rows), ids, rows)

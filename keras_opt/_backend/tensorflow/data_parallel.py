@@ -4,26 +4,17 @@ Each replica runs the whole step on its own copy of the variables, from gradient
 first. The copies stay equal because the step is deterministic.
 """
 
-from typing import Any
-
 import tensorflow as tf
 from keras import Variable
 from tensorflow import Tensor
 
-from keras_opt._backend.sparse_rows import TABLE_MARK, Rows
+from keras_opt._backend.protocols import DataParallel
+from keras_opt._backend.sparse_rows import TABLE_MARK, Gradient, Rows
 from keras_opt._backend.tensorflow.sparse import with_filler
 from keras_opt._backend.tensorflow.tensors import is_under_xla, ops
 
 
-def devices() -> None:
-    if tf.distribute.get_strategy().num_replicas_in_sync > 1:
-        raise ValueError(
-            "`shard_state=True` is not supported under a TensorFlow strategy, which mirrors every "
-            "variable. Leave it out, and save memory with `state_dtype`; or train on JAX or torch."
-        )
-
-
-def replica_context() -> Any:
+def replica_context() -> tf.distribute.ReplicaContext | None:
     """The replica context, if there are other replicas."""
     replica = tf.distribute.get_replica_context()
     if replica is None and tf.distribute.get_strategy().num_replicas_in_sync > 1:
@@ -48,21 +39,35 @@ def _without_fillers(slices: tf.IndexedSlices, variable: Variable) -> Rows:
     return Rows(tf.boolean_mask(ids, is_kept), tf.boolean_mask(values, is_kept))
 
 
-def sum_over_replicas(gradients: list[Any], variables: list[Variable]) -> list[Any]:
-    replica = replica_context()
-    if replica is None:
-        return gradients
-    # Sparse gradients stay sparse: the all-reduce concatenates their rows.
-    given = [
-        with_filler(tf.IndexedSlices(_sendable(g.per_id(ops)), g.ids), -1)
-        if isinstance(g, Rows)
-        else _sendable(g)
-        for g in gradients
-        if g is not None
-    ]
-    sums = iter(replica.all_reduce(tf.distribute.ReduceOp.SUM, given) if given else ())
-    summed: list[Any] = [None if g is None else next(sums) for g in gradients]
-    return [
-        _without_fillers(total, variable) if isinstance(g, Rows) else total
-        for g, total, variable in zip(gradients, summed, variables, strict=True)
-    ]
+class TensorFlowDataParallel(DataParallel):
+    def devices(self) -> None:
+        if tf.distribute.get_strategy().num_replicas_in_sync > 1:
+            raise ValueError(
+                "`shard_state=True` is not supported under a TensorFlow strategy, which mirrors "
+                "every variable. Leave it out, and save memory with `state_dtype`; or train on JAX "
+                "or torch."
+            )
+
+    def sum_over_replicas(
+        self, gradients: list[Gradient], variables: list[Variable]
+    ) -> list[Gradient]:
+        replica = replica_context()
+        if replica is None:
+            return gradients
+        # Sparse gradients stay sparse: the all-reduce concatenates their rows.
+        given = [
+            with_filler(tf.IndexedSlices(_sendable(g.per_id(ops)), g.ids), -1)
+            if isinstance(g, Rows)
+            else _sendable(g)
+            for g in gradients
+            if g is not None
+        ]
+        sums = iter(replica.all_reduce(tf.distribute.ReduceOp.SUM, given) if given else ())
+        summed: list[Tensor] = [None if g is None else next(sums) for g in gradients]
+        return [
+            _without_fillers(total, variable) if isinstance(g, Rows) else total
+            for g, total, variable in zip(gradients, summed, variables, strict=True)
+        ]
+
+
+data_parallel = TensorFlowDataParallel()

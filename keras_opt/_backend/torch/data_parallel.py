@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import keras
 import torch
@@ -11,15 +11,18 @@ import torch.distributed as dist
 from keras import Variable
 from torch import Tensor
 
+from keras_opt._backend.protocols import DataParallel
+from keras_opt._backend.sparse_rows import Gradient
+
 _BUCKET_VALUES = 2**23  # small tensors share one all-gather, of about this many values in total
 
 
 @dataclasses.dataclass(frozen=True)
-class Devices:
+class _Devices:
     WORKS_IN_PLACE: ClassVar[bool] = True
     layout: ClassVar[None] = None
 
-    group: Any
+    group: dist.ProcessGroup | None
     count: int
     rank: int
 
@@ -54,19 +57,24 @@ class Devices:
         dist.all_reduce(total, group=self.group)
         return total
 
-    def run(self, body: Callable[..., list[Tensor]], *shares: Any) -> list[Tensor]:
+    def run(self, body: Callable[..., list[Tensor]], *shares: object) -> list[Tensor]:
         return body(self.rank, *shares)
 
 
-def devices() -> Devices | None:
-    if not (dist.is_available() and dist.is_initialized()):
-        return None
-    group, distribution = None, keras.distribution.distribution()
-    if distribution is not None:  # use the same process group as `fit`'s DDP wrapper
-        group = distribution.device_mesh.backend_mesh.get_group(distribution.batch_dim_name)
-    count = dist.get_world_size(group)
-    return Devices(group, count, dist.get_rank(group)) if count > 1 else None
+class TorchDataParallel(DataParallel):
+    def devices(self) -> _Devices | None:
+        if not (dist.is_available() and dist.is_initialized()):
+            return None
+        group, distribution = None, keras.distribution.distribution()
+        if distribution is not None:  # use the same process group as `fit`'s DDP wrapper
+            group = distribution.device_mesh.backend_mesh.get_group(distribution.batch_dim_name)
+        count = dist.get_world_size(group)
+        return _Devices(group, count, dist.get_rank(group)) if count > 1 else None
+
+    def sum_over_replicas(
+        self, gradients: list[Gradient], variables: list[Variable]
+    ) -> list[Gradient]:
+        return gradients  # DistributedDataParallel and replicas.py have averaged them
 
 
-def sum_over_replicas(gradients: list[Any], variables: list[Variable]) -> list[Any]:
-    return gradients  # DistributedDataParallel and replicas.py have averaged them
+data_parallel = TorchDataParallel()

@@ -7,7 +7,7 @@ from keras import Variable
 from torch import Tensor
 
 from keras_opt import _keras
-from keras_opt._backend.torch import tensors
+from keras_opt._backend.torch.tensors import writable
 
 
 def is_possible(variable: Variable) -> bool:
@@ -26,5 +26,5 @@ def read(variables: Sequence[Variable]) -> Tensor:
 
 
 def write(variables: Sequence[Variable], vector: Tensor) -> None:
-    targets = tensors.writable(variables)
+    targets = writable(variables)
     torch._foreach_copy_(targets, torch._utils._unflatten_dense_tensors(vector, targets))

@@ -7,7 +7,6 @@ processes. So this works with any optimizer, and with code that reads the gradie
 import enum
 import functools
 import weakref
-from typing import Any
 
 import keras
 import torch
@@ -27,7 +26,7 @@ def watch_for_wrappers() -> None:
     torch.nn.modules.module.register_module_module_registration_hook(_take_tables)
 
 
-def _take_tables(wrapper: Any, name: str, model: Any) -> None:
+def _take_tables(wrapper: torch.nn.Module, name: str, model: torch.nn.Module) -> None:
     """Makes a new DDP wrapper ignore our tables, and sets up their exchange.
 
     The hook fires when DDP stores its model, which is after DDP has read the parameters to ignore
@@ -55,7 +54,7 @@ def _take_tables(wrapper: Any, name: str, model: Any) -> None:
     wrapper.register_forward_hook(_after_forward)
 
 
-def _names_by_parameter(model: Any) -> dict[Tensor, list[str]]:
+def _names_by_parameter(model: torch.nn.Module) -> dict[Tensor, list[str]]:
     """All names of each parameter, all of which DDP must ignore.
 
     Keras registers a variable in every layer that encloses it.
@@ -68,17 +67,17 @@ def _names_by_parameter(model: Any) -> dict[Tensor, list[str]]:
     return names
 
 
-def _tables_in(model: Any) -> set[Tensor]:
+def _tables_in(model: torch.nn.Module) -> set[Tensor]:
     layers = [module for module in model.modules() if isinstance(module, keras.Layer)]
     return {_keras.storage(v) for layer in layers for v in layer.weights if hasattr(v, TABLE_MARK)}
 
 
 # Kept outside the wrapper, because a copied wrapper has new parameters that need new hooks.
-_exchanges: "weakref.WeakKeyDictionary[Any, _Exchange]" = weakref.WeakKeyDictionary()
+_exchanges: "weakref.WeakKeyDictionary[torch.nn.Module, _Exchange]" = weakref.WeakKeyDictionary()
 
 
 @torch.compiler.disable
-def _after_forward(wrapper: Any, inputs: Any, outputs: Any) -> None:
+def _after_forward(wrapper: DistributedDataParallel, inputs: object, outputs: object) -> None:
     if not torch.is_grad_enabled():
         return
     if wrapper._join_config.enable:
@@ -91,8 +90,8 @@ def _after_forward(wrapper: Any, inputs: Any, outputs: Any) -> None:
     _exchanges[wrapper].expect_backward(wrapper.require_backward_grad_sync)
 
 
-class _Kind(enum.IntEnum):
-    """The kind of a table's gradient. All processes use the highest kind that any of them has."""
+class _Form(enum.IntEnum):
+    """The form of a table's gradient. All processes use the highest form that any of them has."""
 
     NONE = 0
     ROWS = 1
@@ -102,7 +101,7 @@ class _Kind(enum.IntEnum):
 class _Exchange:
     """Averages the gradients of one wrapper's tables at the end of a backward pass."""
 
-    def __init__(self, wrapper: Any) -> None:
+    def __init__(self, wrapper: DistributedDataParallel) -> None:
         self._tables, self._group = wrapper.keras_opt_tables, wrapper.process_group
         self._size = dist.get_world_size(self._group)
         self._is_due = False
@@ -128,18 +127,18 @@ class _Exchange:
         # After the outermost, disarm: a backward pass that bypasses the wrapper must stay local.
         self._is_due = torch._C._current_autograd_node() is not None
         offers = [self._offer(i) for i in range(len(self._tables))]
-        header = [(kind, len(rows.ids), len(rows.values)) for kind, rows in offers]
+        header = [(form, len(rows.ids), len(rows.values)) for form, rows in offers]
         headers = self._from_all(torch.tensor(header, device=self._tables[0].device))
         for i, (table, (_, rows)) in enumerate(zip(self._tables, offers, strict=True)):
-            kinds, counts, heights = zip(*(each[i].tolist() for each in headers), strict=True)
-            if max(kinds) == _Kind.DENSE:
+            forms, counts, heights = zip(*(each[i].tolist() for each in headers), strict=True)
+            if max(forms) == _Form.DENSE:
                 table.grad = self._dense_mean(table)
-            elif max(kinds) == _Kind.ROWS:
+            elif max(forms) == _Form.ROWS:
                 self._shared[i] += (self._mean_of_rows(rows, counts, heights),)
                 table.grad = RowGradient.of(self._shared[i], table)
 
-    def _offer(self, i: int) -> tuple[_Kind, Rows]:
-        """The kind of this process's gradient for table `i`, and the rows not yet exchanged."""
+    def _offer(self, i: int) -> tuple[_Form, Rows]:
+        """The form of this process's gradient for table `i`, and the rows not yet exchanged."""
         table = self._tables[i]
         gradient = table.grad
         has_rows = isinstance(gradient, RowGradient) and gradient.has_rows
@@ -147,7 +146,7 @@ class _Exchange:
         known = set(map(id, self._shared[i]))
         self._shared[i] = tuple(part for part in parts if id(part) in known)
         new = [part for part in parts if id(part) not in known]
-        kind = _Kind.ROWS if has_rows else _Kind.NONE if gradient is None else _Kind.DENSE
+        form = _Form.ROWS if has_rows else _Form.NONE if gradient is None else _Form.DENSE
         no_ids = table.new_empty(0, dtype=torch.int32)
         no_values = table[:0].to(torch.promote_types(table.dtype, torch.float32))
         nothing = Rows(no_ids, no_values, no_ids, no_values[:, 0])
@@ -158,7 +157,7 @@ class _Exchange:
         is_kept = rows.ids < len(table)
         used, sources = torch.unique(rows.sources[is_kept], return_inverse=True)
         ids = ops.cast(rows.ids[is_kept], "int64")
-        return kind, Rows(ids, rows.values[used], sources, rows.scales[is_kept])
+        return form, Rows(ids, rows.values[used], sources, rows.scales[is_kept])
 
     def _dense_mean(self, table: Tensor) -> Tensor:
         own = torch.zeros_like(table) if table.grad is None else table.grad.to_dense()

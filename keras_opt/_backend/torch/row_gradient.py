@@ -5,6 +5,7 @@ layer cannot know which optimizer will train it.
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -57,14 +58,14 @@ class RowGradient(torch.Tensor):
             ids[None], values, self.shape, check_invariants=False
         ).coalesce()
 
-    def to_dense(self, *args: Any, **kwargs: Any) -> Tensor:
+    def to_dense(self, *args: object, **kwargs: object) -> Tensor:
         if not self.has_rows:
             return self.content.dense
         return torch.zeros(self.shape, dtype=self.dtype, device=self.device).index_add_(
             0, *self._flat()
         )
 
-    def numpy(self, *, force: bool = False) -> Any:
+    def numpy(self, *, force: bool = False) -> object:
         return self.to_dense().numpy(force=force)
 
     def __repr__(self) -> str:
@@ -82,7 +83,9 @@ class RowGradient(torch.Tensor):
         return self.content.dense
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        cls, func: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         # Autograd applies only the ops below on the way to `.grad`, so these keep the rows sparse.
         if func in (_aten.detach.default, _aten.alias.default):
             return cls(args[0].content, args[0])

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 
 
-def as_tensor(array: Any) -> torch.Tensor:
+def as_tensor(array: object) -> torch.Tensor:
     return torch.from_numpy(np.array(array, "float32", order="C"))
 
 
-def param_group(optimizer: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
+def param_group(optimizer: str, arguments: Mapping[str, object]) -> dict[str, Any]:
     """A `param_groups` entry with all keys that this version of torch expects, and no `params`."""
     made = getattr(torch.optim, optimizer)([torch.zeros(1, 1)], **arguments)
     return {**made.param_groups[0], "params": []}

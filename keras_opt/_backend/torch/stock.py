@@ -1,17 +1,26 @@
 """Steps a stock Keras optimizer inside one of our wrappers, on torch."""
 
-from typing import Any
-
 import keras
 from keras import Variable
 
+from keras_opt._backend.protocols import Stock
+from keras_opt._backend.sparse_rows import Gradient
 from keras_opt._backend.torch.tensors import writable
+from keras_opt._types import Flag
 
 
-def apply(
-    flag: Any, optimizer: keras.Optimizer, gradients: list[Any], variables: list[Variable]
-) -> None:
-    if flag:
-        # Stock optimizers update in place even in a stateless call, so give them copies.
-        writable([*variables, *optimizer.variables])
-        optimizer.apply(gradients, variables)
+class TorchStock(Stock):
+    def apply(
+        self,
+        flag: Flag,
+        optimizer: keras.Optimizer,
+        gradients: list[Gradient],
+        variables: list[Variable],
+    ) -> None:
+        if flag:
+            # Stock optimizers update in place even in a stateless call, so give them copies.
+            writable([*variables, *optimizer.variables])
+            optimizer.apply(gradients, variables)
+
+
+stock = TorchStock()

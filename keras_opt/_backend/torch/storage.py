@@ -1,6 +1,6 @@
 """Creates and edits variables outside a step on torch, without a second copy in memory."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import keras
 import numpy as np
@@ -9,35 +9,34 @@ from keras import Variable
 from torch import Tensor
 
 from keras_opt import _keras
+from keras_opt._backend.protocols import Storage
+from keras_opt._backend.torch.tensors import tensors
 
 
-@torch.no_grad()
-def filled(shape: tuple[int, ...], dtype: str, value: float) -> Tensor:
-    return keras.ops.full(shape, value, dtype)
+class TorchStorage(Storage):
+    @tensors.step_function
+    def filled(self, shape: tuple[int, ...], dtype: str, value: float) -> Tensor:
+        return keras.ops.full(shape, value, dtype)
+
+    def assembled(self, shape: tuple[int, ...], dtype: str, chunks: Iterable[Tensor]) -> Tensor:
+        whole, start = keras.ops.empty(shape, dtype), 0
+        for chunk in chunks:
+            whole[start : start + len(chunk)] = chunk
+            start += len(chunk)
+        return whole
+
+    @tensors.step_function
+    def overwrite_rows(self, variable: Variable, ids: np.ndarray, rows: Tensor) -> None:
+        value = _keras.storage(variable)
+        value.index_copy_(0, torch.from_numpy(ids).to(value.device, torch.int64), rows.to(value))
+
+    def replace_value(self, variable: Variable, value: Tensor) -> None:
+        stored = _keras.storage(variable)
+        stored.grad = None
+        # Autograd caches the old shape until the dtype changes, so go through another dtype.
+        stored.data = value.new_empty(0, dtype=torch.complex64)
+        stored.data = value.detach()
+        _keras.set_shape(variable, value.shape)
 
 
-def first_rows(make: Callable[[int], Tensor], rows: int, usual: int) -> Tensor:
-    return make(rows)
-
-
-def assembled(shape: tuple[int, ...], dtype: str, chunks: Iterable[Tensor]) -> Tensor:
-    whole, start = keras.ops.empty(shape, dtype), 0
-    for chunk in chunks:
-        whole[start : start + len(chunk)] = chunk
-        start += len(chunk)
-    return whole
-
-
-@torch.no_grad()
-def overwrite_rows(variable: Variable, ids: np.ndarray, rows: Tensor) -> None:
-    value = _keras.storage(variable)
-    value.index_copy_(0, torch.from_numpy(ids).to(value.device, torch.int64), rows.to(value))
-
-
-def replace_value(variable: Variable, value: Tensor) -> None:
-    stored = _keras.storage(variable)
-    stored.grad = None
-    # Autograd caches the old shape until the dtype changes, so go through another dtype.
-    stored.data = value.new_empty(0, dtype=torch.complex64)
-    stored.data = value.detach()
-    _keras.set_shape(variable, value.shape)
+storage = TorchStorage()

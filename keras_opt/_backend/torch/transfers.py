@@ -28,7 +28,7 @@ def poll(tensor: Tensor) -> Any:
     return value
 
 
-def vector(values: list[Any], dtype: torch.dtype, device: torch.device) -> Tensor:
+def vector(values: list[float], dtype: torch.dtype, device: torch.device) -> Tensor:
     """`values` as a cached tensor on `device`. Callers share it, so they must not modify it."""
     tensor = _uploaded(tuple(values), dtype, device)
     if torch.cuda.is_current_stream_capturing():
@@ -37,6 +37,6 @@ def vector(values: list[Any], dtype: torch.dtype, device: torch.device) -> Tenso
 
 
 @functools.lru_cache(maxsize=256)
-def _uploaded(values: tuple[Any, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+def _uploaded(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     on_host = torch.tensor(values, dtype=dtype, device="cpu", pin_memory=True)
     return on_host.to(device, non_blocking=True)

@@ -109,7 +109,7 @@ class InputsByVariable:
             parameter.width,
             functools.partial(self._corrections.of, i, dtype),
             [real(row[i], dtype) for row in self._given],
-            self._inputs.precomputed_tensors[i] if self._inputs.precomputed_tensors else (),
+            self._inputs.precomputed_for(parameter),
             self._inputs.schedules,
             0 if self._inputs.offsets is None else self._inputs.offsets[i],
         )

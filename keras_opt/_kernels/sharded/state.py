@@ -11,15 +11,16 @@ import keras
 import numpy as np
 
 from keras_opt._backend import ops, tensors
+from keras_opt._backend.protocols import Devices
 from keras_opt._types import Tensor, Variable
 
 
 class Sharding(NamedTuple):
-    devices: Any  # the backend's `data_parallel.Devices`
+    devices: Devices
     chunk_size: int  # the number of elements on each device
 
     @classmethod
-    def of(cls, devices: Any, size: int, block: int = 1) -> "Sharding | None":
+    def of(cls, devices: Devices | None, size: int, block: int = 1) -> "Sharding | None":
         """Divides `size` into chunks of whole blocks. None if a device would get no full block."""
         if devices is None or size < devices.count * block:
             return None
@@ -46,14 +47,14 @@ class ShardedVariable:
 
     _value = value
 
-    def assign(self, value: Any) -> None:
+    def assign(self, value: object) -> None:
         whole = ops.cast(tensors.as_tensor(value), self.dtype)
         tensors.assign(self.local, self.sharding.share_of(whole))
 
     def numpy(self) -> np.ndarray:
         return keras.ops.convert_to_numpy(self.value)
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+    def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.numpy(), dtype)
 
 

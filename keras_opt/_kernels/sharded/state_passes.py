@@ -6,7 +6,6 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from keras_opt import _keras
 from keras_opt._backend import ops, tensors
@@ -76,7 +75,7 @@ class _Chunks:
         self._update, self._inputs = update, inputs
         self.state: list[Variable] = []
         self._values: list[Tensor] = []
-        self._streams: dict[int, list[Tensor]] = {}  # by index: the gradient and given tensors
+        self._streams: dict[int, list[Tensor]] = {}  # by index: the gradient and precomputed ones
         self._lengths = [0] * len(inputs.gradients)
         for parameter in update.parameters:
             sharding, i = parameter.sharding, parameter.index
@@ -89,14 +88,16 @@ class _Chunks:
                     sharding.share_of(value) if held(variable) is variable else value
                 )
             if (gradient := inputs.gradients[i]) is not None:
-                given = inputs.precomputed_tensors[i] if inputs.precomputed_tensors else ()
-                streams = gradient, *(ops.broadcast_to(x, parameter.shape) for x in given)
+                precomputed = inputs.precomputed_for(parameter)
+                streams = gradient, *(ops.broadcast_to(x, parameter.shape) for x in precomputed)
                 self._streams[i] = [sharding.share_of(each) for each in streams]  # type: ignore[arg-type]
 
     def run(
         self, body: Callable[[Update, StepInputs, list[Variable]], list[Tensor]]
     ) -> list[Tensor]:
-        def on_device(rank: Any, values: list[Tensor], streams: dict[int, list[Tensor]]) -> Any:
+        def on_device(
+            rank: int | Tensor, values: list[Tensor], streams: dict[int, list[Tensor]]
+        ) -> list[Tensor]:
             pairs = zip(self.state, values, strict=True)
             state = [_keras.stand_in(held(variable), value) for variable, value in pairs]
             is_in_place = self.devices.WORKS_IN_PLACE and not _keras.stateless_scope()
@@ -124,7 +125,7 @@ class _Chunks:
         ]
         return dataclasses.replace(self._update, parameters=parameters, wrappers=wrappers)
 
-    def _inputs_of(self, rank: Any, streams: dict[int, list[Tensor]]) -> StepInputs:
+    def _inputs_of(self, rank: int | Tensor, streams: dict[int, list[Tensor]]) -> StepInputs:
         inputs, indices = self._inputs, range(len(self._inputs.gradients))
         return dataclasses.replace(
             inputs,
