@@ -7,7 +7,7 @@ NATIVE_SOURCES = $(wildcard custom_ops/*/*.cc custom_ops/*/*.h custom_ops/*/*.cu
 
 export TF_CPP_MIN_LOG_LEVEL ?= 3
 
-.PHONY: setup kernels demo check test test-all lint format native-test bench $(SUITES)
+.PHONY: setup kernels demo check test test-all test-packages lint format native-build native-test bench $(SUITES)
 
 setup: .venv/ready
 
@@ -56,17 +56,28 @@ COMPILE := -I keras_opt/_build/compiler.py
 check: setup
 	$(MAKE) --jobs=$(JOBS) --output-sync test-torch-fused lint ARGS="-m 'not slow'"
 
-# Everything is installed first, so that no suite imports a package while pip writes it.
-test: export SAMPLE_TESTS := 1
-test test-all: kernels .venv/notebooks-ready .venv/docs-ready
-	$(MAKE) --jobs=$(JOBS) --output-sync --keep-going \
-		$(if $(filter Linux,$(shell uname)),gpu-check) $(SUITES) \
-		notebooks-short native-test oldest-keras-quick docs lint
+GPU_JOBS = $(if $(filter Linux,$(shell uname)),$(GPU_CHECKS))
+# The longest come first, so that all cores are busy until the end.
+TEST_JOBS = test-torch-fused test-jax-fused test-tensorflow-fused $(GPU_JOBS) notebooks-short \
+	$(filter %-reference,$(SUITES)) oldest-keras-quick docs lint native-test
+
+# The C++ compiles while pip runs. The jobs wait, or one could import a package that pip is writing.
+test: SAMPLE := --sample
+test test-all:
+	$(MAKE) --jobs=$(JOBS) --output-sync test-packages native-build $(if $(GPU_JOBS),gpu-simulation)
+	$(MAKE) --jobs=$(JOBS) --output-sync kernels $(if $(GPU_JOBS),$(GPU_PACKAGES))
+	$(MAKE) --jobs=$(JOBS) --output-sync --keep-going --assume-old=kernels \
+		--assume-old=gpu-simulation SAMPLE=$(SAMPLE) $(TEST_JOBS)
+
+# In turn, as both write to .venv.
+test-packages:
+	$(MAKE) .venv/notebooks-ready
+	$(MAKE) .venv/docs-ready
 
 # For example: make test-jax-fused ARGS="-k lookahead"
 $(SUITES): test-%: setup
 	KERAS_BACKEND=$(word 1,$(subst -, ,$*)) KERAS_OPT_KERNELS=$(word 2,$(subst -, ,$*)) \
-		$(BIN)/python -m pytest -p no:cacheprovider $(ARGS)
+		$(BIN)/python -m pytest -p no:cacheprovider $(SAMPLE) $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .
@@ -78,6 +89,9 @@ format: setup
 	$(BIN)/ruff check --fix-only --quiet .
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(NATIVE_SOURCES)
+
+native-build:
+	$(MAKE) -C custom_ops/tests programs
 
 native-test:
 	$(MAKE) -C custom_ops/tests

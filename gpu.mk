@@ -2,7 +2,8 @@
 
 NATIVE_SOURCES += $(wildcard custom_ops/tests/cuda/*.cc custom_ops/tests/cuda/*.h)
 GPU_PYTEST = KERAS_OPT_KERNELS=fused $(BIN)/python -m pytest -p no:cacheprovider $(ARGS)
-GPU_CHECKS := $(addprefix gpu-check-,torch tensorflow jax nvrtc xla)
+GPU_CHECKS := $(addprefix gpu-check-,nvrtc torch tensorflow jax xla)
+GPU_PACKAGES := $(patsubst %,build/gpu/%/ready,nvrtc oldest-nvrtc xla)
 
 # What Keras needs beyond numpy, h5py and ml_dtypes. Only optree is not pure Python.
 GPU_WHEELS := keras absl-py namex optree packaging rich markdown-it-py mdurl pygments \
@@ -12,9 +13,7 @@ WHEEL_MACHINE ?= x86_64
 
 .PHONY: gpu-check $(GPU_CHECKS) gpu-simulation gpu-test gpu-wheels
 
-# Not as prerequisites: `make test` would start those that wait for a build last, on one core.
-gpu-check: setup
-	$(MAKE) --no-print-directory $(GPU_CHECKS)
+gpu-check: $(GPU_CHECKS)
 
 # NVIDIA's packages stay out of .venv, where they would change what the other tests find.
 build/gpu/%/ready: tests/gpu/requirements-%.txt | setup

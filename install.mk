@@ -3,8 +3,10 @@
 OLDEST_KERAS := $(shell sed -n 's/^dependencies.*"keras>=\([0-9.]*\).*/\1/p' pyproject.toml)
 OLDEST_HOME := build/keras-$(OLDEST_KERAS)
 ON_OLDEST_KERAS = PYTHONPATH=$(abspath $(OLDEST_HOME))$(PYTHONPATH:%=:%)
+NIGHTLY_HOME := build/keras-nightly
+ON_NIGHTLY_KERAS = PYTHONPATH=$(abspath $(NIGHTLY_HOME))$(PYTHONPATH:%=:%)
 
-.PHONY: dist install-check oldest-keras oldest-keras-quick
+.PHONY: dist install-check oldest-keras oldest-keras-quick nightly-keras
 
 # The wheel is built from the sdist, and without isolation so that it sees torch and JAX.
 dist: setup
@@ -25,6 +27,14 @@ $(OLDEST_HOME)/ready: | setup
 oldest-keras: kernels $(OLDEST_HOME)/ready
 	$(ON_OLDEST_KERAS) $(MAKE) --jobs=$(JOBS) --output-sync --keep-going $(SUITES)
 
+# Installed anew each time, as it changes every day.
+nightly-keras: kernels
+	rm -rf $(NIGHTLY_HOME)
+	$(BIN)/pip install --quiet --no-deps --pre --target=$(NIGHTLY_HOME) keras-nightly
+	$(ON_NIGHTLY_KERAS) KERAS_BACKEND=jax $(BIN)/python -c \
+		'import keras; print(keras.__version__); assert "$(NIGHTLY_HOME)" in keras.__file__'
+	$(ON_NIGHTLY_KERAS) $(MAKE) --jobs=$(JOBS) --output-sync --keep-going $(SUITES)
+
 # Files, callbacks, `fit` and stateless steps: where the package leans on Keras's internals.
 QUICK_TESTS := $(addprefix tests/, \
 	helpers/test_callbacks.py::test_fit_ends_with_the_average_and_the_model_can_train_again \
@@ -40,4 +50,4 @@ QUICK_TESTS := $(addprefix tests/, \
 	helpers/test_weight_helpers.py::test_a_copy_made_during_fit_is_current_and_outlives_further_training)
 
 oldest-keras-quick: $(OLDEST_HOME)/ready
-	$(ON_OLDEST_KERAS) $(MAKE) --keep-going $(BACKENDS:%=test-%-fused) ARGS="$(QUICK_TESTS)"
+	$(ON_OLDEST_KERAS) $(MAKE) --keep-going $(BACKENDS:%=test-%-fused) SAMPLE= ARGS="$(QUICK_TESTS)"

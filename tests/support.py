@@ -6,7 +6,6 @@ from pathlib import Path
 
 import keras
 import numpy as np
-import pytest
 
 from keras_opt._build import loader
 from keras_opt._kernels.selection import selector
@@ -14,7 +13,6 @@ from keras_opt._kernels.selection import selector
 ROOT = Path(__file__).parent.parent
 BACKEND = keras.backend.backend()
 PATH = os.environ["KERAS_OPT_KERNELS"]
-IS_SAMPLED = os.environ.get("SAMPLE_TESTS") == "1"  # by `make test`, to keep it short
 
 # Steps taken inside this context use keras.ops, so that one process can compare both paths.
 reference_path = selector.switched_off
@@ -66,7 +64,3 @@ def assert_close(got, expected, rtol=2e-5, atol=2e-6):
     """Two lists of variables or arrays agree within float32 rounding."""
     for i, (a, b) in enumerate(zip(got, expected, strict=True)):
         np.testing.assert_allclose(to_numpy(a), to_numpy(b), rtol, atol, err_msg=f"item {i}")
-
-
-# Tracing a step on keras.ops takes seconds on these two. torch runs every case.
-slow_to_trace = pytest.mark.sampled("jax", "tensorflow", path="reference")

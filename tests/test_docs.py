@@ -112,6 +112,7 @@ def test_every_block_is_of_a_kind_that_some_test_runs(page):
     assert {language for _, language, _ in BLOCK.findall(page.read_text())} <= kinds
 
 
+@pytest.mark.unsampled  # some blocks are for one backend
 @each_page_with("python")
 def test_the_python_of_each_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

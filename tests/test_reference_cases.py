@@ -67,6 +67,7 @@ def replay(step, optimizer, variables, case):
 
 
 @pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
+@pytest.mark.unsampled
 def test_reproduces_the_original_software(path):
     case = json.loads(path.read_text())
     variables = [variable(w, case["dtype"], f"w{i}") for i, w in enumerate(case["weights"])]

@@ -4,13 +4,15 @@ on:
   push:
     branches: [main]
   pull_request:
+  schedule:
+    - cron: "17 5 * * 1" # Mondays
   workflow_dispatch:
 
 permissions:
   contents: read
 
 concurrency:
-  group: ${{ github.workflow }}-${{ github.ref }}
+  group: ${{ github.workflow }}-${{ github.event_name }}-${{ github.ref }}
   cancel-in-progress: true
 
 env:
@@ -23,7 +25,8 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [test-all, install-check]
+        # Only the schedule tries Keras's nightly, so that a change there blocks no pull request.
+        target: ${{ fromJSON(github.event_name == 'schedule' && '["nightly-keras"]' || '["test-all", "install-check"]') }}
     runs-on: ubuntu-24.04
     timeout-minutes: 90
     steps:

@@ -6,10 +6,12 @@ CXXFLAGS := -std=c++17 -Wall -Wextra -Werror -fno-math-errno -fno-trapping-math 
 FLAGS_sanitized := -O0 -g -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
 FLAGS_optimized := -O3
 
-.PHONY: test
-test: $(OUT)/sanitized $(OUT)/optimized
+.PHONY: test programs
+test: programs
 	$(OUT)/sanitized
 	$(OUT)/optimized
+
+programs: $(OUT)/sanitized $(OUT)/optimized
 
 $(OUT)/%: $(SOURCES) $(HEADERS)
 	mkdir -p $(OUT)

@@ -58,7 +58,6 @@ CASES = [path for path in recorded.CASES if not path.stem.endswith("_2")]
 
 @pytest.mark.usefixtures("interpreted")
 @pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
-@pytest.mark.sampled
 def test_reproduces_the_original_software(path):
     recorded.test_reproduces_the_original_software(path)
 

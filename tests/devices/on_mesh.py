@@ -115,7 +115,6 @@ def like_tables(model):
         for name, x in RULES.items()
     ],
 )
-@pytest.mark.sampled
 def test_every_rule_equals_one_device(entry):
     alone = training.trained_with(training.OneDevice(), entry)
     with model_parallel().running() as engine:
@@ -320,7 +319,6 @@ def test_fit_keeps_the_state_sharded_and_the_average_is_whole():
 
 @pytest.mark.uses_keras_ops
 @pytest.mark.parametrize("name", [name for name, entry in RULES.items() if entry.is_dense])
-@pytest.mark.sampled
 def test_every_dense_rule_takes_shard_state(name):
     alone = jitted_steps(models.make_model(RULES[name].make()), range(3))
     with on_devices(4).running():

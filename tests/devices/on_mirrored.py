@@ -35,7 +35,6 @@ def test_fit_equals_one_device(nesting, path, tmp_path):
         training.check_all(Mirrored(), nesting, expected, tmp_path)
 
 
-@pytest.mark.sampled
 @training.every_kind_of_rule
 def test_every_kind_of_rule_equals_one_device(entry):
     alone = training.trained_with(training.OneDevice(), entry)

@@ -70,7 +70,6 @@ def test_the_shared_kernels_compile(architecture):
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 @pytest.mark.parametrize("name", FORMULAS)
-@pytest.mark.sampled
 def test_each_rule_compiles_and_a_dense_one_moves_128_bits_at_once(name, architecture):
     formula = FORMULAS[name]
     ptx = cleanly_compiled(in_formats(formula), architecture)
@@ -94,7 +93,6 @@ OTHER_FORMATS = [
 
 @pytest.mark.parametrize("k", range(len(OTHER_FORMATS)))
 @pytest.mark.parametrize("name", FORMULAS)
-@pytest.mark.sampled
 def test_each_rule_compiles_in_other_formats(name, k):
     architecture = ARCHITECTURES[(list(FORMULAS).index(name) + 2 * k) % len(ARCHITECTURES)]
     cleanly_compiled(in_formats(FORMULAS[name], **OTHER_FORMATS[k]), architecture)

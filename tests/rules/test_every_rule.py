@@ -24,7 +24,6 @@ from tests.support import (
     assert_same,
     interpreter,
     reference_path,
-    slow_to_trace,
     snapshot,
     tensor,
     to_numpy,
@@ -99,7 +98,6 @@ def test_it_nests_accumulates_and_skips_overflows(entry):
     Pair(stack(entry, gradient_accumulation_steps=2)).train(steps).check()
 
 
-@slow_to_trace
 @every_rule
 def test_it_trains_under_fit(entry):
     model, data = models.make_model(stack(entry)(models.ours)), models.make_data(7, spoiled=[2])

@@ -20,11 +20,11 @@ import keras_opt as ko
 from tests import models, runs
 from tests.recipes import recipe
 from tests.rules.table import RULES
-from tests.support import BACKEND, IS_SAMPLED, reference_path, snapshot
+from tests.support import BACKEND, reference_path, snapshot
 
 PATHS = {"fused": contextlib.nullcontext, "reference": reference_path}
 MAKERS = {name: entry.make for name, entry in RULES.items()} | {"recipe": recipe.ours}
-RUNS = ["everything", "around_stock", "many_tables"] if IS_SAMPLED else list(runs.RUNS)
+RUNS = list(runs.RUNS)
 BATCH, BATCHES = 4, 5
 READS_RULES_FROM = {"torch": "jax", "jax": "tensorflow", "tensorflow": "torch"}
 

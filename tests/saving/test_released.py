@@ -5,16 +5,18 @@ import json
 import pytest
 
 from tests.saving import released
-from tests.support import BACKEND, ROOT
+from tests.support import ROOT
 
 PINS = json.loads((ROOT / "tests/saved/v1/released.pins").read_text())
 
-# All backends run the same kernel, so the other two take a sample.
-SAMPLE = [run for run in released.ADAM_RUNS if "float64" not in run][::11]
+ADAM_RUNS = [
+    pytest.param(run, marks=[pytest.mark.only("torch")] if "float64" in run else [])
+    for run in released.ADAM_RUNS
+]
 
 
 @pytest.mark.only(path="fused")
-@pytest.mark.parametrize("run", released.ADAM_RUNS if BACKEND == "torch" else SAMPLE)
+@pytest.mark.parametrize("run", ADAM_RUNS)
 def test_fused_adam_gives_the_released_bytes(run):
     assert released.adam_digest(run) == PINS["adam"][run]
 

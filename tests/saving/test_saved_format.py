@@ -72,11 +72,13 @@ def recorded_configs():
 
 @pytest.mark.filterwarnings("error::UserWarning")
 @every_file
+@pytest.mark.unsampled
 def test_a_model_file_goes_on_to_the_recorded_numbers(name, folder):
     check_outcome(name, keras.saving.load_model(folder / f"{name}.keras"), folder)
 
 
 @every_format
+@pytest.mark.unsampled
 def test_a_weights_file_and_a_config_go_on_to_the_recorded_numbers(folder):
     model = runs.make_model("everything")
     model.compile(keras.optimizers.deserialize(record("everything", folder)["optimizer"]), "mse")

@@ -349,6 +349,7 @@ def saved_file(name):
 
 @fused_only
 @pytest.mark.parametrize("name", SAVED)
+@pytest.mark.unsampled
 def test_a_file_from_the_first_format_resumes_on_any_backend(name):
     _, nest, _ = SAVED[name]
     model, loop = keras.saving.load_model(saved_file(name)), Loop(nest)

@@ -14,7 +14,6 @@ from tests.support import (
     BACKEND,
     assert_close,
     assert_same,
-    slow_to_trace,
     snapshot,
     tensor,
     to_numpy,
@@ -39,7 +38,7 @@ from tests.tables.clicks import (
 )
 from tests.tables.recipes import RECIPES, integers
 
-pytestmark = [pytest.mark.filterwarnings("error:The gradient of the table"), slow_to_trace]
+pytestmark = pytest.mark.filterwarnings("error:The gradient of the table")
 every_combiner = pytest.mark.parametrize("combiner", ["sum", "mean", "sqrtn"])
 
 

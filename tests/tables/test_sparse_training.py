@@ -7,7 +7,7 @@ from keras import ops
 
 import keras_opt as ko
 from examples import recommender
-from tests.support import BACKEND, assert_close, assert_same, slow_to_trace, to_numpy
+from tests.support import BACKEND, assert_close, assert_same, to_numpy
 from tests.tables.bags import (
     BIAS,
     IDS,
@@ -25,8 +25,6 @@ from tests.tables.bags import (
     summed,
 )
 from tests.tables.recipes import ADAGRAD, RECIPES, ROWS, TABLE, WIDTH, every_recipe
-
-pytestmark = slow_to_trace
 
 # Plain Adagrad ignores the size of a gradient, and would hide one that is scaled wrongly.
 SENSITIVE = ADAGRAD.but(initial_accumulator_value=1.0)

@@ -7,11 +7,9 @@ import pyarrow as pa
 import pytest
 
 import keras_opt as ko
-from tests.support import assert_close, slow_to_trace
+from tests.support import assert_close
 from tests.tables import clicks
 from tests.tables.clicks import HISTORY, ITEMS, PLACE, SHOWN, TARGETS, new_tables
-
-pytestmark = slow_to_trace
 
 COLUMNS = {
     "history": HISTORY,

@@ -11,7 +11,6 @@ import keras_opt as ko
 from tests.support import (
     assert_close,
     assert_same,
-    slow_to_trace,
     snapshot,
     tensor,
     to_numpy,
@@ -20,8 +19,6 @@ from tests.support import (
 from tests.tables import clicks
 from tests.tables.clicks import ITEMS, WIDTH, batch, both_rules, new_model, new_tables, trained
 from tests.tables.recipes import ENSEMBLE, TABLE, apply, rows
-
-pytestmark = slow_to_trace
 
 
 def by_table(**more):
