@@ -53,7 +53,7 @@ def no_others(kind: str, unknown: Mapping[str, object], own: Container[str], adv
         raise ValueError(f"{kind} has no argument `{key}`. Received: {key}={value!r}. {hint}")
 
 
-def _refuse(name: str, expected: str, value: Any) -> ValueError:
+def _refuse(name: str, expected: str, value: object) -> ValueError:
     return ValueError(f"`{name}` must be {expected}. Received: {name}={value!r}.")
 
 
@@ -72,7 +72,7 @@ def _as_number(value: Any) -> object:
     return float(value) if is_array and len(value.shape) == 0 else value
 
 
-def number(name: str, value: Any, interval: str = "[0, inf)") -> float:
+def number(name: str, value: object, interval: str = "[0, inf)") -> float:
     """Checks a real number. In `interval`, a round bracket excludes its endpoint."""
     low, high = _ends(interval)
     value = _as_number(value)
@@ -95,19 +95,19 @@ def integer(name: str, value: Any, interval: str = "[1, inf)") -> int:
     raise _refuse(name, f"an integer in [{low}, {high}]", value)
 
 
-def flag(name: str, value: Any) -> bool:
+def flag(name: str, value: object) -> bool:
     if isinstance(value, bool | np.bool_):
         return bool(value)
     raise _refuse(name, "True or False", value)
 
 
-def choice(name: str, value: Any, choices: Sequence[Any]) -> Any:
+def choice(name: str, value: object, choices: Sequence[str | None]) -> Any:
     if isinstance(value, str | None) and value in choices:
         return value
     raise _refuse(name, f"one of {', '.join(map(repr, choices))}", value)
 
 
-def pattern(name: str, value: Any) -> str:
+def pattern(name: str, value: object) -> str:
     if not isinstance(value, str):
         raise _refuse(name, "a regular expression, as a string", value)
     try:
@@ -124,7 +124,7 @@ def listed(names: Iterable[object]) -> str:
     return ", ".join(map(repr, distinct[:3])) + more or "none"
 
 
-def known(kind: str, name: Any, names: Collection[str]) -> str:
+def known(kind: str, name: object, names: Collection[str]) -> str:
     if isinstance(name, str) and name in names:
         return name
     raise ValueError(f"Unknown {kind} {name!r}. Known names: {listed(names)}.")

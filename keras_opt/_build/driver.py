@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from keras_opt._build.compiler import BuildError
 
 # The parameters of each function. tests/gpu/headers.py checks them against NVIDIA's header.
-FUNCTIONS: dict[str, tuple[Any, ...]] = {
+FUNCTIONS: dict[str, tuple[type, ...]] = {
     "cuDriverGetVersion": (POINTER(c_int),),
     "cuGetErrorName": (c_int, POINTER(c_char_p)),
     "cuInit": (c_uint,),
@@ -57,7 +57,7 @@ def _library() -> ctypes.CDLL:
         ) from error
 
 
-def _call(name: str, *arguments: Any, fix: str = "See whether `nvidia-smi` works") -> None:
+def _call(name: str, *arguments: object, fix: str = "See whether `nvidia-smi` works") -> None:
     function = _library()[name]
     function.argtypes = FUNCTIONS[name]
     if status := function(*arguments):
@@ -66,7 +66,7 @@ def _call(name: str, *arguments: Any, fix: str = "See whether `nvidia-smi` works
         raise BuildError(f"{name} gives {text.value.decode() if text.value else status}. {fix}")
 
 
-def _integer(name: str, *arguments: Any) -> int:
+def _integer(name: str, *arguments: object) -> int:
     result = c_int()
     _call(name, byref(result), *arguments)
     return result.value

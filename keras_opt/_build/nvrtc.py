@@ -17,7 +17,7 @@ from keras_opt._build.driver import FIRST_RELEASE
 
 _STRINGS = POINTER(c_char_p)
 # The parameters of each function. tests/gpu/headers.py checks them against NVIDIA's header.
-FUNCTIONS: dict[str, tuple[Any, ...]] = {
+FUNCTIONS: dict[str, tuple[type, ...]] = {
     "nvrtcVersion": (POINTER(c_int), POINTER(c_int)),
     "nvrtcGetNumSupportedArchs": (POINTER(c_int),),
     "nvrtcGetSupportedArchs": (POINTER(c_int),),
@@ -48,8 +48,9 @@ class Nvrtc:
     def __init__(self, path: Path) -> None:
         # NVRTC loads its builtins library by name, and the dynamic loader does not search NVRTC's
         # folder. So load that library first.
-        for builtins in path.parent.glob("libnvrtc-builtins.so.*") if path.is_absolute() else ():
-            ctypes.CDLL(str(builtins))
+        if path.is_absolute():
+            for builtins in path.parent.glob("libnvrtc-builtins.so.*"):
+                ctypes.CDLL(str(builtins))
         self.path, self._library = path, ctypes.CDLL(str(path))
         major, minor, count = c_int(), c_int(), c_int()
         self._call("nvrtcVersion", byref(major), byref(minor))
@@ -61,12 +62,12 @@ class Nvrtc:
     def __str__(self) -> str:
         return "NVRTC {}.{}".format(*self.version)
 
-    def _status_of(self, name: str, *arguments: Any) -> int:
+    def _status_of(self, name: str, *arguments: object) -> int:
         function = self._library[name]
         function.argtypes = FUNCTIONS[name]
         return function(*arguments)
 
-    def _call(self, name: str, *arguments: Any) -> None:
+    def _call(self, name: str, *arguments: object) -> None:
         if status := self._status_of(name, *arguments):
             raise BuildError(f"{name} gives error {status}. Run {INSTALL}")
 
@@ -101,7 +102,7 @@ class Nvrtc:
             self._call("nvrtcDestroyProgram", byref(program))
 
 
-def _strings(texts: Sequence[str]) -> Any:
+def _strings(texts: Sequence[str]) -> ctypes.Array[c_char_p]:
     return (c_char_p * len(texts))(*map(os.fsencode, texts))
 
 

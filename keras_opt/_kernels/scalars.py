@@ -6,7 +6,7 @@ is called *known* if it is a Python number.
 """
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from typing import TYPE_CHECKING, Any
 
 import keras
@@ -45,6 +45,29 @@ def value_of(variable: Variable) -> Scalar:
 def entries(vector: Tensor) -> list[Scalar]:
     values = tensors.known(vector)
     return values if isinstance(values, list) else list(ops.unstack(values))
+
+
+def _are_few(indices: Sized, count: int) -> bool:
+    # Each group may have an update of its own, so an update must not visit all the variables.
+    return 0 < 8 * len(indices) < count
+
+
+def entries_at(values: Scalar, indices: Sequence[int]) -> dict[int, Scalar]:
+    """At least those entries of a vector, by index. A single number stands for all of them."""
+    if is_known(values) or not (indices and len(values.shape)):
+        return dict.fromkeys(indices, tensors.known(values))
+    if not _are_few(indices, values.shape[0]):
+        return dict(enumerate(entries(values)))
+    taken = ops.take(values, tensors.constant(list(indices), "int32", values), axis=0)
+    return dict(zip(indices, entries(taken), strict=True))
+
+
+def vector_of(values: Mapping[int, Tensor], count: int, zero: Tensor) -> Tensor:
+    """The inverse of `entries_at`. The other entries are `zero`."""
+    if not _are_few(values, count):
+        return ops.stack([values.get(i, zero) for i in range(count)])
+    indices = tensors.constant(list(values), "int32", zero)
+    return ops.segment_sum(ops.stack(list(values.values())), indices, count)
 
 
 def real(value: Scalar, dtype: str = "float32") -> Scalar:

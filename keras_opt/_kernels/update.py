@@ -74,6 +74,10 @@ class Update:
         # dense.
         self.native_calls: list[NativeCall] | None = None
 
+    @property
+    def indices(self) -> list[int]:
+        return [parameter.index for parameter in self.parameters]
+
     def only(self, parameters: Sequence[Parameter]) -> "Update":
         return dataclasses.replace(self, parameters=parameters)
 

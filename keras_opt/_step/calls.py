@@ -29,14 +29,13 @@ class Operands(NamedTuple):
 
 
 def batches(call: WholeCall, parameters: Sequence[Parameter]) -> Iterator[list[Parameter]]:
-    """Splits `parameters` into batches of one dtype.
-
-    They all have the same shape already, because each shape gets a trace of its own.
-    """
+    """Splits `parameters` into batches of one shape and dtype."""
     most = _BATCH_ON_CPU if tensors.is_on_cpu(parameters[0].variable) else _BATCH_ON_GPU
-    size = max(most // max(parameters[0].size, 1), 1) if call.is_batched else 1
-    for dtype in ("float32", "float64"):
-        alike = [parameter for parameter in parameters if parameter.wide_dtype == dtype]
+    by_type: dict[object, list[Parameter]] = {}
+    for parameter in parameters:
+        by_type.setdefault((parameter.shape, parameter.wide_dtype), []).append(parameter)
+    for alike in by_type.values():
+        size = max(most // max(alike[0].size, 1), 1) if call.is_batched else 1
         yield from (alike[start : start + size] for start in range(0, len(alike), size))
 
 
@@ -69,7 +68,9 @@ def check_shapes(graph: Graph, variable: Variable) -> None:
     This must happen before training, because an error inside JAX's `fit` loses the model's weights.
     """
     shape, dtype = tuple(variable.shape), wide_dtype(variable.dtype)
-    for term in graph.terms if 0 not in shape else ():
+    if 0 in shape:
+        return
+    for term in graph.terms:
         if term.op is Source.CALL and not term.detail.is_built_in:
             call, batch = term.detail, (1,) * term.detail.is_batched
             shapes = [(*batch, *graph.terms[x].shape(shape)) for x in term.operands]

@@ -5,7 +5,7 @@ is computed on first use.
 
 A *number* is a value with one scalar per variable. It is held as a vector with an entry for each of
 the rule's variables, or as one scalar if all entries are equal. A *tensor* belongs to one variable.
-A *term_id* is an index into `Graph.terms`.
+A *term id* is an index into `Graph.terms`.
 """
 
 import dataclasses
@@ -19,7 +19,15 @@ from keras_opt._kernels import formats, reference
 from keras_opt._kernels.parameter import Parameter
 from keras_opt._kernels.reference.evaluation import compute
 from keras_opt._kernels.reference.step_values import bias_correction
-from keras_opt._kernels.scalars import as_tensor, both, is_known, real, select
+from keras_opt._kernels.scalars import (
+    as_tensor,
+    both,
+    entries_at,
+    is_known,
+    real,
+    select,
+    vector_of,
+)
 from keras_opt._kernels.update import NO_RULE, GroupOptions, Passes, StepInputs, Update
 from keras_opt._step.calls import Operands, batches, results_of
 from keras_opt._trace.trace import Graph, Term, Trace
@@ -48,17 +56,20 @@ class Precomputation:
         self._step: reference.InputsByVariable | None = None
         self._numbers: Memo = {}
         self._entries: Memo = {}
-        self._kept: list[Memo] = [{} for _ in inputs.gradients]
+        self._kept: dict[int, Memo] = {parameter.index: {} for parameter in update.parameters}
+        self._batches: dict[int, dict[Parameter, list[Parameter]]] = {}
 
     def inputs_of(self, trace: Trace) -> StepInputs:
-        """The step's inputs, plus the given numbers and tensors that `trace` reads."""
+        """The step's inputs, plus the precomputed numbers and tensors that `trace` reads."""
         rows = [self._vector(self.number(term_id)) for term_id in trace.precomputed_numbers]
-        given: list[list[Tensor]] = [[] for _ in self._kept] if trace.precomputed_tensors else []
-        for parameter in self._parameters if given else ():
-            given[parameter.index] = self.values(trace.precomputed_tensors, parameter)
-        numbers = ops.stack(rows) if rows else None
+        values: list[Sequence[Tensor]] = []
+        if trace.precomputed_tensors:
+            values = [()] * self._count
+            for parameter in self._parameters:
+                values[parameter.index] = self.values(trace.precomputed_tensors, parameter)
+        matrix = ops.stack(rows) if rows else None
         return dataclasses.replace(
-            self.inputs, precomputed_numbers=numbers, precomputed_tensors=given
+            self.inputs, precomputed_numbers=matrix, precomputed_tensors=values
         )
 
     def add_new_slots(self, new: dict[int, tuple[Variable, Scalar]]) -> None:
@@ -67,7 +78,9 @@ class Precomputation:
         `new` is keyed by the id of a slot's variable, and may already hold values from the rule's
         other updates.
         """
-        for name, slot, term_id in self.graph.new_slots if self._parameters else ():
+        if not self._parameters:
+            return
+        for name, slot, term_id in self.graph.new_slots:
             for parameter in self._parameters if slot.shape else self._parameters[:1]:
                 variable = parameter.all_slots[name].values
                 if slot.shared and id(variable) in new:
@@ -117,6 +130,8 @@ class Precomputation:
             return tensors.known(value) if stored.slot.shared else value
         if term.op is Source.TOTAL:
             k = self.graph.totals.index(term_id)
+            if (first := self.peers[0]) is not self:  # so that the shares are added up only once
+                return first.number(first.graph.totals[k])
             shares = [peer.share_of_total(k) for peer in self.peers]
             return tensors.known(functools.reduce(operator.add, shares))
         for run, (trace, sums) in zip(self._sum_passes, self.graph.sum_passes, strict=True):
@@ -129,12 +144,12 @@ class Precomputation:
 
     def _gathered(self, term: Term) -> Tensor:
         """Computes a number from each variable's tensors, and stacks them into a vector."""
-        values = [tensors.constant(0.0, self._dtype, self.inputs.steps)] * self._count
+        values = {}
         for parameter in self._parameters:
             value = self._tensor(term.operands[0], parameter, {})
             value = ops.sum(value) if term.op is Source.SUM else value[term.detail]
             values[parameter.index] = ops.cast(value, self._dtype)
-        return ops.stack(values)
+        return vector_of(values, self._count, tensors.constant(0.0, self._dtype, self.inputs.steps))
 
     def share_of_total(self, k: int) -> Tensor:
         (term_id,) = self.graph.terms[self.graph.totals[k]].operands
@@ -144,7 +159,9 @@ class Precomputation:
         values = {parameter.index: float(of(parameter)) for parameter in self.update.parameters}
         if len(set(values.values())) == 1:
             return next(iter(values.values()))
-        listed = [values.get(i, 0.0) for i in range(self._count)]
+        listed = [0.0] * self._count
+        for i, value in values.items():
+            listed[i] = value
         return tensors.constant(listed, self._dtype, self.inputs.steps)
 
     def _vector(self, value: Scalar) -> Tensor:
@@ -156,12 +173,14 @@ class Precomputation:
         has_step = self.inputs.steps > 0
         if len(self.update.parameters) == self._count:
             return has_step
-        own = {parameter.index for parameter in self.update.parameters}
-        return has_step & tensors.constant([i in own for i in range(self._count)], "bool", has_step)
+        own = [False] * self._count
+        for i in self.update.indices:
+            own[i] = True
+        return has_step & tensors.constant(own, "bool", has_step)
 
     def _entry(self, term_id: int, parameter: Parameter) -> Any:
         if term_id not in self._entries:
-            self._entries[term_id] = reference.for_each_variable(self.number(term_id), self._count)
+            self._entries[term_id] = entries_at(self.number(term_id), self.update.indices)
         value = self._entries[term_id][parameter.index]
         is_condition = self.graph.terms[term_id].op in (Op.LESS, Op.LESS_EQUAL, Op.EQUAL)
         return value if is_condition or is_known(value) else real(value, parameter.wide_dtype)
@@ -227,7 +246,9 @@ class Precomputation:
                 is_due = both(is_due, self._entry(when, each))
             return Operands(values[: -call.result_count], values[-call.result_count :], is_due)
 
-        batch = next(each for each in batches(call, self._parameters) if parameter in each)
+        if term_id not in self._batches:
+            self._batches[term_id] = {p: x for x in batches(call, self._parameters) for p in x}
+        batch = self._batches[term_id][parameter]
         results = results_of(call, [operands_of(each) for each in batch], parameter)
         for each, own in zip(batch, results, strict=True):
             self._kept[each.index][term_id] = own
@@ -249,9 +270,9 @@ def precompute(
     own. The caller must write those values after the updates.
     """
 
-    def sums(update: Update, given: StepInputs) -> Tensor:
+    def sums(update: Update, own: StepInputs) -> Tensor:
         # A sum pass has no wrappers.
-        return passes.sums(update, dataclasses.replace(given, actions=()))
+        return passes.sums(update, dataclasses.replace(own, actions=()))
 
     by_update = {
         k: Precomputation(update.graph, update, inputs, [functools.partial(sums, x) for x in own])
@@ -260,14 +281,14 @@ def precompute(
     }
     completed = [inputs] * len(updates)
     new: dict[int, tuple[Variable, Scalar]] = {}
-    for precomputation in by_update.values():
-        precomputation.peers = list(by_update.values())
+    peers = list(by_update.values())
+    for precomputation in peers:
+        precomputation.peers = peers
     for k, precomputation in by_update.items():
         assert isinstance(precomputation.update.formula, Trace)
         completed[k] = precomputation.inputs_of(precomputation.update.formula)
         precomputation.add_new_slots(new)
-    for precomputation in by_update.values():
-        precomputation.peers = []  # a cycle would hold the tensors until garbage collection
+    peers.clear()  # a reference cycle would hold the tensors until garbage collection
     return completed, list(new.values())
 
 

@@ -32,11 +32,11 @@ class RuleStep(PartitionStep):
         # Updates whose wrappers need a separate pass, and updates that share one pass with them.
         self.apart: list[tuple[Update, StepInputs]] = []
         self.together: list[tuple[Update, StepInputs]] = []
-        kinds = set(map(type, self.gradients))
-        self.has_all_gradients = type(None) not in kinds
+        types = set(map(type, self.gradients))
+        self.has_all_gradients = type(None) not in types
         if self.rule.is_row_wise:
             tables.warn_of_dense_gradients(partition.variables, self.gradients)
-        elif Rows in kinds:
+        elif Rows in types:
             pairs = zip(self.gradients, partition.parameters, strict=True)
             self.gradients = [densified(g, p) if isinstance(g, Rows) else g for g, p in pairs]
 
@@ -65,10 +65,10 @@ class RuleStep(PartitionStep):
 
     def begin(self) -> None:
         pairs = zip(self.partition.overwritten, self.overwrites, strict=True)
-        for k, (variable, given) in enumerate(pairs):
-            if given is None:
+        for k, (variable, gradient) in enumerate(pairs):
+            if gradient is None:
                 continue
-            value = ops.cast(given, variable.dtype)
+            value = ops.cast(gradient, variable.dtype)
             if accumulator := self.rule.accumulator:
                 value = accumulator.largest(k, value, self.is_admitted, self.is_update)
             tensors.write(variable, select(self.is_update, value, tensors.read(variable)))
@@ -100,11 +100,11 @@ class RuleStep(PartitionStep):
             elif not constrained:
                 self.together.append((update, own))
             else:
-                for kind, wanted in ((self.apart, True), (self.together, False)):
+                for target, wanted in ((self.apart, True), (self.together, False)):
                     parameters = [
                         p for p in update.parameters if (p.index in constrained) == wanted
                     ]
-                    kind.append((update.only(parameters), own))
+                    target.append((update.only(parameters), own))
         for update, own in self.apart:
             self._run_wrappers(update, only_seeding(actions), own.steps, update.masters)
             rule_alone = dataclasses.replace(update, wrappers=())

@@ -1,7 +1,7 @@
 """The base class of the embedding layers."""
 
 import dataclasses
-from typing import Any, Self
+from typing import Self
 
 import keras
 
@@ -22,7 +22,7 @@ class Held:
     tables: dict[str, StoredTable] = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def for_new_layer(cls, arguments: dict[str, Any]) -> "Held":
+    def for_new_layer(cls, arguments: Config) -> "Held":
         """Removes `serving` from the constructor's `arguments`. Only a served layer has it."""
         saved = _checks.choice("serving", arguments.pop("serving", None), SERVING)
         return cls(serving_mode.get() or saved)
@@ -40,7 +40,7 @@ class TableLayer(keras.layers.Layer):
         raise NotImplementedError
 
     @property
-    def metrics(self) -> list[Any]:
+    def metrics(self) -> list[keras.Metric]:
         # A compiled step cannot always report an out-of-range id itself. Keras reads `metrics`
         # after each epoch, so this is a chance to warn about such ids.
         sparse.warn_of_dropped_ids()

@@ -15,7 +15,7 @@ from keras_opt._tables.specs import Bags
 _SEQUENCES = (list, tuple, np.ndarray)
 
 
-def by_name(x: Any) -> dict[str, Any]:
+def by_name(x: Any) -> dict[str, object]:
     names = getattr(x, "column_names", None) or (x.keys() if hasattr(x, "keys") else None)
     if names is None:
         raise ValueError(
@@ -25,7 +25,7 @@ def by_name(x: Any) -> dict[str, Any]:
     return {name: x[name] for name in names}
 
 
-def numbers(name: str, column: Any) -> np.ndarray:
+def numbers(name: str, column: object) -> np.ndarray:
     array = np.asarray(column)
     if array.dtype == object:
         array = np.array(array.tolist())
@@ -37,7 +37,7 @@ def numbers(name: str, column: Any) -> np.ndarray:
     return array.astype(keras.config.floatx()) if array.dtype == "float64" else array
 
 
-def targets(name: str, y: Any) -> Any:
+def targets(name: str, y: object) -> object:
     if isinstance(y, str):
         raise ValueError(f"`{name}` takes a column, not its name. Pass `x[{y!r}]`.")
     if isinstance(y, Mapping):
@@ -45,7 +45,7 @@ def targets(name: str, y: Any) -> Any:
     return tuple(numbers(name, each) for each in y) if isinstance(y, tuple) else numbers(name, y)
 
 
-def ids(name: str, column: Any, layer: EmbeddingTables, is_hashed: bool) -> np.ndarray | Bags:
+def ids(name: str, column: object, layer: EmbeddingTables, is_hashed: bool) -> np.ndarray | Bags:
     """Converts a column to int32 row indices of the feature's table, with -1 where missing."""
     feature = layer.features[name]
     table, given = layer.table(feature.table), _flattened(name, column)
@@ -105,7 +105,7 @@ def _array(column: Any) -> np.ndarray:
     return np.asarray(keras.ops.convert_to_numpy(column) if keras.ops.is_tensor(column) else column)
 
 
-def _is_missing(value: Any) -> bool:
+def _is_missing(value: object) -> bool:
     """Whether `value` is None, NaN, or one of pandas's markers for a missing value."""
     return value is None or type(value).__name__ == "NAType" or value != value
 
@@ -119,7 +119,7 @@ def _without_missing(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return values[~is_missing], is_missing
 
 
-def _is_whole(value: Any) -> bool:
+def _is_whole(value: object) -> bool:
     return isinstance(value, number_types.Real) and value % 1 == 0
 
 

@@ -1,7 +1,7 @@
 """Copies a model with its weights, and without its optimizer."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import keras
 import numpy as np
@@ -14,7 +14,7 @@ from keras_opt._tables.stored import StoredTable
 RowSource: TypeAlias = Callable[[StoredTable], Iterable[np.ndarray]]
 
 
-def copy_of(model: Any, rows_of: RowSource = StoredTable.as_floats) -> keras.Model:
+def copy_of(model: object, rows_of: RowSource = StoredTable.as_floats) -> keras.Model:
     """Copies `model`. `rows_of` returns the rows to put in the copy of each keras_opt table."""
     if not isinstance(model, keras.Model) or not model.built:
         raise ValueError(
@@ -92,7 +92,7 @@ def _copy_weights(outer: keras.Layer, outer_copy: keras.Layer, rows_of: RowSourc
             for table, own in pairs:
                 own.fill(rows_of(table))
         else:
-            store: dict[str, Any] = {}
+            store: dict[str, object] = {}
             layer.save_own_variables(store)
             # Go through NumPy: on JAX, a later step would delete a buffer that both layers shared.
             copy.load_own_variables({k: keras.ops.convert_to_numpy(x) for k, x in store.items()})

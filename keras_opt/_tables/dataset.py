@@ -14,7 +14,7 @@ from keras_opt._tables.specs import Bags
 
 _CAPACITY_STEP = 64  # capacities are multiples of this, so that they divide evenly among devices
 # A shuffled batch has room for the mean number of ids plus this many standard deviations.
-_SPREADS = 6
+_DEVIATIONS = 6
 _SHUFFLES = 4  # attempts per epoch to draw an order in which every batch fits
 
 
@@ -56,13 +56,13 @@ class TableDataset(keras.utils.PyDataset):
     def __init__(
         self,
         tables: EmbeddingTables,
-        x: Any,
-        y: Any = None,
+        x: object,
+        y: object = None,
         batch_size: int = 32,
         shuffle: bool = False,
         hashed: Iterable[str] = (),
-        sample_weight: Any = None,
-        **kwargs: Any,
+        sample_weight: object = None,
+        **kwargs: object,
     ) -> None:
         super().__init__(**kwargs)
         if not isinstance(tables, EmbeddingTables):
@@ -104,7 +104,7 @@ class TableDataset(keras.utils.PyDataset):
     def _room(self, lengths: np.ndarray) -> int:
         needed, size = self._most_ids(lengths, self._order), self.batch_size
         if self.shuffle:
-            likely = size * lengths.mean() + _SPREADS * math.sqrt(size) * lengths.std()
+            likely = size * lengths.mean() + _DEVIATIONS * math.sqrt(size) * lengths.std()
             worst = np.sort(lengths)[-size:].sum()
             needed = max(needed, min(worst, likely + lengths.max()))
         return max(math.ceil(needed / _CAPACITY_STEP), 1) * _CAPACITY_STEP
@@ -124,7 +124,7 @@ class TableDataset(keras.utils.PyDataset):
     def __len__(self) -> int:
         return math.ceil(self._count / self.batch_size)
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> object:
         first = range(0, self._count, self.batch_size)[index]
         chosen = self._order[first : first + self.batch_size]
         x = {
@@ -137,17 +137,17 @@ class TableDataset(keras.utils.PyDataset):
     def _bags(self, name: str, chosen: np.ndarray) -> Bags:
         column, lengths = self._x[name], self._x[name].lengths[chosen]
         shifts = self._starts[name][chosen] - (np.cumsum(lengths) - lengths)
-        places = np.repeat(shifts, lengths) + np.arange(lengths.sum())
+        indices = np.repeat(shifts, lengths) + np.arange(lengths.sum())
 
         def filled(values: np.ndarray, padding: int) -> np.ndarray:
             batch = np.full(self.capacity[name], padding, values.dtype)
-            batch[: len(places)] = values[places]
+            batch[: len(indices)] = values[indices]
             return batch
 
         weights = None if column.weights is None else filled(column.weights, 0)
         return Bags(filled(column.values, -1), lengths, weights)
 
-    def inputs(self) -> dict[str, Any]:
+    def inputs(self) -> dict[str, keras.KerasTensor | Bags]:
         """Returns a `keras.Input` for each entry of a batch, for building a functional model."""
 
         def input_for(name: str, column: np.ndarray) -> keras.KerasTensor:
@@ -163,7 +163,7 @@ class TableDataset(keras.utils.PyDataset):
         }
 
 
-def _common_length(x: Mapping[str, Any], y: Mapping[str, Any]) -> int:
+def _common_length(x: Mapping[str, Any], y: Mapping[str, object]) -> int:
     counts = {f"'{name}'": len(c.lengths if isinstance(c, Bags) else c) for name, c in x.items()}
     (first, count), *others = counts.items()
     others += [(f"`{name}`", len(each)) for name in y for each in keras.tree.flatten(y[name])]

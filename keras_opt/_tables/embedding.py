@@ -71,10 +71,10 @@ class SparseEmbedding(TableLayer, keras.layers.Embedding):
         self,
         input_dim: int,
         output_dim: int,
-        *args: Any,
+        *args: object,
         combiner: str | None = None,
         output_dtype: str | None = None,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         combiner = _checks.choice("combiner", combiner, COMBINERS)
         if output_dtype is not None:
@@ -90,10 +90,10 @@ class SparseEmbedding(TableLayer, keras.layers.Embedding):
             self.build()
             self._take_table(table[0] if isinstance(table, list) and len(table) == 1 else table)
 
-    def _take_table(self, table: Any) -> None:
+    def _take_table(self, table: object) -> None:
         self.set_weights([table])
 
-    def add_weight(self, *args: Any, **kwargs: Any) -> Any:
+    def add_weight(self, *args: Any, **kwargs: Any) -> keras.Variable:
         if kwargs.get("name") != "embeddings" or self.quantization_mode:
             return super().add_weight(*args, **{**kwargs, "autocast": False})
         initializer = TableInitializer(kwargs.pop("initializer"), self._is_split)
@@ -149,40 +149,40 @@ class SparseEmbedding(TableLayer, keras.layers.Embedding):
         return rows if dtype_of(rows) == dtype else ops.cast(rows, dtype)
 
     @staticmethod
-    def _check_weights(weights: Any, ids: Any) -> None:
+    def _check_weights(weights: Tensor, ids: Tensor) -> None:
         if not fits(weights.shape, tuple(ids.shape)):
             raise ValueError(
                 "`weights` must have the shape of `ids`. Received: weights of shape "
                 f"{tuple(weights.shape)}, ids of shape {tuple(ids.shape)}."
             )
 
-    def compute_mask(self, inputs: Tensor, mask: Any = None) -> Tensor | None:
+    def compute_mask(self, inputs: Tensor, mask: object = None) -> Tensor | None:
         return None if self.combiner else super().compute_mask(inputs, mask)
 
-    def compute_output_shape(self, input_shape: Any) -> tuple[Any, ...]:
+    def compute_output_shape(self, input_shape: forms.Axes) -> forms.Axes:
         is_pooled = self.combiner and len(input_shape) > 1
         return (*(input_shape[:-1] if is_pooled else input_shape), self.output_dim)
 
-    def compute_output_spec(self, ids: Any, weights: Any = None) -> Any:
+    def compute_output_spec(self, ids: Tensor, weights: Tensor | None = None) -> keras.KerasTensor:
         _check_dense(ids, weights)
         if weights is not None:
             self._check_weights(weights, ids)
         dtype = self.output_dtype or self.compute_dtype
         return keras.KerasTensor(self.compute_output_shape(ids.shape), dtype)
 
-    def quantize(self, *args: Any, **kwargs: Any) -> None:
+    def quantize(self, *args: object, **kwargs: object) -> None:
         # `model.quantize` skips a layer that raises this, with a warning.
         raise NotImplementedError(
             f"{type(self).__name__} cannot be quantized in place. Use `keras_opt.for_serving`."
         )
 
-    def save_own_variables(self, store: Any) -> None:
+    def save_own_variables(self, store: stored.Store) -> None:
         if self._is_plain():
             self._held.tables[self.name].save(store, _KEY)
         else:
             super().save_own_variables(store)
 
-    def load_own_variables(self, store: Any) -> None:
+    def load_own_variables(self, store: stored.Store) -> None:
         if self._is_plain() and stored.tables_in(store) == [_KEY]:
             self._held.tables[self.name].check_fit(store, _KEY)
             self._held.tables[self.name].load(store, _KEY)
@@ -234,7 +234,7 @@ class FastSlowEmbedding(SparseEmbedding):
 
     _is_split = True
 
-    def __init__(self, input_dim: int, output_dim: int, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, input_dim: int, output_dim: int, *args: object, **kwargs: Any) -> None:
         super().__init__(input_dim, output_dim, *args, **kwargs)
         if self.quantization_mode:
             raise ValueError(
@@ -249,7 +249,9 @@ class FastSlowEmbedding(SparseEmbedding):
         is_half = table.shape[-1] == self.output_dim
         self.embeddings.assign(ops.concatenate([table, table], axis=1) if is_half else table)
 
-    def add_weight(self, shape: Any, initializer: Any, **kwargs: Any) -> Any:
+    def add_weight(
+        self, shape: tuple[int, int], initializer: object, **kwargs: Any
+    ) -> keras.Variable:
         """Doubles the width, because `Embedding.build` asks for only `output_dim` columns."""
         width = shape[1]
         regularizer, constraint = kwargs.pop("regularizer", None), kwargs.pop("constraint", None)
@@ -262,7 +264,7 @@ class FastSlowEmbedding(SparseEmbedding):
             )
         return table
 
-    def enable_lora(self, *args: Any, **kwargs: Any) -> None:
+    def enable_lora(self, *args: object, **kwargs: object) -> None:
         raise ValueError(
             "FastSlowEmbedding does not support LoRA, because LoRA freezes the table. "
             "Use SparseEmbedding."
@@ -271,14 +273,15 @@ class FastSlowEmbedding(SparseEmbedding):
     def call(self, ids: Tensor, slow: bool = False, weights: Tensor | None = None) -> Tensor:  # type: ignore[override]
         return self._embed(ids, weights, _checks.flag("slow", slow))
 
-    def compute_output_spec(self, ids: Any, slow: bool = False, weights: Any = None) -> Any:  # type: ignore[override]
+    def compute_output_spec(  # type: ignore[override]
+        self, ids: Tensor, slow: bool = False, weights: Tensor | None = None
+    ) -> keras.KerasTensor:
         return super().compute_output_spec(ids, weights)
 
 
-def _check_dense(ids: Any, weights: Any) -> None:
+def _check_dense(ids: object, weights: object) -> None:
     for name, given in (("ids", ids), ("weights", weights)):
-        is_symbolic = isinstance(given, keras.KerasTensor)
-        if (given.sparse or given.ragged) if is_symbolic else sparse.is_sparse(given):
+        if forms.is_jagged(given) or sparse.is_sparse(given):
             raise ValueError(
                 f"`{name}` must be a dense tensor. Received: a sparse or ragged one. Pad each bag "
                 "with the id 0 and set `mask_zero=True`, or use EmbeddingTables."

@@ -78,7 +78,7 @@ class EmbeddingTables(TableLayer):
         features: Mapping[str, Feature],
         output: str = "dict",
         bad_ids: str = "raise",
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         specs = _Specs(_checked("tables", tables, Table), _checked("features", features, Feature))
         _check_names(specs)
@@ -102,8 +102,10 @@ class EmbeddingTables(TableLayer):
         """Returns the variable of the table with this name."""
         return self._held.tables[_checks.known("table", name, self._specs.tables)].values
 
-    def build(self, input_shape: Any = None) -> None:
-        for name, table in self._specs.tables.items() if not self.built else ():
+    def build(self, input_shape: object = None) -> None:
+        if self.built:
+            return
+        for name, table in self._specs.tables.items():
             self._held.tables[name] = own = stored.StoredTable(
                 self.add_weight,
                 self._held.serving,
@@ -118,12 +120,12 @@ class EmbeddingTables(TableLayer):
     def _note_rows(self, table: str, rows: int) -> None:
         self._specs.tables[table] = dataclasses.replace(self._specs.tables[table], rows=rows)
 
-    def __call__(self, inputs: Mapping[str, Any], **kwargs: Any) -> Any:
+    def __call__(self, inputs: Mapping[str, object], **kwargs: object) -> Any:
         """Converts the inputs first, because Keras accepts only tensors and tuples of them."""
         return super().__call__(self._as_tensors(inputs), **kwargs)
 
     @tensors.uncompiled
-    def _as_tensors(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    def _as_tensors(self, inputs: Mapping[str, object]) -> dict[str, forms.Ids]:
         features = self._specs.features
         if not isinstance(inputs, Mapping):
             raise ValueError(
@@ -144,21 +146,21 @@ class EmbeddingTables(TableLayer):
         }
 
     @tensors.uncompiled
-    def call(self, inputs: dict[str, Any]) -> Any:
+    def call(self, inputs: dict[str, forms.Ids]) -> Tensor | dict[str, Tensor]:
         # With "concat", adjacent features of the same width are written straight into one matrix.
         outputs: list[list[Lookup]] = []
-        shapes: list[tuple[Any, ...] | None] = []
-        last_kind = None
+        shapes: list[forms.Axes | None] = []
+        last_key = None
         for name, feature in self._specs.features.items():
             lookup, shape = self._lookup(name, feature, inputs[name])
             table = self._specs.tables[feature.table]
             can_join = self._output == "concat" and shape is None and not table.slow_half
-            kind = (table.width, lookup.table.dtype == "float64") if can_join else None
-            if kind is None or kind != last_kind:
+            key = (table.width, lookup.table.dtype == "float64") if can_join else None
+            if key is None or key != last_key:
                 outputs.append([])
                 shapes.append(shape)
             outputs[-1].append(lookup)
-            last_kind = kind
+            last_key = key
         if self._output == "concat":
             forms.check_joinable({name: inputs[name] for name in self._specs.features}, self._axes)
 
@@ -169,7 +171,9 @@ class EmbeddingTables(TableLayer):
         }
         return results if self._output == "dict" else side_by_side(list(results.values()))
 
-    def _lookup(self, name: str, feature: Feature, given: Any) -> tuple[Lookup, Any]:
+    def _lookup(
+        self, name: str, feature: Feature, given: forms.Ids
+    ) -> tuple[Lookup, forms.Axes | None]:
         """Returns the lookup, and the leading shape of its result (None if that is a matrix)."""
         table = self._held.tables[feature.table].values
         lengths = weights = shape = None
@@ -182,7 +186,7 @@ class EmbeddingTables(TableLayer):
         arguments = ids, lengths, weights, combiner, Padding.MINUS_ONE, not feature.slow, raises
         return Lookup(name, table, *arguments), shape
 
-    def _finished(self, rows: Tensor, feature: Feature, shape: Any) -> Tensor:
+    def _finished(self, rows: Tensor, feature: Feature, shape: forms.Axes | None) -> Tensor:
         table = self._specs.tables[feature.table]
         if table.slow_half:
             rows = rows[:, table.width :] if feature.slow else rows[:, : table.width]
@@ -190,14 +194,14 @@ class EmbeddingTables(TableLayer):
             rows = ops.reshape(rows, (*shape, table.width))
         return rows if dtype_of(rows) == self.compute_dtype else ops.cast(rows, self.compute_dtype)
 
-    def _axes(self, name: str, given: Any) -> tuple[Any, ...]:
+    def _axes(self, name: str, given: forms.Ids) -> forms.Axes:
         """The leading axes of a feature's result."""
         if isinstance(given, tuple):
             return (given[1].shape[0],)
         is_pooled = self._specs.features[name].combiner and len(given.shape) > 1
         return tuple(given.shape[:-1] if is_pooled else given.shape)
 
-    def compute_output_spec(self, inputs: dict[str, Any]) -> Any:
+    def compute_output_spec(self, inputs: dict[str, forms.Ids]) -> object:
         shapes = {
             name: (*self._axes(name, inputs[name]), self._specs.tables[feature.table].width)
             for name, feature in self._specs.features.items()
@@ -205,13 +209,14 @@ class EmbeddingTables(TableLayer):
         if self._output == "dict":
             return {name: keras.KerasTensor(x, self.compute_dtype) for name, x in shapes.items()}
         axes = forms.check_joinable({name: inputs[name] for name in shapes}, self._axes)
-        return keras.KerasTensor((*axes, sum(x[-1] for x in shapes.values())), self.compute_dtype)
+        width = sum(self._specs.tables[each.table].width for each in self._specs.features.values())
+        return keras.KerasTensor((*axes, width), self.compute_dtype)
 
-    def save_own_variables(self, store: Any) -> None:
+    def save_own_variables(self, store: stored.Store) -> None:
         for name, table in self._held.tables.items():
             table.save(store, name)
 
-    def load_own_variables(self, store: Any) -> None:
+    def load_own_variables(self, store: stored.Store) -> None:
         tables, saved = self._held.tables, stored.tables_in(store)
         shared = [name for name in tables if name in saved]
         if not shared:
@@ -248,8 +253,8 @@ class EmbeddingTables(TableLayer):
 
     @classmethod
     def from_config(cls, config: Config) -> Self:
-        def named(kind: type, entries: list[Config]) -> dict[str, Any]:
-            return {x["name"]: kind(**{k: x[k] for k in x if k != "name"}) for x in entries}
+        def named(spec: type, entries: list[Config]) -> dict[str, Any]:
+            return {x["name"]: spec(**{k: x[k] for k in x if k != "name"}) for x in entries}
 
         own = {"tables": named(Table, config["tables"])}
         return super().from_config(
@@ -257,15 +262,15 @@ class EmbeddingTables(TableLayer):
         )
 
 
-def _serialized(initializer: Any) -> Any:
+def _serialized(initializer: object) -> Config:
     return keras.initializers.serialize(keras.initializers.get(initializer))
 
 
-def _checked(argument: str, given: Any, kind: type) -> dict[str, Any]:
+def _checked(argument: str, given: Any, spec: type) -> dict[str, Any]:
     is_dict = isinstance(given, Mapping) and all(isinstance(name, str) for name in given)
-    if not (is_dict and given and all(isinstance(each, kind) for each in given.values())):
+    if not (is_dict and given and all(isinstance(each, spec) for each in given.values())):
         raise ValueError(
-            f"`{argument}` must be a dict from names to keras_opt.{kind.__name__}, with at least "
+            f"`{argument}` must be a dict from names to keras_opt.{spec.__name__}, with at least "
             f"one entry. Received: {argument}={given!r}."
         )
     return dict(given)

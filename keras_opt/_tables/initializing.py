@@ -25,7 +25,7 @@ _RANDOM = (
 class TableInitializer:
     """Applies `initializer` to a table. If `is_split`, the slow half is a copy of the fast half."""
 
-    initializer: Any
+    initializer: keras.Initializer
     is_split: bool = False
 
     def __call__(self, shape: tuple[int, ...], dtype: Any = None) -> Tensor:
@@ -70,10 +70,12 @@ class TableInitializer:
         initializer = self.initializer
         if isinstance(initializer, initializers.Constant) and np.ndim(initializer.value):
             return False
-        kinds = (*_RANDOM, initializers.Constant, initializers.Zeros, initializers.Ones)
-        return isinstance(initializer, kinds) and type(initializer).__module__.startswith("keras.")
+        classes = (*_RANDOM, initializers.Constant, initializers.Zeros, initializers.Ones)
+        return isinstance(initializer, classes) and type(initializer).__module__.startswith(
+            "keras."
+        )
 
-    def _for_chunk(self, shape: tuple[int, ...], rows: int, seed: int | None) -> Any:
+    def _for_chunk(self, shape: tuple[int, ...], rows: int, seed: int | None) -> keras.Initializer:
         own = copy.copy(self.initializer)
         # With an integer seed every chunk would get the same values, so derive one for each.
         if seed is not None and isinstance(own, _RANDOM) and isinstance(own.seed, int):
@@ -84,7 +86,7 @@ class TableInitializer:
             own.scale *= (rows + width) / (shape[0] + width)
         return own
 
-    def _made(self, initializer: Any, shape: tuple[int, ...], dtype: Any) -> Tensor:
+    def _made(self, initializer: keras.Initializer, shape: tuple[int, ...], dtype: str) -> Tensor:
         values = initializer((shape[0], shape[1] // (1 + self.is_split)), dtype=dtype)
         values = ops.cast(tensors.as_tensor(values), dtype)
         return ops.concatenate([values, values], axis=1) if self.is_split else values

@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
@@ -16,20 +16,18 @@ from keras_opt._step.gradients import fits
 from keras_opt._tables.specs import Bags, Feature
 from keras_opt._types import Tensor, Variable
 
+Axes: TypeAlias = tuple[int | None, ...]  # a shape, in which a length may be unknown
+Ids: TypeAlias = Tensor | tuple[Tensor, ...]  # or values, lengths and optional weights
+
 _MOST_INT32 = 2**31 - 1
 
 
-def as_tensors(name: str, given: Any, feature: Feature, table: Variable, raises: bool) -> Any:
-    """Returns a tensor of ids, or a plain tuple of values, lengths and optional weights."""
+def as_tensors(name: str, given: Any, feature: Feature, table: Variable, raises: bool) -> Ids:
+    """Returns a tensor, or a plain tuple for bags of any length."""
     if tensors.is_plain_tensor(given) and given.ndim:
         return given
-    if isinstance(given, keras.KerasTensor):
-        is_jagged = given.sparse or given.ragged
-    elif bags := _as_bags(given):
-        given, is_jagged = bags, True
-    else:
-        is_jagged = False
-    if is_jagged and not feature.combiner:
+    given = _as_bags(given) or given
+    if (isinstance(given, Bags) or is_jagged(given)) and not feature.combiner:
         raise ValueError(
             f"The bags of '{name}' differ in length, so they must be pooled. Give its Feature a "
             "`combiner`, or pad them with -1."
@@ -60,7 +58,12 @@ def as_tensors(name: str, given: Any, feature: Feature, table: Variable, raises:
     return parts
 
 
-def _is_tensor(value: Any) -> bool:
+def is_jagged(value: object) -> bool:
+    """Whether it is a symbolic input whose rows differ in length."""
+    return isinstance(value, keras.KerasTensor) and (value.sparse or value.ragged)
+
+
+def _is_tensor(value: object) -> bool:
     return keras.ops.is_tensor(value) or isinstance(value, keras.KerasTensor)
 
 
@@ -68,7 +71,7 @@ def _as_tensor(value: Any) -> Tensor:
     return value if _is_tensor(value) else keras.ops.convert_to_tensor(np.asarray(value))
 
 
-def _as_bags(given: Any) -> Bags | None:
+def _as_bags(given: object) -> Bags | None:
     if isinstance(given, Bags):
         return given
     if isinstance(given, tuple | list) and len(given) in (2, 3):
@@ -81,13 +84,13 @@ def _as_bags(given: Any) -> Bags | None:
     return Bags(*found) if found else None
 
 
-def jagged(bags: Any) -> Bags:
+def jagged(bags: Sequence[Sequence[int]]) -> Bags:
     """Makes `Bags` from a sequence of sequences."""
     values = np.array(list(itertools.chain.from_iterable(bags)))
     return Bags(values, np.array([len(bag) for bag in bags], "int64"))
 
 
-def _integers(name: str, values: Any) -> np.ndarray:
+def _integers(name: str, values: object) -> np.ndarray:
     array = np.asarray(values)
     if array.dtype.kind in "iu":
         return array
@@ -125,7 +128,7 @@ def as_integers(ids: Tensor) -> Tensor:
     return ops.cast(ids, "int64" if dtype == "uint64" else "int32")
 
 
-def as_bags_of_one_size(ids: Tensor, pools: bool) -> tuple[Tensor, tuple[Any, ...] | None]:
+def as_bags_of_one_size(ids: Tensor, pools: bool) -> tuple[Tensor, Axes | None]:
     """Reshapes `ids` to a vector, or to a matrix with one bag per row.
 
     Also returns the leading shape to give the result, or None if the result needs no reshaping.
@@ -138,9 +141,7 @@ def as_bags_of_one_size(ids: Tensor, pools: bool) -> tuple[Tensor, tuple[Any, ..
     return ops.reshape(ids, (math.prod(shape[:-1]), shape[-1])), shape[:-1]
 
 
-def check_joinable(
-    inputs: Mapping[str, Any], axes_of: Callable[[str, Any], tuple[Any, ...]]
-) -> tuple[Any, ...]:
+def check_joinable(inputs: Mapping[str, Ids], axes_of: Callable[[str, Ids], Axes]) -> Axes:
     """Returns the leading axes that all results share."""
     (first, axes), *others = ((name, axes_of(name, given)) for name, given in inputs.items())
     for name, own in others:

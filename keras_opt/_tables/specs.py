@@ -32,7 +32,7 @@ class Table:
     rows: int
     width: int
     dtype: str | None = None
-    initializer: Any = "uniform"
+    initializer: str | keras.Initializer = "uniform"
     slow_half: bool = False
     trainable: bool = True
 
@@ -91,7 +91,7 @@ class Bags(tuple[Any, ...]):
     __slots__ = ()
     lengths: Any
 
-    def __new__(cls, values: Any, lengths: Any, weights: Any = None) -> "Bags":
+    def __new__(cls, values: object, lengths: object, weights: object = None) -> "Bags":
         # Keras does not allow None among a model's inputs, so unweighted bags have no third field.
         if weights is None:
             return _PlainBags(values, lengths)

@@ -1,8 +1,8 @@
 """One table of a layer: its variables, for training or serving, and how they are saved."""
 
 import contextvars
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
@@ -20,6 +20,8 @@ SERVING = (None, "float", "int8")
 # `for_serving` sets this while it copies a model. The new layers are made from configs, so it
 # cannot pass them an argument.
 serving_mode: contextvars.ContextVar[str | None] = contextvars.ContextVar("mode", default=None)
+
+Store: TypeAlias = MutableMapping[str, object]  # a layer's part of a weights file
 
 _LEVELS = 127
 _SCALES_SUFFIX = ".tops"  # appended to a table's key in a file, to give the key of its row scales
@@ -70,12 +72,12 @@ class StoredTable:
         for rows in chunks.ranges(self.values.shape):
             yield keras.ops.convert_to_numpy(self.read_rows(tensors.as_tensor(chunks.as_ids(rows))))
 
-    def save(self, store: Any, key: str) -> None:
+    def save(self, store: Store, key: str) -> None:
         chunks.save(store, key, self.values)
         if self.row_scales is not None:
             store[key + _SCALES_SUFFIX] = self.row_scales
 
-    def check_fit(self, store: Any, key: str) -> None:
+    def check_fit(self, store: Store, key: str) -> None:
         saved, shape = tuple(files.saved_array(store, key).shape), tuple(self.values.shape)
         if saved != shape:
             advice = "Give it the file's shape"
@@ -86,7 +88,7 @@ class StoredTable:
                 f"{advice}."
             )
 
-    def load(self, store: Any, key: str) -> None:
+    def load(self, store: Store, key: str) -> None:
         saved, has_scales = files.saved_array(store, key), key + _SCALES_SUFFIX in store
         if has_scales == (self.row_scales is not None):
             chunks.load(saved, self.values)
@@ -101,7 +103,7 @@ class StoredTable:
             self.fill(files.rows_of(saved, cut) for cut in cuts)
 
 
-def tables_in(store: Any) -> list[str]:
+def tables_in(store: Store) -> list[str]:
     return [key for key in store.keys() if not key.endswith(_SCALES_SUFFIX)]  # noqa: SIM118
 
 

@@ -34,10 +34,10 @@ class Trace:
     """One kernel's arithmetic, as two programs.
 
     `numbers` runs once for each variable. It takes `t`, the rate, the decay, the `constants` and
-    the given numbers, and returns the scalars that `elements` needs.
+    the precomputed numbers, and returns the scalars that `elements` needs.
 
-    `elements` runs for each element. It takes `w`, `g`, the slots, the given tensors and those
-    scalars, and returns the new `w` and slots. It contains no constants, so one compiled loop
+    `elements` runs for each element. It takes `w`, `g`, the slots, the precomputed tensors and
+    those scalars, and returns the new `w` and slots. It contains no constants, so one compiled loop
     serves every rate and every beta.
     """
 
@@ -47,7 +47,7 @@ class Trace:
     constants: tuple[float, ...]
     numbers: Program
     elements: Program
-    # Values that the kernel cannot compute are "given" to it as inputs. These index `Graph.terms`.
+    # The inputs that the kernel cannot compute itself. These index `Graph.terms`.
     precomputed_numbers: tuple[int, ...] = ()
     precomputed_tensors: tuple[int, ...] = ()
     is_sum: bool = False  # if set, the outputs of `elements` are summed and nothing is written
@@ -65,18 +65,32 @@ class Trace:
         return self.slots, self.numbers, self.elements, len(self.precomputed_numbers), self.layout
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+def _key_of(argument: object) -> object:
+    """Plain values are compared as values. Anything else may be unhashable, or may change."""
+    if type(argument) is tuple:
+        return tuple(map(_key_of, argument))
+    return repr(argument) if type(argument) in (bool, int, float, str) else id(argument)
+
+
+@dataclasses.dataclass(frozen=True)
 class WholeCall:
-    """A use of `ops.whole`. Its operands are the tensors, then `like`, then `when` if given."""
+    """A use of `ops.whole`. Its operands are the tensors, then `like`, then `when` if given.
+
+    Equal uses compare equal, so that groups with the same formula share one update.
+    """
 
     TENSOR: ClassVar[object] = object()  # marks the position of each tensor in `arguments`
 
-    function: Callable[..., Any]
-    arguments: tuple[object, ...]
+    function: Callable[..., Any] = dataclasses.field(compare=False)
+    arguments: tuple[object, ...] = dataclasses.field(compare=False)
     result_count: int
     returns_several: bool
     is_batched: bool
     line: str  # the file and line of the call, for error messages
+    key: object = dataclasses.field(init=False)
+
+    def __post_init__(self) -> None:
+        vars(self).update(key=_key_of((self.function, *self.arguments)))
 
     @property
     def is_built_in(self) -> bool:

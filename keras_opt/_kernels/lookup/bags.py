@@ -84,4 +84,4 @@ def has_scales(lookups: Sequence[Lookup]) -> bool:
 def trained_tables(outputs: Sequence[Output]) -> tuple[list[Variable], dict[int, int]]:
     """The distinct trained tables, and a map from `id(table)` to its index in that list."""
     tables = {id(each.table): each.table for output in outputs for each in output if each.trains}
-    return list(tables.values()), {key: place for place, key in enumerate(tables)}
+    return list(tables.values()), {key: i for i, key in enumerate(tables)}

@@ -38,7 +38,7 @@ def look_up(outputs: Sequence[Output]) -> Pooled:
 
 class _LookupCall:
     def __init__(self, outputs: Sequence[Output]) -> None:
-        self.trained, self._places = trained_tables(outputs)
+        self.trained, self._indices = trained_tables(outputs)
         self.program: list[float] = []
         self.tables: list[Variable] = []
         self.inputs: list[Tensor] = []
@@ -55,8 +55,8 @@ class _LookupCall:
         self.program += (len(output), len(groups))
         for group in groups:
             self.tables.append(group[0][1].table)
-            kinds = self._add_usage([lookup for _, lookup in group if lookup.trains], dtype)
-            self.program += (kinds, len(group))
+            for_gradient = self._add_usage([lookup for _, lookup in group if lookup.trains], dtype)
+            self.program += (for_gradient, len(group))
             for slot, lookup in group:
                 self._add_feature(slot, lookup)
 
@@ -64,7 +64,7 @@ class _LookupCall:
         """Adds the results that the table's gradient needs. Returns the core's `ForGradient`."""
         if not trained:
             return 0
-        is_scaled, table = has_scales(trained), self._places[id(trained[0].table)]
+        is_scaled, table = has_scales(trained), self._indices[id(trained[0].table)]
         self.usages.append((table, len(self.pooled) - 1, len(self.results) - 1, is_scaled))
         count = functools.reduce(operator.add, [ops.size(each.ids) for each in trained])
         self.results += [((count,), each) for each in ("int32", "int32", dtype)[: 2 + is_scaled]]

@@ -131,7 +131,7 @@ def side_by_side(matrices: Sequence[Tensor]) -> Tensor:
 
 
 def look_up(outputs: Sequence[Output]) -> Pooled:
-    tables, places = trained_tables(outputs)
+    tables, indices = trained_tables(outputs)
     pooled, usages = [], []
     for k, output in enumerate(outputs):
         terms = [Terms(lookup) for lookup in output]
@@ -143,7 +143,7 @@ def look_up(outputs: Sequence[Output]) -> Pooled:
             entries = [terms[slot].entries(slot, len(output)) for slot, x in group if x.trains]
             ids, sources, scales = (ops.concatenate(each) for each in zip(*entries, strict=True))
             scales = ops.stop_gradient(scales) if has_scales(trained) else None
-            usages.append(Usage(places[id(trained[0].table)], k, ids, sources, scales))
+            usages.append(Usage(indices[id(trained[0].table)], k, ids, sources, scales))
     return Pooled(pooled, tables, usages)
 
 

@@ -77,8 +77,8 @@ class NativePasses:
     def measure(
         self, parameters: Sequence[Parameter], gradients: Sequence[Gradient], dtype: str
     ) -> Tensor:
-        given = next(gradient for gradient in gradients if gradient is not None)
-        if not self._is_kept(given.values if isinstance(given, Rows) else given):
+        first = next(gradient for gradient in gradients if gradient is not None)
+        if not self._is_kept(first.values if isinstance(first, Rows) else first):
             return self._measure(parameters, gradients, dtype)
         has_gradient = [gradient is not None for gradient in gradients]
         # A table is too large to use as a dummy gradient.
@@ -134,24 +134,27 @@ class NativePasses:
         scalars += (control for action in inputs.actions for control in action.controls)
         shared = [inputs.steps, *(as_tensor(x, inputs.dtype, inputs.steps) for x in scalars)]
         gradients, all_dense, is_kept = inputs.gradients, inputs.all_dense, self._is_kept(shared[0])
-        given = {
-            p.index: [_Precomputed.of(x, p.shape) for x in inputs.precomputed_tensors[p.index]]
-            for p in (update.parameters if inputs.precomputed_tensors else ())
-        }
+        precomputed = {}
+        if inputs.precomputed_tensors:
+            for p in update.parameters:
+                values = inputs.precomputed_for(p)
+                precomputed[p.index] = [_Precomputed.of(x, p.shape) for x in values]
         if is_kept and update.formula.is_row_wise:
-            gradients = [sparse.padded(gradient) for gradient in gradients]
-        elif is_kept and not all_dense and update.formula is not NO_RULE and not given:
+            gradients = list(gradients)
+            for i in update.indices:
+                gradients[i] = sparse.padded(gradients[i])
+        elif is_kept and not all_dense and update.formula is not NO_RULE and not precomputed:
             gradients, all_dense = _filled(update.parameters, gradients), True
         if self.on_cuda:
             cuda.load_for_other_types(update, gradients)
         calls = []
         has_offsets = inputs.offsets is not None
-        usual = update.native_calls if all_dense and not (given or has_offsets) else None
-        for call in usual or self._calls(update, gradients, given, has_offsets):
+        usual = update.native_calls if all_dense and not (precomputed or has_offsets) else None
+        for call in usual or self._calls(update, gradients, precomputed, has_offsets):
             own = [gradients[i] for i in call.gradient_indices]
-            if given:
+            if precomputed:
                 pairs = zip(own, call.gradient_indices, strict=True)
-                own = [x for g, i in pairs for x in (g, *(each.values for each in given[i]))]
+                own = [x for g, i in pairs for x in (g, *(each.values for each in precomputed[i]))]
             calls.append((call, [*shared, *(own if all_dense else _tensors_of(own))]))
         return calls
 
@@ -159,7 +162,7 @@ class NativePasses:
         self,
         update: Update,
         gradients: Sequence[Gradient] | None,
-        given: Mapping[int, Sequence[_Precomputed]],
+        precomputed: Mapping[int, Sequence[_Precomputed]],
         has_offsets: bool,
     ) -> list[NativeCall]:
         """Encodes the update as native calls. If `gradients` is None, all are taken as dense."""
@@ -170,9 +173,8 @@ class NativePasses:
         shared = [update.clip_value or math.inf, int(update.masters)]
         shared += (float(update.rounds_stochastically), float(has_offsets))
         shared += (len(update.wrappers), *(wrapper.action.NUMBER for wrapper in update.wrappers))
-        shared.append(len(update.groups))
-        for group in update.groups:
-            shared += (group.rate_scale, group.decay)
+        groups = {group: k for k, group in enumerate({p.group for p in update.parameters})}
+        shared += (len(groups), *(x for group in groups for x in update.groups[group]))
 
         calls: list[NativeCall] = []
         most = native.VARIABLES_PER_CALL or max(len(update.parameters), 1)
@@ -182,8 +184,10 @@ class NativePasses:
             for parameter in update.parameters[start : start + most]:
                 i = parameter.index
                 kind = _GradientKind.DENSE if gradients is None else _kind_of(gradients[i])
-                program += (i, parameter.group, int(kind))
-                program += (x for each in given.get(i, ()) for x in (each.repeats, each.inner))
+                program += (i, groups[parameter.group], int(kind))
+                program += (
+                    x for each in precomputed.get(i, ()) for x in (each.repeats, each.inner)
+                )
                 state += update.state_of(parameter)
                 indices.append(i)
             calls.append(
@@ -195,7 +199,7 @@ class NativePasses:
 def _precomputed_numbers(update: Update, inputs: StepInputs) -> Tensor | None:
     if isinstance(update.formula, Trace) or not update.formula.schedules:
         return inputs.precomputed_numbers
-    values = (real(inputs.schedules[place], inputs.dtype) for place in update.formula.schedules)
+    values = (real(inputs.schedules[i], inputs.dtype) for i in update.formula.schedules)
     return ops.stack([as_tensor(value, inputs.dtype, inputs.steps) for value in values])
 
 
@@ -203,8 +207,8 @@ def _filled(parameters: Sequence[Parameter], gradients: Sequence[Gradient]) -> l
     """Replaces each missing gradient with the weights, as a dummy that is never applied."""
     filled = list(gradients)
     # Dtypes are part of a call's signature, so a dummy takes the dtype of the real gradients.
-    given = ((parameter.dtype, filled[parameter.index]) for parameter in parameters)
-    dtypes = {dtype: dtype_of(g) for dtype, g in given if not (g is None or isinstance(g, Rows))}
+    pairs = ((parameter.dtype, filled[parameter.index]) for parameter in parameters)
+    dtypes = {dtype: dtype_of(g) for dtype, g in pairs if not (g is None or isinstance(g, Rows))}
     for parameter in parameters:
         if filled[parameter.index] is None:
             weights, dtype = tensors.read(parameter.variable), dtypes.get(parameter.dtype)

@@ -31,11 +31,10 @@ def load_for_other_types(update: Update, gradients: Sequence[Gradient]) -> None:
 
     A kernel is compiled for one gradient dtype, and the actual dtype is known only in the step.
     """
-    values = [each.values if isinstance(each, Rows) else each for each in gradients]
-    pairs = [(p, values[p.index]) for p in update.parameters]
-    given = [(p, g) for p, g in pairs if g is not None]
-    one_of_each_kind = {(p.dtype, g.dtype): g for p, g in given}
-    if any(dtype_of(g) != dtype for (dtype, _), g in one_of_each_kind.items()):
+    pairs = ((p, gradients[p.index]) for p in update.parameters)
+    given = [(p, g.values if isinstance(g, Rows) else g) for p, g in pairs if g is not None]
+    one_of_each = {(p.dtype, g.dtype): g for p, g in given}
+    if any(dtype_of(g) != dtype for (dtype, _), g in one_of_each.items()):
         for formats in {Formats.of(p, dtype_of(g)) for p, g in given}:
             _load_one(update.formula, formats)
 
@@ -47,8 +46,9 @@ def images(modules: Iterable[Module], compiler: Compiler) -> list[bytes]:
 
 def load(modules: set[Module]) -> None:
     """Compiles and loads `modules` on every supported GPU. Raises BuildError on failure."""
-    new = list({COMMON, *modules} - _loaded)
-    for compiler, devices in gpus.served().items() if new else ():
+    if not (new := list({COMMON, *modules} - _loaded)):
+        return
+    for compiler, devices in gpus.served().items():
         for module, image in zip(new, images(new, compiler), strict=True):
             _register(module, driver.load(image, module.kernels), devices)
     _loaded.update(new)

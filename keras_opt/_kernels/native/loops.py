@@ -27,7 +27,7 @@ namespace ko::cpu {{
 struct Formula {{
   using T = {type};
   static constexpr int kSlots = {slots}, kInputs = {inputs}, kValues = {values};
-  static constexpr int kGiven = {given}, kOutputs = {outputs};
+  static constexpr int kGiven = {precomputed}, kOutputs = {outputs};
   static constexpr bool kIsSum = {is_sum};
   static constexpr unsigned kSmallSlots = {small_slots};
 
@@ -152,7 +152,7 @@ def source(loop: Loop) -> str:
     return _SOURCE.format(
         type=dtype,
         slots=layout.slots,
-        given=layout.precomputed_tensors,
+        precomputed=layout.precomputed_tensors,
         is_sum=int(layout.is_sum),
         outputs=len(program.outputs),
         inputs=program.input_count,

@@ -9,12 +9,12 @@ def statements(program: Program) -> list[str]:
     They contain only op names and indices, so no name or constant of a rule reaches the source.
     """
     lines = [
-        f"x[{place}] = compute<Op::k{camel_case(op.name)}>("
+        f"x[{i}] = compute<Op::k{camel_case(op.name)}>("
         + ", ".join(f"x[{operand}]" for operand in operands)
         + ");"
-        for place, (op, operands) in enumerate(program.instructions, start=program.input_count)
+        for i, (op, operands) in enumerate(program.instructions, start=program.input_count)
     ]
-    return lines + [f"results[{k}] = x[{place}];" for k, place in enumerate(program.outputs)]
+    return lines + [f"results[{k}] = x[{i}];" for k, i in enumerate(program.outputs)]
 
 
 def camel_case(name: str) -> str:

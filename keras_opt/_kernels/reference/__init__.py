@@ -12,17 +12,18 @@ from keras_opt._kernels.parameter import Parameter
 from keras_opt._kernels.reference import row_update
 from keras_opt._kernels.reference.evaluation import evaluate
 from keras_opt._kernels.reference.memory import JoinedMemory, Memory, in_batches
-from keras_opt._kernels.reference.step_values import BiasCorrections, StepValues
+from keras_opt._kernels.reference.step_values import StepValues, bias_correction
 from keras_opt._kernels.rows import merged
 from keras_opt._kernels.scalars import (
     always,
     any_of,
     both,
-    entries,
+    entries_at,
     is_known,
     never,
     real,
     select,
+    vector_of,
 )
 from keras_opt._kernels.update import SHRINK, Gradient, MasterUse, StepInputs, Update
 from keras_opt._trace.trace import Trace
@@ -30,12 +31,12 @@ from keras_opt._types import Flag, Scalar, Tensor
 
 
 def prepare(updates: Sequence[Update]) -> None:
-    """keras.ops needs nothing ahead of a step."""
+    """keras.ops needs nothing before a step."""
 
 
 def measure(parameters: Sequence[Parameter], gradients: Sequence[Gradient], dtype: str) -> Tensor:
-    given = next(gradient for gradient in gradients if gradient is not None)
-    zero = tensors.constant(0.0, dtype, given.values if isinstance(given, Rows) else given)
+    first = next(gradient for gradient in gradients if gradient is not None)
+    zero = tensors.constant(0.0, dtype, first.values if isinstance(first, Rows) else first)
     squares, shrunk = [zero] * len(parameters), [zero] * len(parameters)
     for parameter, gradient in zip(parameters, gradients, strict=True):
         if gradient is not None:
@@ -47,8 +48,9 @@ def measure(parameters: Sequence[Parameter], gradients: Sequence[Gradient], dtyp
 
 
 def update(update: Update, inputs: StepInputs) -> None:
-    parameters = update.parameters
-    if update.masters == MasterUse.NONE and all(g is None for g in inputs.gradients):
+    if not (parameters := update.parameters):
+        return
+    if not update.masters and all(inputs.gradients[p.index] is None for p in parameters):
         # There are no gradients, so only wrappers can act. Branch instead of using `where`, which
         # would read and write whole copies of tables in every step.
         written = [copy for parameter in parameters for copy in update.copies_of(parameter)]
@@ -58,7 +60,7 @@ def update(update: Update, inputs: StepInputs) -> None:
     elif (
         inputs.is_update is not None
         and not update.formula.is_row_wise
-        and any(tensors.may_branch_around_update(each.variable) for each in parameters[:1])
+        and tensors.may_branch_around_update(parameters[0].variable)
     ):
         written = [variable for parameter in parameters for variable in update.state_of(parameter)]
         certain = dataclasses.replace(inputs, is_update=True)
@@ -70,7 +72,7 @@ def update(update: Update, inputs: StepInputs) -> None:
 def sums(update: Update, inputs: StepInputs) -> Tensor:
     assert isinstance(update.formula, Trace)
     step, zero = InputsByVariable(update, inputs), tensors.constant(0.0, inputs.dtype, inputs.steps)
-    rows = [[zero] * len(step.counts) for _ in update.formula.elements.outputs]
+    rows: list[dict[int, Tensor]] = [{} for _ in update.formula.elements.outputs]
     for parameter in update.parameters:
         i, h = parameter.index, step.values(parameter)
         if inputs.gradients[i] is None or never(has_step := step.has_step(parameter)):
@@ -79,7 +81,7 @@ def sums(update: Update, inputs: StepInputs) -> Tensor:
         terms = evaluate(update.formula, parameter.current(), step.gradient(parameter), slots, h)
         for row, term in zip(rows, terms, strict=True):
             row[i] = select(has_step, ops.cast(ops.sum(term), inputs.dtype), zero)
-    return ops.stack([ops.stack(row) for row in rows])
+    return ops.stack([vector_of(row, len(inputs.gradients), zero) for row in rows])
 
 
 class InputsByVariable:
@@ -87,28 +89,35 @@ class InputsByVariable:
 
     def __init__(self, update: Update, inputs: StepInputs) -> None:
         self._update, self._inputs = update, inputs
-        self.counts, self._corrections = entries(inputs.steps), BiasCorrections(inputs.steps)
-        self.factors = for_each_variable(inputs.factors, len(self.counts))
+        self.counts = entries_at(inputs.steps, update.indices)
+        self.factors = entries_at(inputs.factors, update.indices)
         rate = tensors.known(inputs.rate)
         self._rates = {
-            dtype: [real(rate, dtype) * group.rate_scale for group in update.groups]
-            for dtype in {parameter.wide_dtype for parameter in update.parameters}
+            (dtype, group): real(rate, dtype) * update.groups[group].rate_scale
+            for dtype, group in dict.fromkeys((p.wide_dtype, p.group) for p in update.parameters)
         }
-        given = inputs.precomputed_numbers
-        self._given = [] if given is None else [entries(row) for row in ops.unstack(given)]
+        rows = [] if inputs.precomputed_numbers is None else ops.unstack(inputs.precomputed_numbers)
+        self._numbers = [entries_at(row, update.indices) for row in rows]
+        self._corrections: dict[tuple[float, str], dict[int, Scalar]] = {}
+
+    def _correction(self, index: int, dtype: str, beta: float) -> Scalar:
+        if (beta, dtype) not in self._corrections:  # computed for all variables at once
+            of_all = bias_correction(self._inputs.steps, dtype, beta)
+            self._corrections[beta, dtype] = entries_at(of_all, self._update.indices)
+        return self._corrections[beta, dtype][index]
 
     def values(self, parameter: Parameter) -> StepValues:
         i, dtype = parameter.index, parameter.wide_dtype
         group = self._update.groups[parameter.group]
         return StepValues(
             self.counts[i],
-            self._rates[dtype][parameter.group],
+            self._rates[dtype, parameter.group],
             group.decay,
             dtype,
             i,
             parameter.width,
-            functools.partial(self._corrections.of, i, dtype),
-            [real(row[i], dtype) for row in self._given],
+            functools.partial(self._correction, i, dtype),
+            [real(row[i], dtype) for row in self._numbers],
             self._inputs.precomputed_for(parameter),
             self._inputs.schedules,
             0 if self._inputs.offsets is None else self._inputs.offsets[i],
@@ -148,12 +157,6 @@ def _update(update: Update, inputs: StepInputs) -> None:
         update_dense(
             update, inputs.actions, parameter, memory, gradient, scale_and_clip, has_step, h
         )
-
-
-def for_each_variable(values: Scalar, count: int) -> list[Scalar]:
-    if is_known(values) or len(values.shape) == 0:
-        return [tensors.known(values)] * count
-    return entries(values)
 
 
 def scaled(g: Tensor, factor: Scalar, dtype: str, may_shrink: bool) -> Tensor:

@@ -24,22 +24,22 @@ def evaluate(
     """Returns the new weights followed by the new slots, or for a sum pass the terms to sum."""
     known = [real(h.t, h.dtype), h.rate, h.decay, *trace.constants, *h.precomputed_numbers]
     numbers = _run(trace.numbers, known, h)
-    given = [w, g, *slots, *h.precomputed_tensors]
+    inputs = [w, g, *slots, *h.precomputed_tensors]
 
     def in_memory_of_its_own(x: Scalar) -> Tensor:
         # Each result needs its own buffer of the variable's shape. On torch, an input that is
         # returned unchanged may be the very variable that is about to be overwritten.
-        if is_known(x) or x.shape != w.shape or any(x is each for each in given):
+        if is_known(x) or x.shape != w.shape or any(x is each for each in inputs):
             return ops.zeros_like(w) + x
         return x
 
-    return [in_memory_of_its_own(x) for x in _run(trace.elements, [*given, *numbers], h)]
+    return [in_memory_of_its_own(x) for x in _run(trace.elements, [*inputs, *numbers], h)]
 
 
 def table_numbers(trace: RowTrace, h: StepValues) -> list[Any]:
     """Returns whether each phase is due, followed by the scalars that the row programs read."""
     known = [h.t, h.rate, h.decay, *trace.constants, *[float(h.width)] * trace.widths]
-    known += (real(h.schedules[place], h.dtype) for place in trace.schedules)
+    known += (real(h.schedules[i], h.dtype) for i in trace.schedules)
     return _run(trace.numbers, known, h, has_counts=True)
 
 
@@ -69,7 +69,7 @@ def _run(
     return [values[x] for x in program.outputs]
 
 
-def _in_one_type(op: Op, operands: list[Any], dtype: str) -> list[Any]:
+def _in_one_type(op: Op, operands: list[Scalar], dtype: str) -> list[Scalar]:
     """Casts operands to one dtype: integer if `op` works on counts, and otherwise `dtype`."""
     flag, values = (operands[:1], operands[1:]) if op == Op.WHERE else ([], operands)
     dtypes = {dtype_of(x) for x in values if not is_known(x)}
@@ -88,7 +88,7 @@ def compute(op: Op, operands: Sequence[Any], dtype: str) -> Any:
     if op != Op.WHERE:
         return _FUNCTIONS[op](*operands)
     flag, yes, no = operands
-    # A condition that was computed ahead of the kernel arrives as 1 or 0, not as a bool.
+    # A condition that was precomputed arrives as 1 or 0, not as a bool.
     return select(flag if is_known(flag) or dtype_of(flag) == "bool" else flag != 0, yes, no, dtype)
 
 
@@ -108,7 +108,7 @@ def _sqrt(x: Scalar) -> Scalar:
 
 
 def _function(of_numbers: np.ufunc, of_tensors: Callable[..., Tensor]) -> Callable[..., Scalar]:
-    def function(*operands: Any) -> Scalar:
+    def function(*operands: Scalar) -> Scalar:
         if like := [x for x in operands if not is_known(x)]:
             return of_tensors(*(as_tensor(x, dtype_of(like[0]), like[0]) for x in operands))
         with np.errstate(all="ignore"):

@@ -1,7 +1,7 @@
 """How a dense update on keras.ops reads and writes variables: singly, or several as one."""
 
 import collections
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from keras_opt._backend import joining, tensors
 from keras_opt._kernels import formats
@@ -51,12 +51,12 @@ class JoinedMemory(Memory):
 def in_batches(
     update: Update,
     gradients: Sequence[Gradient],
-    steps: Sequence[Scalar],
-    factors: Sequence[Scalar],
+    steps: Mapping[int, Scalar],
+    factors: Mapping[int, Scalar],
 ) -> Iterable[list[Parameter]]:
     """Groups the parameters into batches that can share one evaluation of the trace."""
     is_alone = update.formula.is_row_wise or update.graph
-    if is_alone or not (joining and steps and is_known(steps[0])):
+    if is_alone or not (joining and is_known(steps[update.parameters[0].index])):
         return ([parameter] for parameter in update.parameters)
     batches: dict[object, list[Parameter]] = collections.defaultdict(list)
     for parameter in update.parameters:

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Callable, Sequence
 
 from keras_opt._backend import ops
-from keras_opt._kernels.scalars import entries
 from keras_opt._trace.tracer import log_of
 from keras_opt._types import Scalar, Tensor
 
@@ -30,16 +29,3 @@ def bias_correction(steps: Tensor, dtype: str, beta: float) -> Tensor:
     # Through expm1, as 1 - 0.999**t would keep only four digits in float32.
     t = ops.cast(ops.maximum(steps, 1), dtype)
     return -ops.expm1(t * log_of(beta))
-
-
-class BiasCorrections:
-    """Computes each beta's bias correction for all variables at once, and caches it."""
-
-    def __init__(self, steps: Tensor) -> None:
-        self._steps = steps
-        self._done: dict[tuple[float, str], list[Scalar]] = {}
-
-    def of(self, index: int, dtype: str, beta: float) -> Scalar:
-        if (beta, dtype) not in self._done:
-            self._done[beta, dtype] = entries(bias_correction(self._steps, dtype, beta))
-        return self._done[beta, dtype][index]

@@ -32,12 +32,12 @@ class ShardedStatePasses:
     def sums(self, update: Update, inputs: StepInputs) -> Tensor:
         # Padding would add terms to the sums, so padded state is gathered and summed whole.
         even = [p for p in update.parameters if p.sharding and _is_even(p.sharding, p.size)]
-        parts = []
-        if others := [parameter for parameter in update.parameters if parameter not in even]:
+        parts, taken = [], set(even)
+        if others := [parameter for parameter in update.parameters if parameter not in taken]:
             parts.append(self.inner.sums(update.only(others), inputs))
         if even:
             chunks = _Chunks(update.only(even), inputs)
-            (shares,) = chunks.run(lambda own, given, _: [self.inner.sums(own, given)[None]])
+            (shares,) = chunks.run(lambda own, inputs, _: [self.inner.sums(own, inputs)[None]])
             parts.append(chunks.devices.total(shares))
         return functools.reduce(operator.add, parts)
 
@@ -48,8 +48,8 @@ class ShardedStatePasses:
         if not (divided := [parameter for parameter in update.parameters if parameter.sharding]):
             return
 
-        def updated(own: Update, given: StepInputs, state: list[Variable]) -> list[Tensor]:
-            self.inner.update(own, given)
+        def updated(own: Update, inputs: StepInputs, state: list[Variable]) -> list[Tensor]:
+            self.inner.update(own, inputs)
             return [tensors.read(variable) for variable in state]
 
         chunks = _Chunks(update.only(divided), inputs)
@@ -126,12 +126,14 @@ class _Chunks:
         return dataclasses.replace(self._update, parameters=parameters, wrappers=wrappers)
 
     def _inputs_of(self, rank: int | Tensor, streams: dict[int, list[Tensor]]) -> StepInputs:
-        inputs, indices = self._inputs, range(len(self._inputs.gradients))
+        inputs, count = self._inputs, len(self._inputs.gradients)
+        gradients: list[Gradient] = [None] * count
+        precomputed: list[Sequence[Tensor]] = [()] * count
+        for i, own in streams.items():
+            gradients[i], precomputed[i] = own[0], own[1:]
         return dataclasses.replace(
             inputs,
-            gradients=[streams[i][0] if i in streams else None for i in indices],
-            precomputed_tensors=[streams.get(i, [])[1:] for i in indices]
-            if inputs.precomputed_tensors
-            else (),
+            gradients=gradients,
+            precomputed_tensors=precomputed if inputs.precomputed_tensors else (),
             offsets=tensors.constant(self._lengths, "int32", inputs.steps) * rank,
         )
