@@ -11,7 +11,6 @@ import keras_opt as ko
 from tests.rules.table import RULES
 from tests.support import assert_close, tensor, variable
 
-pytestmark = pytest.mark.only("torch")
 
 PACKAGE = str(Path(ko.__file__).parent)
 
@@ -51,11 +50,13 @@ def assert_linear(make):
     assert most - more <= 1.01 * (more - few)
 
 
+@pytest.mark.only("torch")
 @pytest.mark.parametrize("name", RULES)
 def test_a_step_is_linear_with_a_rate_for_each_layer(name):
     assert_linear(lambda layers: RULES[name].make(groups=ko.layerwise_decay(layers, 0.99)))
 
 
+@pytest.mark.only("torch")
 @pytest.mark.parametrize("name", ["adam", "lamb", "adafactor", "muon", "soap", "lazyadam"])
 def test_a_step_is_linear_with_a_formula_for_each_layer(name):
     argument = {"muon": "momentum", "adafactor": "clip_threshold"}.get(name, "beta_1")
