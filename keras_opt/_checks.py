@@ -39,7 +39,7 @@ def our_names_for(other_name: str, own: Container[str]) -> list[str]:
     return [name for name, others in _OTHER_NAMES.items() if other_name in others and name in own]
 
 
-def no_others(kind: str, unknown: Mapping[str, object], own: Container[str], advice: str) -> None:
+def no_others(label: str, unknown: Mapping[str, object], own: Container[str], advice: str) -> None:
     """Raises if there are `unknown` arguments.
 
     If one is another library's name for an argument in `own`, the error gives our name. Otherwise
@@ -50,7 +50,7 @@ def no_others(kind: str, unknown: Mapping[str, object], own: Container[str], adv
         hint = f"Use {' and '.join(meant)}." if meant else advice
         if key == "decay" and meant:  # in old Keras, `decay` lowered the learning rate
             hint = "Use weight_decay, or a schedule as learning_rate."
-        raise ValueError(f"{kind} has no argument `{key}`. Received: {key}={value!r}. {hint}")
+        raise ValueError(f"{label} has no argument `{key}`. Received: {key}={value!r}. {hint}")
 
 
 def _refuse(name: str, expected: str, value: object) -> ValueError:
@@ -124,7 +124,7 @@ def listed(names: Iterable[object]) -> str:
     return ", ".join(map(repr, distinct[:3])) + more or "none"
 
 
-def known(kind: str, name: object, names: Collection[str]) -> str:
+def known(label: str, name: object, names: Collection[str]) -> str:
     if isinstance(name, str) and name in names:
         return name
-    raise ValueError(f"Unknown {kind} {name!r}. Known names: {listed(names)}.")
+    raise ValueError(f"Unknown {label} {name!r}. Known names: {listed(names)}.")

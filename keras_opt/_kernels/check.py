@@ -167,7 +167,7 @@ class _Trial:
         return Copies(action, copies)
 
     def _completed(self, inputs: StepInputs) -> StepInputs:
-        """Adds made-up positive values for the formula's given numbers, tensors or schedules."""
+        """Adds made-up positive values for the formula's precomputed inputs or schedules."""
         formula = self.update.formula
         if isinstance(formula, RowTrace):
             return dataclasses.replace(

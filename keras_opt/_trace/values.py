@@ -282,9 +282,9 @@ class Decay(Value):
         return _known(bool(self)) if _is_zero(other) else super().__ne__(other)
 
 
-def scheduled(place: int) -> Decay:
+def scheduled(index: int) -> Decay:
     """The placeholder of a scheduled argument. An `if` treats it as nonzero."""
-    return Decay(Source.SCHEDULE, detail=place)
+    return Decay(Source.SCHEDULE, detail=index)
 
 
 class _KnownCondition(Condition):

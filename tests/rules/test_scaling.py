@@ -11,7 +11,6 @@ import keras_opt as ko
 from tests.rules.table import RULES
 from tests.support import assert_close, tensor, variable
 
-
 PACKAGE = str(Path(ko.__file__).parent)
 
 

@@ -28,7 +28,7 @@ _SUMS = -2.0
 _MORE_ON_CUDA = 5  # a CUDA call takes this many times more variables, to save launches
 
 
-class _GradientKind(enum.IntEnum):
+class _GradientForm(enum.IntEnum):
     NONE = 0
     DENSE = 1
     ROWS = 2
@@ -97,7 +97,7 @@ class NativePasses:
         program: list[float] = []
         for parameter, gradient in zip(parameters, gradients, strict=True):
             if gradient is not None:
-                program += (parameter.index, int(_kind_of(gradient)), parameter.rows)
+                program += (parameter.index, int(_form_of(gradient)), parameter.rows)
         inputs = _tensors_of(gradients)
         return native.measure(program, inputs, len(parameters), dtype, parameters[0].variable)
 
@@ -183,8 +183,8 @@ class NativePasses:
             program, state, indices = list(shared), [], []
             for parameter in update.parameters[start : start + most]:
                 i = parameter.index
-                kind = _GradientKind.DENSE if gradients is None else _kind_of(gradients[i])
-                program += (i, groups[parameter.group], int(kind))
+                form = _GradientForm.DENSE if gradients is None else _form_of(gradients[i])
+                program += (i, groups[parameter.group], int(form))
                 program += (
                     x for each in precomputed.get(i, ()) for x in (each.repeats, each.inner)
                 )
@@ -217,14 +217,14 @@ def _filled(parameters: Sequence[Parameter], gradients: Sequence[Gradient]) -> l
     return filled
 
 
-def _kind_of(gradient: Gradient) -> _GradientKind:
+def _form_of(gradient: Gradient) -> _GradientForm:
     if gradient is None:
-        return _GradientKind.NONE
+        return _GradientForm.NONE
     if not isinstance(gradient, Rows):
-        return _GradientKind.DENSE
+        return _GradientForm.DENSE
     if gradient.sources is None:
-        return _GradientKind.MARKED_ROWS if gradient.is_aligned else _GradientKind.ROWS
-    return _GradientKind.POOLED_ROWS if gradient.scales is None else _GradientKind.SCALED_ROWS
+        return _GradientForm.MARKED_ROWS if gradient.is_aligned else _GradientForm.ROWS
+    return _GradientForm.POOLED_ROWS if gradient.scales is None else _GradientForm.SCALED_ROWS
 
 
 def _tensors_of(gradients: Sequence[Gradient]) -> list[Tensor]:
