@@ -110,7 +110,7 @@ def first_use(contest: Contest) -> float:
     with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, KERAS_OPT_CACHE=cache):
         for _ in range(2):
             start = time.perf_counter()
-            ours(contest, groups=[{"match": "kernel", "weight_decay": 0.1}]).build(variables)
+            ours(contest, groups=[ko.Group("kernel", weight_decay=0.1)]).build(variables)
             seconds.append(time.perf_counter() - start)
         assert len(os.listdir(cache)) >= 2
     return seconds[0] - seconds[1]

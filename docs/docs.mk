@@ -2,7 +2,7 @@
 # The signatures in the reference are formatted by the ruff on the PATH.
 MKDOCS = PATH=$(abspath $(BIN)):$$PATH KERAS_BACKEND=torch KERAS_OPT_KERNELS=reference \
 	NO_MKDOCS_2_WARNING=1 mkdocs
-LINKED := README.md CONTRIBUTING.md LICENSE docs examples keras_opt notebooks
+LINKED := README.md CHANGELOG.md CONTRIBUTING.md LICENSE docs examples keras_opt notebooks
 
 .PHONY: docs docs-serve
 

@@ -64,6 +64,7 @@ nav:
       - docs/reference.md
       - docs/performance.md
       - docs/file-format.md
+      - CHANGELOG.md
   - For contributors:
       - docs/architecture.md
       - docs/cuda.md

@@ -1,7 +1,7 @@
 """Fused, resumable optimizers for Keras 3 on TensorFlow, torch and JAX."""
 
 # `_backend` must be the first to import Keras, to explain a backend that is not installed.
-from keras_opt import _backend, callbacks, interop, layers, ops  # noqa: F401
+from keras_opt import _backend, _link, callbacks, interop, layers, ops  # noqa: F401
 from keras_opt._arguments.declarations import argument
 from keras_opt._arguments.groups import Group, layerwise_decay, no_decay
 from keras_opt._optimizer.rule import Rule
@@ -45,7 +45,7 @@ from keras_opt._wrappers.model_average import ModelAverage
 from keras_opt._wrappers.running_averages import ExponentialAverage, StochasticWeightAverage
 from keras_opt._wrappers.sparse_dense import SparseDense
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "SOAP",
@@ -103,8 +103,3 @@ __all__ = [
     "resize_table",
     "sparsify",
 ]
-
-# Configs record a class's module, and must outlive the private layout.
-for _name in __all__:
-    if callable(globals()[_name]):
-        globals()[_name].__module__ = __name__

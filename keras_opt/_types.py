@@ -1,6 +1,6 @@
 """Types for annotations. Keras ships none, so these describe the parts that we use."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol, TypeAlias
 
 
@@ -56,10 +56,44 @@ class Variable(Protocol):
 Scalar: TypeAlias = float | Tensor
 Flag: TypeAlias = bool | Tensor
 
-# Any `keras.optimizers.Optimizer`. Their attributes differ from class to class.
-KerasOptimizer: TypeAlias = Any
 # A number, a `LearningRateSchedule`, or a callable of no arguments. A number is read back as a
 # variable.
 LearningRate: TypeAlias = Any
 # A config, as `get_config` returns it.
 Config: TypeAlias = dict[str, Any]
+
+
+class KerasOptimizer(Protocol):
+    """What we use of any `keras.optimizers.Optimizer`. `_keras` has its private names."""
+
+    name: str
+    built: bool
+    learning_rate: LearningRate
+    iterations: Tensor
+    variables: list[Variable]
+    weight_decay: float | None
+    use_ema: bool
+    gradient_accumulation_steps: int | None
+    loss_scale_factor: float | None
+
+    def build(self, variables: Sequence[Variable]) -> None: ...
+
+    def add_variable(self, *arguments: object) -> Variable: ...
+
+    def scale_loss(self, loss: Scalar) -> Tensor: ...
+
+    def exclude_from_weight_decay(self, var_list: object, var_names: object) -> None: ...
+
+    def finalize_variable_values(self, var_list: Sequence[Variable]) -> None: ...
+
+    def load_own_variables(self, store: "Store") -> None: ...
+
+
+class Store(Protocol):
+    """The part of a file that Keras hands to one layer or optimizer."""
+
+    def keys(self) -> Iterable[str]: ...
+
+    def __getitem__(self, name: str, /) -> Any: ...
+
+    def __setitem__(self, name: str, value: Any, /) -> None: ...

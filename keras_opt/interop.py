@@ -4,6 +4,3 @@ from keras_opt._interop.loading import load_torch_state
 from keras_opt._interop.saving import to_torch_state
 
 __all__ = ["load_torch_state", "to_torch_state"]
-
-for _name in __all__:
-    globals()[_name].__module__ = __name__

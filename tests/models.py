@@ -145,7 +145,8 @@ class PlainRule:
     def group(self, i):
         path = self.paths[i] if self.paths else f"w{i}"
         groups = self.options.get("groups") or []
-        return next((group for group in groups if re.search(group["match"], path)), {})
+        own = [group for group in groups if re.search(*group.select.patterns, path)]
+        return {name: value for group in reversed(own) for name, value in group.options.items()}
 
     def clip(self, grads):
         if limit := self.options.get("clipvalue"):

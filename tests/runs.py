@@ -34,7 +34,7 @@ def no_masters():
 
 def scheduled():
     rate = keras.optimizers.schedules.ExponentialDecay(0.1, decay_steps=4, decay_rate=0.5)
-    groups = [{"match": "kernel", "learning_rate_scale": 0.5}]
+    groups = [ko.Group("kernel", learning_rate_scale=0.5)]
     rest = ko.FusedAdam(
         rate, weight_decay=0.1, groups=groups, use_ema=True, ema_overwrite_frequency=5
     )

@@ -5,7 +5,9 @@ import graphlib
 import importlib.util
 import re
 from pathlib import Path
+from types import FunctionType
 
+import keras
 import pytest
 
 import keras_opt as ko
@@ -31,6 +33,10 @@ LAYERS = [
     "_rules",
     "_wrappers",
     "_tables",
+    "_interop",
+    "_tools",
+    "_callbacks",
+    "_link",
 ]
 
 
@@ -103,16 +109,46 @@ def test_a_circle_within_one_layer_would_be_found(line):
     assert ("keras_opt", "_step", "plan") in circle_in(SOURCES | {path: f"{SOURCES[path]}\n{line}"})
 
 
-def test_a_step_uses_nothing_private_of_an_optimizer():
-    private = [
+def is_private(name):
+    return bool(re.match("_[a-z]", name))
+
+
+OF_OPTIMIZERS = ("_optimizer", "_rules", "_wrappers")
+
+
+def test_only_the_optimizer_classes_use_an_optimizers_private_attributes():
+    made = [ko.FusedAdam(), ko.EnsembleRowwiseAdagrad(), ko.FP16Optimizer(ko.FusedMuon())]
+    names = {name for optimizer in made for name in dir(optimizer) if is_private(name)}
+    used = [
         (path, node.attr)
         for path, source in SOURCES.items()
-        if home(path) in ("_step", "_kernels")
+        if home(path) not in (*OF_OPTIMIZERS, "_keras")
         for node in ast.walk(ast.parse(source))
-        if isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr)
-        if ast.unparse(node.value) not in ("self", "super()") and node.attr != "_replace"
+        if isinstance(node, ast.Attribute) and node.attr in names
+        if ast.unparse(node.value) not in ("self", "super()")
     ]
-    assert private == []
+    assert "_state" in names
+    assert used == []
+
+
+def test_there_are_few_private_hooks():
+    """A hook is a private method that one of our optimizer classes overrides in another."""
+    public = (getattr(ko, name) for name in ko.__all__)
+    optimizers = [x for x in public if isinstance(x, type) and issubclass(x, keras.Optimizer)]
+    ours = {x for cls in optimizers for x in cls.__mro__ if x.__module__.startswith("keras_opt.")}
+    hooks = {
+        name
+        for cls in ours
+        for name, value in vars(cls).items()
+        if is_private(name) and isinstance(value, FunctionType | property | classmethod)
+        if any(name in vars(base) for base in ours.intersection(cls.__mro__[1:]))
+    }
+    assert 10 < len(hooks) <= 30, sorted(hooks)
+
+
+def test_only_the_keras_package_reads_the_call_stack():
+    reads = r"_getframe|currentframe|inspect\.stack|\bf_back\b"
+    assert {home(path) for path, text in SOURCES.items() if re.search(reads, text)} == {"_keras"}
 
 
 @pytest.mark.parametrize("framework", ["jax", "torch", "tensorflow"])

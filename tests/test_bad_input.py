@@ -173,24 +173,24 @@ def test_a_wrapper_needs_an_optimizer(name, inner):
 @pytest.mark.parametrize(
     ("groups", "named"),
     [
-        ([{"match": "w0", "lr": 0.1}], ["groups[0]", "lr", "learning_rate_scale"]),
-        ([{"match": "w0"}, {"weight_decay": 0.1}], ["groups[1]", "match"]),
-        ([{"match": "w0("}], ["groups[0]", "w0("]),
-        ([{"match": "w0", "learning_rate_scale": -1.0}], ["learning_rate_scale", "-1.0"]),
-        ([{"match": "w0", "weight_decay": NAN}], ["weight_decay", "nan"]),
-        ({"match": "w0"}, ["groups"]),
-        (["w0"], ["groups"]),
+        (lambda: [ko.Group("w0", lr=0.1)], ["groups[0]", "lr", "learning_rate_scale"]),
+        (lambda: [ko.Group("w0(", weight_decay=0.1)], ["w0("]),
+        (lambda: [ko.Group("w0", learning_rate_scale=-1.0)], ["learning_rate_scale", "-1.0"]),
+        (lambda: [ko.Group("w0", weight_decay=NAN)], ["weight_decay", "nan"]),
+        (ko.no_decay, ["groups", "list"]),
+        (lambda: [{"match": "w0", "weight_decay": 0.1}], ["groups", "keras_opt.Group("]),
+        (lambda: [ko.no_decay()] * 10_001, ["at most 10,000 groups"]),
     ],
-    ids=["unknown_key", "no_match", "bad_pattern", "scale", "decay", "no_list", "no_dict"],
+    ids=["unknown_key", "bad_pattern", "scale", "decay", "no_list", "dict", "too_many"],
 )
 def test_a_malformed_group_is_refused(groups, named):
     with pytest.raises(ValueError, match=mentions(*named)):
-        ko.FusedAdam(groups=groups)
+        ko.FusedAdam(groups=groups())
 
 
 @once
 def test_a_group_that_matches_nothing_is_refused_at_build_with_real_paths():
-    rule = ko.FusedAdam(groups=[{"match": "bias"}, {"match": "encoder", "weight_decay": 0.0}])
+    rule = ko.FusedAdam(groups=[ko.no_decay(), ko.Group("encoder", weight_decay=0.0)])
     optimizer = ko.Lookahead(rule)
     with pytest.raises(ValueError, match=mentions("groups[1]", "encoder", "dense/kernel")):
         optimizer.build(make_model().trainable_variables)

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import keras_opt as ko
 from tests.models import Pair, averages, draw, overflowing
 from tests.support import assert_close, reference_path
 
@@ -34,9 +35,11 @@ adam_options = st.fixed_dictionaries(
     },
     optional={
         "groups": st.lists(
-            st.fixed_dictionaries(
-                {"match": st.sampled_from(["w0", "w1"])},
-                optional={"learning_rate_scale": between(0, 2), "weight_decay": between(0, 0.1)},
+            st.builds(
+                ko.Group,
+                st.sampled_from(["w0", "w1"]),
+                learning_rate_scale=between(0, 2),
+                weight_decay=between(0, 0.1),
             ),
             max_size=1,
         )

@@ -28,6 +28,10 @@ def construct(description):
         return description
     home, _, name = description["class"].rpartition(".")
     arguments = {key: construct(value) for key, value in description["args"].items()}
+    if "groups" in arguments:  # as in torch, the first that matches sets every option
+        rest = {"learning_rate_scale": 1.0, "weight_decay": arguments.get("weight_decay", 0.0)}
+        groups = [rest | group for group in arguments["groups"]]
+        arguments["groups"] = [ko.Group(group.pop("match"), **group) for group in groups]
     return getattr(HOMES[home], name)(**arguments)
 
 

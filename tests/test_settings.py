@@ -73,27 +73,46 @@ def test_a_value_out_of_range_is_refused_and_changes_nothing(name, value):
 
 
 @once
-def test_what_is_fixed_by_the_build_stays_with_a_warning():
+def test_what_is_fixed_by_the_build_is_refused():
     pair = Pair(wrapped).train(gradients(1))
-    with pytest.warns(UserWarning, match="`state_dtype` cannot change.*carry_state"):
+    with pytest.raises(ValueError, match=r"`state_dtype` cannot change.*carry_state"):
         pair.optimizer.state_dtype = "int8"
     assert pair.optimizer.state_dtype == "float32"
     pair.train(gradients(2, start=2)).check()
 
 
 @once
-def test_a_bad_combination_gets_a_warning_and_can_still_be_saved():
-    optimizer = ko.FusedAdam(clipnorm=1.0)
-    with pytest.warns(UserWarning, match="only one of"):
-        optimizer.clipvalue = 2.0
-    restored = ko.FusedAdam.from_config(optimizer.get_config())
-    assert (restored.clipnorm, restored.clipvalue) == (1.0, 2.0)
+def test_a_conflict_raises_at_the_next_step_unless_it_is_resolved_first():
+    pair = Pair(lambda o: wrapped(o, clipnorm=1.0)).train(gradients(1))
+    pair.optimizer.clipvalue = 0.5
+    for use in (pair.optimizer.get_config, lambda: pair.train(gradients(1))):
+        with pytest.raises(ValueError, match="only one of"):
+            use()
+    pair.optimizer.clipnorm = None
+    pair.loop.rule.options.update(clipnorm=None, clipvalue=0.5)
+    pair.train(gradients(2, start=2)).check()
+
+
+@once
+@pytest.mark.parametrize(
+    ("conflict", "meaning"),
+    [
+        ({"clipnorm": 0.1, "global_clipnorm": 1.0}, {"global_clipnorm": 1.0}),
+        ({"ema_overwrite_frequency": 2}, {}),
+    ],
+)
+def test_a_conflict_that_an_old_config_holds_keeps_its_meaning(conflict, meaning):
+    config = ko.FusedAdam(0.05, epsilon=0.5).get_config() | conflict | {"any_combination": True}
+    optimizer, variables = ko.FusedAdam.from_config(config), make_variables()
+    train(optimizer, variables, gradients(3))
+    loop = Loop(lambda o: o.FusedAdam(0.05, epsilon=0.5, **meaning))
+    loop.train(gradients(3)).check(optimizer, variables)
 
 
 @once
 @pytest.mark.parametrize("make", [ko.FusedAdam, lambda: wrapped(ours)])
-def test_another_frameworks_name_for_a_setting_gets_a_warning(make):
-    with pytest.warns(UserWarning, match="`lr` has no effect.*learning_rate"):
+def test_another_frameworks_name_for_a_setting_is_refused(make):
+    with pytest.raises(AttributeError, match=r"no setting `lr`.*learning_rate"):
         make().lr = 0.5
 
 
@@ -105,15 +124,15 @@ def test_a_new_first_scale_is_the_scale():
 
 
 @once
-def test_an_edited_group_takes_effect():
-    pair = Pair(lambda o: o.FusedAdam(0.05, groups=[{"match": "w0", "learning_rate_scale": 0.5}]))
+def test_new_groups_take_effect_and_the_old_cannot_be_edited():
+    pair = Pair(lambda o: o.FusedAdam(0.05, groups=[ko.Group("w0", learning_rate_scale=0.5)]))
     pair.train(gradients(1))
-    for groups in (pair.optimizer.groups, pair.loop.rule.options["groups"]):
-        groups[0]["learning_rate_scale"] = 2.0
+    groups = [ko.Group("w0", learning_rate_scale=2.0)]
+    pair.optimizer.groups = pair.loop.rule.options["groups"] = groups
+    with pytest.raises(TypeError, match="does not support item assignment"):
+        pair.optimizer.groups[0].options["learning_rate_scale"] = 1.0
     with pytest.raises(ValueError, match="learning_rate_scale"):
-        pair.optimizer.groups[0]["learning_rate_scale"] = -1.0
-    with pytest.warns(UserWarning, match="no effect"):
-        pair.optimizer.groups.append({"match": "w1", "weight_decay": 0.5})
+        pair.optimizer.groups = [ko.Group("w0", learning_rate_scale=-1.0)]
     pair.train(gradients(2, start=2)).check()
 
 
@@ -150,9 +169,9 @@ def test_a_rate_that_python_computes_gets_a_warning_in_a_compiled_step():
 @pytest.mark.parametrize(
     ("base", "arguments"), [(ko.FusedSGD, ()), (ko.Lookahead, (keras.optimizers.SGD(),))]
 )
-def test_a_hook_that_is_never_called_gets_a_warning(hook, base, arguments):
+def test_a_hook_that_is_never_called_is_refused(hook, base, arguments):
     subclass = type("Mine", (base,), {hook: lambda *_: None})
-    with pytest.warns(UserWarning, match=f"overrides `{hook}`"):
+    with pytest.raises(TypeError, match=f"overrides `{hook}`"):
         subclass(*arguments)
 
 
@@ -203,33 +222,20 @@ def test_a_setting_passes_through_keras_wrappers():
 
 @pytest.mark.once
 @pytest.mark.parametrize(("name", "value"), [("use_ema", True), ("gradient_accumulation_steps", 2)])
-def test_what_a_built_stock_optimizer_has_no_state_for_stays_with_a_warning(name, value):
+def test_what_a_built_stock_optimizer_has_no_state_for_is_refused(name, value):
     optimizer, weights = ko.Lookahead(keras.optimizers.SGD(1.0)), variable([1.0])
     optimizer.build([weights])
-    with pytest.warns(UserWarning, match="cannot change"):
+    with pytest.raises(ValueError, match="cannot change"):
         setattr(optimizer, name, value)
     optimizer.apply([tensor([1.0])], [weights])
     assert_close([weights], [np.zeros(1)])
 
 
 @pytest.mark.once
-def test_edits_through_several_handles_all_count():
-    optimizer = ko.FusedAdam(groups=[{"match": "a"}])
-    first, second, groups = optimizer.groups[0], optimizer.groups[0], optimizer.groups
-    groups.append({"match": "b"})
-    groups[1]["weight_decay"] = 0.25
-    first["learning_rate_scale"], second["weight_decay"] = 2.0, 0.5
-    assert optimizer.groups == [
-        {"match": "a", "learning_rate_scale": 2.0, "weight_decay": 0.5},
-        {"match": "b", "weight_decay": 0.25},
-    ]
-
-
-@pytest.mark.once
-def test_an_overridden_apply_inside_a_wrapper_gets_a_warning():
+def test_an_overridden_apply_inside_a_wrapper_is_refused():
     class Quiet(ko.FusedAdam):
         def apply(self, grads, trainable_variables=None):
             super().apply([g * 0 for g in grads], trainable_variables)
 
-    with pytest.warns(UserWarning, match="overrides `apply`.*outermost"):
+    with pytest.raises(TypeError, match=r"overrides `apply`.*outermost"):
         ko.Lookahead(Quiet())

@@ -5,29 +5,20 @@ class Lion(Rule):
 """
 
 import dataclasses
-import enum
 import functools
 import inspect
 import numbers
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 import keras
 
 from keras_opt import _checks
-
-Check: TypeAlias = Callable[[str, Any], object]  # (name, value) -> the value to store
+from keras_opt._arguments.schedules import Check, OrSchedule
+from keras_opt._types import KerasOptimizer
 
 REQUIRED = inspect.Parameter.empty
-
-
-class Place(enum.Enum):
-    """Where an argument goes in the constructor's signature."""
-
-    IN_ORDER = enum.auto()  # in declaration order, base classes first
-    LAST = enum.auto()  # after those; for arguments that a base class adds to every subclass
-    KEYWORDS = enum.auto()  # inside **kwargs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +26,8 @@ class Argument:
     default: object
     check: Check
     is_fixed: bool = False  # whether it cannot change once the optimizer is built
-    place: Place = Place.IN_ORDER
+    is_keyword_only: bool = False  # as are those that a base class adds to every subclass
+    is_in_kwargs: bool = False  # as are Keras's own, which signatures leave out
     # Whether it uses the check of a base class's argument of the same name, if there is one.
     inherits_check: bool = False
 
@@ -45,7 +37,8 @@ def argument(
 ) -> Any:
     """Declares an argument of a `Rule`. It becomes an attribute that is checked whenever it is set.
 
-    The constructor's signature and the config come from the declarations, in their order.
+    The constructor's signature and the config come from the declarations, in their order. A float
+    argument also takes a `LearningRateSchedule`, unless it is `fixed`.
 
     >>> class Decaying(ko.Rule):
     ...     keep: float = ko.argument(0.5, "[0, 1)")
@@ -75,6 +68,7 @@ def argument(
         usual = "(-inf, inf)" if default is not None and default < 0 else "[0, inf)"
         kind = _checks.integer if isinstance(default, numbers.Integral) else _checks.number
         check = functools.partial(kind, interval=allowed or usual)
+        check = OrSchedule(check) if kind is _checks.number and not fixed else check
     else:
         raise TypeError(
             "Write `argument(0.9, '[0, 1)')` for a number, `argument('a', ('a', 'b'))` for a "
@@ -85,8 +79,17 @@ def argument(
     return Argument(default, check, fixed, inherits_check=allowed is None)
 
 
-def placed(place: Place, declared: Argument) -> Any:
-    return dataclasses.replace(declared, place=place)
+def keyword_only(declared: Argument) -> Any:
+    return dataclasses.replace(declared, is_keyword_only=True)
+
+
+def in_kwargs(declared: Argument) -> Any:
+    return dataclasses.replace(declared, is_keyword_only=True, is_in_kwargs=True)
+
+
+def number_in(interval: str) -> Check:
+    """The check of a float argument that takes no schedule."""
+    return functools.partial(_checks.number, interval=interval)
 
 
 def _is_interval(text: object) -> bool:
@@ -103,7 +106,7 @@ def inner_optimizer() -> Any:
     return Argument(REQUIRED, is_optimizer, is_fixed=True)
 
 
-def is_optimizer(name: str, value: object) -> object:
+def is_optimizer(name: str, value: object) -> KerasOptimizer:
     if not isinstance(value, keras.optimizers.Optimizer):
         raise ValueError(
             f"`{name}` must be a Keras optimizer, such as keras_opt.FusedAdam(). "
@@ -123,30 +126,27 @@ def take_declarations(cls: type, inherited: Mapping[str, Argument]) -> dict[str,
             declared = dataclasses.replace(arguments[name], default=declared)
         if isinstance(declared, Argument):
             delattr(cls, name)
-            if name in arguments and declared.inherits_check:
-                base = arguments[name]
-                declared = dataclasses.replace(base, default=declared.default, place=declared.place)
-            if name in arguments and arguments[name].place != declared.place:
-                del arguments[name]
+            if (base := arguments.get(name)) and declared.inherits_check:
+                declared = dataclasses.replace(declared, check=base.check, is_fixed=base.is_fixed)
+            if base and base.is_keyword_only and not declared.is_keyword_only:
+                del arguments[name]  # it moves to where it is declared
             arguments[name] = declared
     return arguments
 
 
-def signature_of(arguments: Mapping[str, Argument]) -> inspect.Signature:
-    """The signature of an `__init__` that takes `arguments`."""
+def constructor(
+    init: Callable[..., None], arguments: Mapping[str, Argument]
+) -> Callable[..., None]:
+    """An `__init__` with a signature for `arguments`, which hands them all to `init` by name."""
     Parameter = inspect.Parameter
+    kinds = {False: Parameter.POSITIONAL_OR_KEYWORD, True: Parameter.KEYWORD_ONLY}
     named = [
-        Parameter(name, Parameter.POSITIONAL_OR_KEYWORD, default=declared.default)
-        for place in (Place.IN_ORDER, Place.LAST)
-        for name, declared in arguments.items()
-        if declared.place == place
+        Parameter(name, kinds[declared.is_keyword_only], default=declared.default)
+        for name, declared in sorted(arguments.items(), key=lambda item: item[1].is_keyword_only)
+        if not declared.is_in_kwargs
     ]
     first = Parameter("self", Parameter.POSITIONAL_OR_KEYWORD)
-    return inspect.Signature([first, *named, Parameter("kwargs", Parameter.VAR_KEYWORD)])
-
-
-def with_signature(init: Callable[..., None], signature: inspect.Signature) -> Callable[..., None]:
-    """An `__init__` with `signature`, which hands all its arguments to `init` by name."""
+    signature = inspect.Signature([first, *named, Parameter("kwargs", Parameter.VAR_KEYWORD)])
 
     def __init__(self: object, *args: object, **kwargs: object) -> None:
         try:

@@ -1,19 +1,17 @@
-"""Parameter groups: the public `Group`, its checks, and the editable `optimizer.groups` list."""
+"""Parameter groups: the public `Group`, its checks and its config."""
 
-import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+import types
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import keras
 
 from keras_opt import _checks
-from keras_opt._arguments.declarations import Check
-from keras_opt._arguments.members import Selector
-from keras_opt._types import Variable
+from keras_opt._arguments.members import Members
+from keras_opt._arguments.schedules import Check, serialized
+from keras_opt._types import Config, Variable
 
-# How a rule stores a group: its options, plus a pattern under "match" or a `Selector` under
-# "select".
-Options: TypeAlias = dict[str, Any]
+MOST_GROUPS = 10_000
 
 
 class Group:
@@ -36,9 +34,14 @@ class Group:
     """
 
     def __init__(self, select: Any, **options: Any) -> None:
-        if not options:
+        self.select, self._options = Members.of(select), options
+        if not (options or self.select.is_exclusive):
             raise ValueError("A Group needs an option, such as `learning_rate_scale=0.1`.")
-        self.select, self.options, self._selector = select, options, Selector.of("select", select)
+
+    @property
+    def options(self) -> Mapping[str, Any]:
+        """Read-only, since an optimizer would not see an edit. Assign new `groups` instead."""
+        return types.MappingProxyType(self._options)
 
     def __repr__(self) -> str:
         options = ", ".join(f"{name}={value!r}" for name, value in self.options.items())
@@ -53,7 +56,7 @@ def no_decay() -> Group:
 
     >>> optimizer = ko.FusedAdam(weight_decay=0.1, groups=[ko.no_decay()])
     """
-    return Group(Selector(is_for_biases=True), weight_decay=0.0)
+    return Group(Members(is_for_biases=True), weight_decay=0.0)
 
 
 def layerwise_decay(layers: Iterable[Any], decay: float) -> list[Group]:
@@ -79,31 +82,44 @@ def layerwise_decay(layers: Iterable[Any], decay: float) -> list[Group]:
     ]
 
 
-def checked_groups(groups: object, options: Mapping[str, Check]) -> list[Options]:
-    """Checks `groups` and converts them to dicts. `options` has a check for each allowed key."""
-    if groups is None:
-        return []
-    if not isinstance(groups, list | tuple) or not all(
-        isinstance(g, Mapping | Group) for g in groups
-    ):
+def check_count(groups: object) -> None:
+    if isinstance(groups, list | tuple) and len(groups) > MOST_GROUPS:
         raise ValueError(
-            "`groups` must be a list such as [keras_opt.no_decay(), *keras_opt.layerwise_decay("
-            f"layers, 0.9)], of Groups or dicts. Received: groups={groups!r}."
+            f"A rule takes at most {MOST_GROUPS:,} groups. Received: {len(groups):,}. Give one "
+            "Group a list of all that shares its options."
+        )
+
+
+def checked_groups(groups: object, options: Mapping[str, Check]) -> tuple[Group, ...]:
+    """`options` has a check for each option that a group may set."""
+    check_count(groups := [] if groups is None else groups)
+    if not isinstance(groups, list | tuple) or not all(isinstance(x, Group) for x in groups):
+        raise ValueError(
+            "`groups` must be a list such as [keras_opt.Group('bias', weight_decay=0.0), "
+            f"*keras_opt.layerwise_decay(layers, 0.9)]. Received: groups={groups!r}."
         )
     checked = []
     for i, group in enumerate(groups):
-        given = {"select": group._selector, **group.options} if isinstance(group, Group) else group
-        selects = {"select": Selector.of} if "select" in given else {"match": _checks.pattern}
-        checks: dict[str, Check] = {**selects, **options}
-        if unknown := [key for key in given if key not in checks]:
-            raise ValueError(f"`groups[{i}]` has the unknown key {unknown[0]!r}. Use {(*checks,)}.")
-        given = {**dict.fromkeys(selects), **given}
-        checked.append({key: checks[key](f"groups[{i}]['{key}']", x) for key, x in given.items()})
-    return checked
+        if unknown := [key for key in group.options if key not in options]:
+            raise ValueError(
+                f"`groups[{i}]` has the unknown key {unknown[0]!r}. Use {(*options,)}."
+            )
+        own = {key: options[key](f"groups[{i}]['{key}']", x) for key, x in group.options.items()}
+        checked.append(Group(group.select, **own))
+    return tuple(checked)
 
 
-def options_of(group: Options) -> Options:
-    return {key: value for key, value in group.items() if key not in ("match", "select")}
+def group_config(group: Group, variables: Sequence[Variable]) -> Config:
+    options = {name: serialized(value) for name, value in group.options.items()}
+    return {"select": group.select.config(variables), **options}
+
+
+def group_from_config(config: Config) -> Group:
+    options = dict(config)
+    if "match" in options:  # release 0.1 took dicts, and the first that matched set every option
+        pattern = _checks.pattern("match", options.pop("match"))
+        return Group(Members([pattern], is_exclusive=True), **options)
+    return Group(Members(**options.pop("select")), **options)
 
 
 def no_match(name: str, pattern: str, variables: Sequence[Variable]) -> ValueError:
@@ -112,59 +128,3 @@ def no_match(name: str, pattern: str, variables: Sequence[Variable]) -> ValueErr
         f"`{name}` matches no variable. Received: {pattern!r}. Only trainable variables count, "
         f"and their paths look like {paths}."
     )
-
-
-def editable(
-    get: Callable[[], list[Options]], put: Callable[[list[Options]], None]
-) -> list[Options]:
-    """A copy of the groups that calls `put` after each edit, to act like torch's `param_groups`."""
-    edited = _EditableList(get())
-
-    def watch_groups() -> None:
-        for i, group in enumerate(edited):
-            own = group if isinstance(group, _EditableGroup) else _EditableGroup(group)
-            own.before, own.on_edit = dict(own), functools.partial(take_group, i, own)
-            list.__setitem__(edited, i, own)
-
-    def take_list() -> None:
-        put(edited)
-        # Show what the optimizer kept: a `Group` has become a dict, and an edit may be refused.
-        known = dict(enumerate(edited))
-        kept = [known[i] if known.get(i) == each else each for i, each in enumerate(get())]
-        list.__setitem__(edited, slice(None), kept)
-        watch_groups()
-
-    def take_group(i: int, own: Any) -> None:
-        """Applies only the changed keys, since another copy may have been edited meanwhile."""
-        groups, before, own.before = list(get()), own.before, dict(own)
-        if i < len(groups):
-            kept = {key: x for key, x in groups[i].items() if key in own or key not in before}
-            groups[i] = kept | {k: x for k, x in own.items() if k not in before or x != before[k]}
-            put(groups)
-
-    edited.on_edit = take_list
-    watch_groups()
-    return edited
-
-
-def _reporting(base: type, *methods: str) -> Any:
-    """A subclass of `base` that calls its `on_edit` after each of `methods`."""
-
-    def reported(method: Callable[..., object]) -> Callable[..., object]:
-        def edit(self: Any, *args: object, **kwargs: object) -> object:
-            result = method(self, *args, **kwargs)
-            self.on_edit()
-            return result
-
-        return edit
-
-    namespace = {name: reported(getattr(base, name)) for name in methods}
-    namespace["__reduce_ex__"] = lambda self, protocol: (base, (base(self),))  # a copy is plain
-    return type(base.__name__, (base,), namespace)
-
-
-_EDITS = ("__setitem__", "__delitem__", "pop", "clear")
-_EditableGroup = _reporting(dict, *_EDITS, "__ior__", "update", "setdefault", "popitem")
-_EditableList = _reporting(
-    list, *_EDITS, "__iadd__", "append", "extend", "insert", "remove", "reverse", "sort"
-)

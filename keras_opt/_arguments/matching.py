@@ -4,160 +4,164 @@ The outcome is saved in the config, because a model's paths can change when it i
 because an exclusion by `var_list` cannot be saved in any other way.
 """
 
+import collections
 import re
 import warnings
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from keras_opt import _checks
-from keras_opt._arguments.groups import Options, no_match, options_of
-from keras_opt._arguments.members import Selector
-from keras_opt._arguments.schedules import serialized
+from keras_opt._arguments.groups import Group, group_config, no_match
+from keras_opt._arguments.members import Index, endings
 from keras_opt._backend import tensors
 from keras_opt._types import Config, Variable
 
 
 class Membership(NamedTuple):
-    # The indices of the groups that select the variable. The list ends at the first group given as
-    # a dict, because a dict sets every option.
-    groups: tuple[int, ...] = ()
+    groups: tuple[int, ...] = ()  # the indices of the groups that select the variable
     decays: bool = True
     # A code that the rule derives from the variable's path and shape: whether it is a table with a
     # fast and a slow half, or how Muon reshapes it into a matrix.
-    kind: int = 0
+    variant: int = 0
 
 
 class _Outcome(NamedTuple):
+    """A variable's membership in a config."""
+
     shape: list[int]
     path: str | None  # None in a config of format 1
     membership: Membership
 
-    def is_for(self, variable: Variable, ignoring_numbers: bool = False) -> bool:
-        """Whether this outcome was saved for `variable`, judging by shape and path.
-
-        Loading a model can put a prefix before a path, and renumber names such as `dense_1`.
-        """
-        if self.shape != list(variable.shape) or self.path is None:
-            return self.shape == list(variable.shape) and ignoring_numbers
-        paths = [f"/{path}" for path in (self.path, variable.path)]
-        shorter, longer = sorted(
-            (re.sub(r"_\d+\b", "", path) if ignoring_numbers else path for path in paths), key=len
+    def resembles(self, variable: Variable) -> bool:
+        """Loading a model can put a prefix before a path, and renumber names such as `dense_1`."""
+        paths = (
+            re.sub(r"_\d+\b", "", f"/{x}") for x in (self.path or variable.path, variable.path)
         )
-        return longer.endswith(shorter)
+        shorter, longer = sorted(paths, key=len)
+        return self.shape == list(variable.shape) and longer.endswith(shorter)
 
 
 class Matcher:
-    def __init__(self, groups: list[Options]) -> None:
-        self.groups = groups
-        self._variables: Sequence[Variable] = ()
-        self._outcomes: list[_Outcome] = []  # one for each variable, once they are known
-        self._from_config: list[_Outcome] = []  # kept until a loaded file matches them to variables
-        self._excluded: list[object] = []
+    def __init__(self, groups: Sequence[Group], variant_of: Callable[[Variable], int]) -> None:
+        self.groups, self._variant_of = groups, variant_of
+        self.variables: Sequence[Variable] = ()  # these two are known from the build on
+        self.memberships: list[Membership] = []
+        self.saved: list[_Outcome] = []  # kept until a loaded file matches them to variables
+        self._excluded: dict[int, object] = {}  # by id
         self._excluded_names: list[str] = []
 
-    @property
-    def memberships(self) -> list[Membership]:
-        return [outcome.membership for outcome in self._outcomes]
-
-    @property
-    def has_saved_outcomes(self) -> bool:
-        return bool(self._from_config)
-
-    def options(self, membership: Membership) -> Options:
+    def options(self, membership: Membership) -> dict[str, Any]:
         """A variable's options, each taken from the first of its groups that sets it."""
-        chain = (options_of(self.groups[i]) for i in reversed(membership.groups))
+        chain = (self.groups[i].options for i in reversed(membership.groups))
         return {name: value for options in chain for name, value in options.items()}
 
     def exclude(self, variables: Sequence[object], names: Sequence[str]) -> None:
         self._excluded_names = [_checks.pattern("var_names", name) for name in names]
-        self._excluded = list(variables)
+        self._excluded = {id(variable): variable for variable in variables}
 
     def excludes_in_vain(self, variables: Sequence[Variable]) -> bool:
         has_exclusions = self._excluded or self._excluded_names
         return bool(has_exclusions) and all(map(self._decays, variables))
 
     def _decays(self, variable: Variable) -> bool:
-        names = {id(each) for each in (variable, *tensors.aliases(variable))}
-        is_listed = any(id(excluded) in names for excluded in self._excluded)
+        is_listed = any(
+            id(each) in self._excluded for each in (variable, *tensors.aliases(variable))
+        )
         return not (is_listed or any(re.search(n, variable.name) for n in self._excluded_names))
 
-    def selected(self, variables: Sequence[Variable], kinds: Sequence[int]) -> list[Membership]:
-        picks = [_selector_of(group).picks(variables) for group in self.groups]
-        memberships = []
-        for k, (variable, kind) in enumerate(zip(variables, kinds, strict=True)):
-            own = [i for i, picked in enumerate(picks) if picked[k]]
-            last = next((i for i in own if "match" in self.groups[i]), len(picks))
-            groups = tuple(i for i in own if i <= last)
-            memberships.append(Membership(groups, self._decays(variable), kind))
-        return memberships
+    def selected(self, variables: Sequence[Variable]) -> list[Membership]:
+        """The memberships that the groups give, whatever a config has recorded."""
+        index = Index(variables)
+        groups: list[list[int]] = [[] for _ in variables]
+        for k, group in enumerate(self.groups):
+            for own in (groups[i] for i in group.select.among(index)):
+                if not (own and self.groups[own[-1]].select.is_exclusive):
+                    own.append(k)
+        pairs = zip(groups, variables, strict=True)
+        return [Membership(tuple(own), self._decays(v), self._variant_of(v)) for own, v in pairs]
 
     def _as_saved(self, outcome: _Outcome, variable: Variable) -> Membership:
         saved = outcome.membership
         return saved._replace(decays=saved.decays and self._decays(variable))
 
-    def match(self, variables: Sequence[Variable], kinds: Sequence[int]) -> list[Membership]:
-        saved = self._from_config
-        if len(saved) == len(variables) and all(
-            outcome.is_for(variable, ignoring_numbers=True)
-            for outcome, variable in zip(saved, variables, strict=True)
-        ):
-            return [self._as_saved(*pair) for pair in zip(saved, variables, strict=True)]
+    def _saved_for(self, variables: Sequence[Variable]) -> list[list[_Outcome]]:
+        """For each variable, the saved outcomes of its shape and, but for a prefix, its path."""
+        index, by_path = Index(variables), collections.defaultdict(set)
+        for k, outcome in enumerate(self.saved):
+            for ending in endings(outcome.path or ""):
+                by_path[ending].add(k)
+        found = [set(by_path[path]) for path in index.paths]
+        for k, outcome in enumerate(self.saved):
+            for i in index.by_ending.get(outcome.path or "", ()):
+                found[i].add(k)
+        pairs = zip(found, variables, strict=True)
+        return [[self.saved[k] for k in ks if self.saved[k].shape == [*v.shape]] for ks, v in pairs]
 
-        memberships = self.selected(variables, kinds)
-        for i, variable in enumerate(variables):
-            if len(own := [outcome for outcome in saved if outcome.is_for(variable)]) == 1:
-                memberships[i] = self._as_saved(own[0], variable)
-        for i, group in enumerate(self.groups if variables else ()):
-            is_used = any(i in membership.groups for membership in memberships)
-            for pattern in _selector_of(group).patterns if not is_used else ():
-                if not any(re.search(pattern, variable.path) for variable in variables):
-                    error = no_match(f"groups[{i}]", pattern, variables)
-                    if not saved:
-                        raise error
-                    warnings.warn(str(error), stacklevel=2)  # a partly frozen model must still load
+    def match(self, variables: Sequence[Variable]) -> list[Membership]:
+        pairs = list(zip(self.saved, variables, strict=False))
+        if len(self.saved) == len(variables) and all(x.resembles(v) for x, v in pairs):
+            return [self._as_saved(*pair) for pair in pairs]
+        memberships = self.selected(variables)
+        for i, outcomes in enumerate(self._saved_for(variables)):
+            if len(outcomes) == 1:
+                memberships[i] = self._as_saved(outcomes[0], variables[i])
+        if variables and not self.saved:  # a partly frozen model must still load
+            self._check_patterns(variables, memberships)
         return memberships
 
+    def _check_patterns(self, variables: Sequence[Variable], found: Sequence[Membership]) -> None:
+        used, index = {k for each in found for k in each.groups}, Index(variables)
+        for k in sorted(set(range(len(self.groups))) - used):
+            for pattern in self.groups[k].select.patterns:
+                if not index.matching(pattern):
+                    raise no_match(f"groups[{k}]", pattern, variables)
+
     def warn_of_idle_groups(self) -> None:
-        distinct = list(dict.fromkeys(self.memberships))
-        for i, group in enumerate(self.groups if distinct and not self._from_config else ()):
-            earlier = [each.groups[: each.groups.index(i)] for each in distinct if i in each.groups]
-            taken = [self.options(Membership(groups)).keys() for groups in earlier]
-            if any("match" in group or options_of(group).keys() - names for names in taken):
-                continue
+        selecting, acting = set(), set()
+        for membership in set(self.memberships):
+            taken: set[str] = set()
+            for k in membership.groups:
+                selecting.add(k)
+                if not taken.issuperset(self.groups[k].options):
+                    acting.add(k)
+                taken.update(self.groups[k].options)
+        for k in sorted(set(range(len(self.groups))) - acting):
             reason = "it selects no variable that the optimizer trains. Are its layers frozen?"
-            if any(_selector_of(group).picks(self._variables)):
-                reason = (
-                    "earlier groups already set its options for every variable that it selects. A "
-                    "group given as a dict counts as setting every option. Move this group to the "
-                    "front, or write the earlier ones as keras_opt.Group."
-                )
-            warnings.warn(f"`groups[{i}]` can never apply: {reason}", stacklevel=2)
+            if k in selecting:
+                reason = "earlier groups set its options for all its variables. Move it up."
+            if self.memberships and not (self.saved or self.groups[k].select.is_exclusive):
+                warnings.warn(f"`groups[{k}]` can never apply: {reason}", stacklevel=2)
 
-    def remember(self, variables: Sequence[Variable], memberships: Sequence[Membership]) -> None:
-        self._variables = variables
-        pairs = zip(variables, memberships, strict=True)
-        self._outcomes = [_Outcome(list(v.shape), v.path, membership) for v, membership in pairs]
-
-    def correct(
-        self, variables: Sequence[Variable], places: Sequence[int | None], kinds: Sequence[int]
-    ) -> None:
+    def correct(self, positions: Sequence[int | None]) -> None:
         """Reassigns the config's outcomes, now that a file gives each variable's saved index."""
-        saved, self._from_config, memberships = self._from_config, [], []
-        anew = self.selected(variables, kinds)
-        for i, (variable, place) in enumerate(zip(variables, places, strict=True)):
-            if place is not None and place < len(saved) and saved[place].shape == [*variable.shape]:
-                memberships.append(self._as_saved(saved[place], variable))
-            elif any(outcome.is_for(variable) for outcome in saved):
-                memberships.append(self._outcomes[i].membership)
-            else:
-                memberships.append(anew[i])
-        self.remember(variables, memberships)
+        anew, by_path = self.selected(self.variables), self._saved_for(self.variables)
+        for i, (variable, k) in enumerate(zip(self.variables, positions, strict=False)):
+            if k is not None and k < len(self.saved) and self.saved[k].shape == [*variable.shape]:
+                self.memberships[i] = self._as_saved(self.saved[k], variable)
+            elif not by_path[i]:
+                self.memberships[i] = anew[i]
+        self.saved = []
+
+    def regroup(self, groups: Sequence[Group]) -> None:
+        """Takes new groups. Variables stay in theirs if only the options have changed."""
+        has_same_members = [x.select for x in groups] == [x.select for x in self.groups]
+        self.groups = groups
+        if not has_same_members:
+            self.saved, pairs = (
+                [],
+                zip(self.memberships, self.selected(self.variables), strict=True),
+            )
+            self.memberships = [old._replace(groups=new.groups) for old, new in pairs]
+            if self.variables:
+                self._check_patterns(self.variables, self.memberships)
 
     def get_config(self, is_built: bool) -> Config:
-        config: Config = {"groups": [self._config_of(group) for group in self.groups] or None}
-        outcomes = self._outcomes if is_built else self._from_config
-        is_early = self._excluded or any(_selector_of(g).needs_variables() for g in self.groups)
-        if is_early and not is_built:
+        config: Config = {"groups": [group_config(x, self.variables) for x in self.groups] or None}
+        pairs = zip(self.variables, self.memberships, strict=True)
+        outcomes = [_Outcome([*v.shape], v.path, m) for v, m in pairs] if is_built else self.saved
+        if not is_built and (
+            self._excluded or any(x.select.needs_variables() for x in self.groups)
+        ):
             what = "The `var_list` of `exclude_from_weight_decay`" if self._excluded else "A Group"
             warnings.warn(
                 f"{what} is saved only once the optimizer is built. "
@@ -170,47 +174,28 @@ class Matcher:
                 "excluded_names": list(self._excluded_names),
                 "shapes": [each.shape for each in outcomes] or None,
                 "outcomes": [_as_list(each.membership) for each in outcomes],
-                "patterns": _patterns(self.groups),
+                "patterns": [[*group.select.patterns] for group in self.groups],
             }
             if any(each.path for each in outcomes):
                 config["matched"]["paths"] = [each.path for each in outcomes]
         return config
 
-    def _config_of(self, group: Options) -> Config:
-        selects = {"select": group["select"].config(self._variables)} if "select" in group else {}
-        return {name: serialized(value) for name, value in group.items()} | selects
-
     def load_config(self, matched: Config) -> None:
         self._excluded_names = list(matched["excluded_names"])
+        patterns = [[x] if isinstance(x, str) else [*x] for x in matched["patterns"]]
         # Someone may have edited the config's groups.
-        if matched["shapes"] and list(matched["patterns"]) == _patterns(self.groups):
+        if matched["shapes"] and patterns == [[*x.select.patterns] for x in self.groups]:
             paths = matched.get("paths") or [None] * len(matched["shapes"])
             rows = zip(matched["shapes"], paths, matched["outcomes"], strict=True)
-            self._from_config = [
-                _Outcome([*shape], path, _from_list(*m)) for shape, path, m in rows
-            ]
-
-    def replace_groups(self, groups: list[Options]) -> None:
-        if _patterns(groups) != _patterns(self.groups):
-            self._from_config = []
-        self.groups = groups
-
-
-def _selector_of(group: Options) -> Selector:
-    return group["select"] if "select" in group else Selector([group["match"]])
-
-
-def _patterns(groups: Sequence[Options]) -> list[str | list[str]]:
-    """The groups' patterns. They are saved with the outcomes, to detect edits to the config."""
-    return [group["match"] if "match" in group else [*group["select"].patterns] for group in groups]
+            self.saved = [_Outcome([*shape], path, _from_list(*m)) for shape, path, m in rows]
 
 
 def _as_list(membership: Membership) -> list[object]:
     """The config form of a membership. Its groups are None, a single index, or a list."""
-    groups, decays, kind = membership
-    return [[*groups] if len(groups) > 1 else next(iter(groups), None), decays, kind]
+    groups, decays, variant = membership
+    return [[*groups] if len(groups) > 1 else next(iter(groups), None), decays, variant]
 
 
-def _from_list(groups: int | list[int] | None, decays: bool, kind: int) -> Membership:
+def _from_list(groups: int | list[int] | None, decays: bool, variant: int) -> Membership:
     listed = () if groups is None else (groups,) if isinstance(groups, int) else tuple(groups)
-    return Membership(listed, decays, kind)
+    return Membership(listed, decays, variant)

@@ -1,8 +1,9 @@
 """Which variables a `Group` is for."""
 
+import collections
 import dataclasses
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -13,70 +14,83 @@ from keras_opt._types import Config, Variable
 _BIASES_AND_SCALES = re.compile(r"(.*_)?bias|gamma|beta|scale")
 
 
+def endings(path: str) -> Iterator[str]:
+    """`path`, and what is left of it after each "/". Loading a model can put a prefix before it."""
+    parts = path.split("/")
+    return ("/".join(parts[i:]) for i in range(len(parts)))
+
+
+class Index:
+    """Finds variables without a search of all of them, so that many groups take linear time."""
+
+    def __init__(self, variables: Sequence[Variable]) -> None:
+        self.variables, self.paths = variables, [variable.path for variable in variables]
+        self.by_id = {id(variable): i for i, variable in enumerate(variables)}
+        self.by_ending: dict[str, list[int]] = collections.defaultdict(list)
+        for i, path in enumerate(self.paths):
+            for ending in endings(path):
+                self.by_ending[ending].append(i)
+
+    def matching(self, pattern: str) -> list[int]:
+        return [i for i, found in enumerate(map(re.compile(pattern).search, self.paths)) if found]
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
-class Selector:
+class Members:
     patterns: Sequence[str] = ()
-    members: Sequence[Any] = ()  # layers and variables
-    functions: Sequence[Callable[[Variable], object]] = ()
-    is_for_biases: bool = False
-    # A config cannot hold members and functions, so it stores the paths that they selected.
+    # A config cannot hold `objects` and `functions`, so it stores the paths that they selected.
     paths: Sequence[str] = ()
+    is_for_biases: bool = False
+    is_exclusive: bool = False  # whether later groups leave them alone, as after an old file's dict
+    objects: Sequence[keras.Layer | Variable] = ()
+    functions: Sequence[Callable[[Variable], object]] = ()
 
     @classmethod
-    def of(cls, name: str, select: Any) -> "Selector":
-        if isinstance(select, Selector):
+    def of(cls, select: Any) -> "Members":
+        if isinstance(select, Members):
             return select
-        if isinstance(select, Mapping) and select.keys() == cls().config(()).keys():
-            return cls(**select)
         parts = keras.tree.flatten(select) if isinstance(select, list | tuple) else [select]
-        members = [x for x in parts if isinstance(x, keras.Layer | keras.Variable)]
+        objects = [x for x in parts if isinstance(x, keras.Layer | keras.Variable)]
         others = [x for x in parts if not isinstance(x, keras.Layer | keras.Variable)]
-        patterns = [_checks.pattern(name, x) for x in others if isinstance(x, str)]
+        patterns = [_checks.pattern("select", x) for x in others if isinstance(x, str)]
         functions = [x for x in others if callable(x) and not isinstance(x, type)]
         if not parts or len(patterns) + len(functions) < len(others):
             raise ValueError(
-                f"`{name}` must be a pattern, a layer, a variable, a function of a variable, or a "
+                "`select` must be a pattern, a layer, a variable, a function of a variable, or a "
                 f"list of those. Received: {select!r}."
             )
-        return cls(patterns, members, functions)
+        return cls(patterns, objects=objects, functions=functions)
 
     def __repr__(self) -> str:
         parts = [*map(repr, (*self.patterns, *self.paths))]
-        parts += (f"<{getattr(x, 'path', None) or x.name}>" for x in self.members)
+        parts += (f"<{x.path or x.name}>" for x in self.objects)
         parts += (getattr(function, "__name__", "<function>") for function in self.functions)
         parts += ["<biases and scales>"] * self.is_for_biases
         return parts[0] if len(parts) == 1 else f"[{', '.join(parts)}]"
 
     def _owned(self) -> list[Variable]:
-        """The members' variables. Read late, since a layer may be built after its group is made."""
-        return [v for x in self.members for v in (x.weights if isinstance(x, keras.Layer) else [x])]
+        """The variables of `objects`. Read late, since a layer may be built after its group."""
+        return [v for x in self.objects for v in getattr(x, "weights", [x])]
 
-    def picks(self, variables: Sequence[Variable]) -> list[bool]:
-        owned, paths = set(map(id, self._owned())), set(self.paths)
-
-        def is_picked(variable: Variable) -> bool:
-            # Loading a model can put a prefix before a path.
-            parts = variable.path.split("/")
-            return (
-                id(variable) in owned
-                or any("/".join(parts[i:]) in paths for i in range(len(parts)))
-                or any(re.search(pattern, variable.path) for pattern in self.patterns)
-                or (self.is_for_biases and bool(_BIASES_AND_SCALES.fullmatch(variable.name)))
-                or any(function(variable) for function in self.functions)
-            )
-
-        return [is_picked(variable) for variable in variables]
+    def among(self, index: Index) -> set[int]:
+        found = {index.by_id[id(v)] for v in self._owned() if id(v) in index.by_id}
+        found.update(i for path in self.paths for i in index.by_ending.get(path, ()))
+        found.update(i for pattern in self.patterns for i in index.matching(pattern))
+        for selects in (*self.functions, *[_is_bias_or_scale] * self.is_for_biases):
+            found.update(i for i, variable in enumerate(index.variables) if selects(variable))
+        return found
 
     def config(self, variables: Sequence[Variable]) -> Config:
         """`variables` are those that its functions can be asked about."""
-        picked = [v for v in variables if any(function(v) for function in self.functions)]
+        picked = [v for function in self.functions for v in variables if function(v)]
         paths = dict.fromkeys([*self.paths, *(v.path for v in (*self._owned(), *picked))])
-        return {
-            "patterns": [*self.patterns],
-            "paths": [*paths],
-            "is_for_biases": self.is_for_biases,
-        }
+        own = {"patterns": [*self.patterns], "paths": [*paths], "is_for_biases": self.is_for_biases}
+        return own | ({"is_exclusive": True} if self.is_exclusive else {})
 
     def needs_variables(self) -> bool:
         """Whether its config is complete only once the optimizer is built."""
-        return bool(self.functions) or not all(getattr(x, "built", True) for x in self.members)
+        return bool(self.functions) or not all(getattr(x, "built", True) for x in self.objects)
+
+
+def _is_bias_or_scale(variable: Variable) -> bool:
+    return bool(_BIASES_AND_SCALES.fullmatch(variable.name))

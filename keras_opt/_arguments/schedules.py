@@ -1,27 +1,25 @@
 """Arguments other than the learning rate that may be schedules."""
 
 import dataclasses
-import re
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
 
 import keras
 
-from keras_opt._arguments.declarations import Check
 from keras_opt._backend import ops, tensors
 from keras_opt._kernels.formats import wide_dtype
 from keras_opt._kernels.scalars import dtype_of, is_known
-from keras_opt._types import Scalar
+from keras_opt._types import Scalar, Tensor
 
-# The decays of the weights, of moments and of averages.
-_NAMES = re.compile(r"(\w+_)?(weight_decay|beta_\d)|shampoo_beta|momentum|rho|decay")
+Check: TypeAlias = Callable[[str, Any], object]  # (name, value) -> the value to store
 
 
 def is_schedule(value: object) -> bool:
     return isinstance(value, keras.optimizers.schedules.LearningRateSchedule)
 
 
-def is_a_decay(name: str) -> bool:
-    return bool(_NAMES.fullmatch(name)) and not name.startswith("decoupled_")
+def first_value(value: Any) -> float:
+    return float(value(keras.ops.convert_to_tensor(0))) if is_schedule(value) else value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,8 +31,7 @@ class OrSchedule:
     def __call__(self, name: str, value: Any) -> object:
         if not is_schedule(value):
             return self.of_numbers(name, value)
-        first = float(value(keras.ops.convert_to_tensor(0)))
-        self.of_numbers(f"{name}(0)", first)
+        self.of_numbers(f"{name}(0)", first_value(value))
         return value
 
 
@@ -49,3 +46,14 @@ def as_scalar(value: Any) -> Scalar:
 
 def serialized(value: Any) -> Any:
     return keras.saving.serialize_keras_object(value) if is_schedule(value) else value
+
+
+class Schedules:
+    """The distinct schedules among some values. A trace refers to each by its index."""
+
+    def __init__(self, values: Iterable[object]) -> None:
+        self._all: list[Any] = list({id(x): x for x in values if is_schedule(x)}.values())
+        self.indices = {id(schedule): i for i, schedule in enumerate(self._all)}
+
+    def at(self, count: Callable[[], Tensor]) -> list[Scalar]:
+        return [tensors.known(as_scalar(schedule(count()))) for schedule in self._all]

@@ -23,6 +23,7 @@ except ModuleNotFoundError as error:
 from keras_opt._backend.protocols import DataParallel, Native, Sparse, Stock, Storage, Tensors
 
 NAME: str = keras.backend.backend()
+FIT_IS_STATELESS = NAME == "jax"  # whether `fit` hands the optimizer values, and not variables
 tensors: Tensors
 sparse: Sparse
 storage: Storage

@@ -5,7 +5,7 @@ def track(*arguments: object) -> None:
     pass
 
 
-def track_parked(*arguments: object) -> None:
+def track_backups(*arguments: object) -> None:
     pass
 
 

@@ -7,8 +7,7 @@ import keras
 import numpy as np
 
 from keras_opt import _keras
-from keras_opt._keras import callers
-from keras_opt._optimizer.optimizer import is_stock_scaler, outermost_of_ours
+from keras_opt._optimizer.nesting import Nesting, is_stock_scaler
 
 
 class Monitor(keras.callbacks.Callback):
@@ -33,17 +32,16 @@ class Monitor(keras.callbacks.Callback):
 
     def set_model(self, model: keras.Model) -> None:
         super().set_model(model)
-        callers.move_to_front(self)  # the other callbacks must see these values in the logs
-        for part in outermost_of_ours(getattr(model, "optimizer", None)):
-            if not part._state.always_measures:
-                was_measuring, part._state.always_measures = part._norm() is not None, True
-                part._use_new_arguments()
+        for part in Nesting(getattr(model, "optimizer", None)).parts:
+            if not (state := part.levels[0]).always_measures:
+                was_measuring, state.always_measures = part.norm is not None, True
+                part.replan()
                 if not was_measuring:
                     model.train_function = None
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         model = self.model
-        outer, parts = model.optimizer, outermost_of_ours(model.optimizer)
+        outer, parts = model.optimizer, [x.outermost for x in Nesting(model.optimizer).parts]
         inner = outer.inner_optimizer if is_stock_scaler(outer) else outer
         norms = [float(part.gradient_norm) for part in parts if part.gradient_norm is not None]
         figures = {

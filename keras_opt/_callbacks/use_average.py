@@ -1,7 +1,5 @@
 """A callback that swaps the averaged weights in for validation and for other callbacks."""
 
-import contextlib
-import functools
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -10,8 +8,7 @@ import keras
 
 from keras_opt import _keras
 from keras_opt._backend import tensors
-from keras_opt._keras import callers
-from keras_opt._optimizer.optimizer import outermost_of_ours
+from keras_opt._optimizer.nesting import Nesting
 from keras_opt._state.averaging import Average
 from keras_opt._tools.batch_norm import refresh_batch_norm
 from keras_opt._types import KerasOptimizer, Tensor, Variable
@@ -41,7 +38,7 @@ class UseAverage(keras.callbacks.Callback):
             the training weights can make the average look much worse than it is.
     """
 
-    def __init__(self, optimizer: KerasOptimizer = None, refresh_on: Any = None) -> None:
+    def __init__(self, optimizer: KerasOptimizer | None = None, refresh_on: Any = None) -> None:
         super().__init__()
         if not isinstance(optimizer, keras.optimizers.Optimizer | None):
             raise ValueError(
@@ -56,56 +53,37 @@ class UseAverage(keras.callbacks.Callback):
         # Validation and `on_epoch_end` use the same average, so the statistics are computed once.
         self._refreshed: list[tuple[Variable, Tensor]] = []
         self._refreshed_at: list[int] = []
-        self._to_hide: list[Average] = []
+        self._to_swap_out: list[Average] = []
 
     def set_model(self, model: keras.Model) -> None:
         super().set_model(model)
-        self._averages()
         self._refreshed = []
-        # The weights must be swapped before any other callback looks at them.
-        callbacks = callers.move_to_front(self)
-        for callback in callbacks.callbacks if callbacks else ():
-            if (
-                isinstance(callback, keras.callbacks.ModelCheckpoint)
-                and callback.save_freq != "epoch"
-            ):
-                showing = functools.partial(self._showing_to, callback, callbacks)
-                _keras.around_saving(callback, showing)
-
-    def _optimizer(self) -> KerasOptimizer:
-        model = self.model  # on JAX, reading `self.model` copies `fit`'s values into the variables
-        return self._chosen or getattr(model, "optimizer", None)
-
-    def _averages(self) -> list[Average]:
-        parts = [part for part in outermost_of_ours(self._optimizer()) if part._averages()]
-        if not parts:
+        if not self._nesting().averages:
             raise ValueError(
                 "UseAverage found no average in the model's optimizer. Wrap it in "
                 "keras_opt.ExponentialAverage, StochasticWeightAverage or ModelAverage, or use "
                 "ScheduleFreeAdamW. If the model has several optimizers, pass one as `optimizer`. "
                 "For the average of `use_ema`, use Keras's SwapEMAWeights."
             )
-        return [average for part in parts if part.built for average in part._averages()]
 
-    def _build_if_loaded(self) -> None:
-        # A loaded average and its training weights are applied only when the optimizer is built,
-        # which Keras does late or never.
-        optimizer = self._optimizer()
-        is_waiting = any(part._state.pending for part in outermost_of_ours(optimizer))
-        is_the_models = optimizer is getattr(self.model, "optimizer", None)
-        if is_waiting and self.model.built and is_the_models:
-            optimizer.build(self.model.trainable_variables)
-        for part in outermost_of_ours(optimizer):
-            if part.built:
-                part._plan()  # checks restored state against the weights, before we swap them
+    def _nesting(self) -> Nesting:
+        model = self.model  # on JAX, reading `self.model` copies `fit`'s values into the variables
+        return Nesting(self._chosen or getattr(model, "optimizer", None))
 
-    def _show(self) -> list[Average]:
-        """Swaps the averages in. Returns those that were not already shown."""
-        self._build_if_loaded()
-        shown = [average for average in self._averages() if average.show()]
-        if shown:
-            self._give_statistics(shown)
-        return shown
+    def _averages(self) -> list[Average]:
+        # A loaded average is applied when the optimizer is built, which Keras does late or never.
+        nesting, model = self._nesting(), self.model
+        is_waiting = any(state.pending for state in nesting.states)
+        if is_waiting and model.built and getattr(model, "optimizer", None) is nesting.outermost:
+            model.optimizer.build(model.trainable_variables)
+        return nesting.built_averages()
+
+    def _swap_in(self, is_brief: bool = False) -> list[Average]:
+        """Returns the averages that were not swapped in already."""
+        swapped = [average for average in self._averages() if average.swap_in(is_brief)]
+        if swapped:
+            self._give_statistics(swapped)
+        return swapped
 
     def _give_statistics(self, averages: list[Average]) -> None:
         wanted = {id(p.variable) for average in averages for p in average.parameters}
@@ -123,9 +101,9 @@ class UseAverage(keras.callbacks.Callback):
                     stacklevel=2,
                 )
             return
-        calls = [average.calls() for average in averages]
+        calls = [tensors.fetch(state.calls) for state in self._nesting().states]
         if self._refreshed and calls == self._refreshed_at:
-            averages[0].park_statistics(statistics)
+            averages[0].back_up_statistics(statistics)
             for variable, value in self._refreshed:
                 tensors.assign(variable, value)
         else:
@@ -133,38 +111,24 @@ class UseAverage(keras.callbacks.Callback):
             self._refreshed = [(v, tensors.copy(tensors.read(v))) for v in statistics]
             self._refreshed_at = calls
 
-    @contextlib.contextmanager
-    def _showing_to(self, checkpoint: Any, callbacks: Any) -> Iterator[None]:
-        if checkpoint.params is not callbacks.params:  # reused in a `fit` without this callback
-            yield
-            return
-        self.on_test_begin()
-        try:
-            yield
-        finally:
-            self.on_test_end()
-
-    def on_train_begin(self, logs: Any = None) -> None:
-        self._build_if_loaded()
-
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         for average in self._averages():
             if not average.error.forbids_steps:
-                average.hide()
+                average.swap_out()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self._show()
+        self._swap_in()
 
     def on_train_end(self, logs: Any = None) -> None:
-        self._show()
+        self._swap_in()
 
     def on_test_begin(self, logs: Any = None) -> None:
-        self._to_hide = self._show()
+        self._to_swap_out = self._swap_in(is_brief=True)
 
     def on_test_end(self, logs: Any = None) -> None:
         _keras.sync_state(self.model)
-        while self._to_hide:
-            self._to_hide.pop().hide()
+        while self._to_swap_out:
+            self._to_swap_out.pop().swap_out()
 
     on_predict_begin = on_test_begin
     on_predict_end = on_test_end

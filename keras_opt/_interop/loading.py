@@ -7,10 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from keras_opt._backend import tensors
 from keras_opt._interop.twins import flipped, key_in_torch, rule_for, twin_of
-from keras_opt._optimizer.base_rule import BaseRule
-from keras_opt._state.slot_values import as_array
+from keras_opt._kernels.parameter import Parameter
+from keras_opt._optimizer.nesting import Nesting
+from keras_opt._optimizer.settings import slots_of
+from keras_opt._saving.restore import Lacking, restore
+from keras_opt._saving.snapshot import Snapshot
+from keras_opt._state.slot_values import as_array, entries_for
+from keras_opt._state.state import State
 from keras_opt._trace.slots import Slot
 from keras_opt._types import KerasOptimizer, Variable
 
@@ -58,8 +62,6 @@ def load_torch_state(
     rule = rule_for(optimizer, variables)
     entries = _entries(state_dict, variables)
     variables, entries = _without_frozen(rule, variables, entries)
-    if optimizer.built:
-        _check_known(rule, variables)
     rows = zip(
         variables, entries, _slots(rule, variables), flipped(variables, transpose), strict=True
     )
@@ -75,32 +77,32 @@ def load_torch_state(
         )
     if not optimizer.built:
         optimizer.build(variables)
-        _check_known(rule, variables)
-    for variable, state in zip(variables, states, strict=True):
-        rule.set_state_of(variable, state)
+    Nesting(optimizer).settle()
+    values = entries_for(rule, zip(_parameters(rule, variables), states, strict=True))
     if any(t for _, t in entries) or not any(entry for entry, _ in entries):
-        rule._resume_at(max(tensors.fetch(rule._state["steps"]), default=0))
+        values["iterations"] = max(values["steps"], default=0) * (rule.period or 1)
+        values["accumulated_calls"] = [0] * len(rule.parameters)
+    restore([(rule, Snapshot(values))], lacking=Lacking.KEEP)
+    rule.restart(rule.parameters)
 
 
-def _slots(rule: BaseRule, variables: Sequence[Variable]) -> list[Mapping[str, Slot]]:
+def _slots(rule: State, variables: Sequence[Variable]) -> list[Mapping[str, Slot]]:
     """The slots that each variable has, or will have once the rule is built."""
-    if rule.built:
-        found = (rule._rule_of(variable)[1].all_slots for variable in variables)
-        return [{name: stored.slot for name, stored in each.items()} for each in found]
-    pairs = zip(
-        rule._matcher.selected(variables, rule._kinds_of(variables)), variables, strict=True
-    )
-    return [rule._as_seen_by(membership)._storage(tuple(v.shape)).slots for membership, v in pairs]
+    if not rule.optimizer.built:
+        return slots_of(rule, variables)
+    found = (parameter.all_slots for parameter in _parameters(rule, variables))
+    return [{name: stored.slot for name, stored in each.items()} for each in found]
 
 
-def _check_known(rule: BaseRule, variables: Sequence[Variable]) -> None:
-    known = {id(parameter.variable) for parameter in rule._state.parameters}
+def _parameters(rule: State, variables: Sequence[Variable]) -> list[Parameter]:
+    known = {id(parameter.variable): parameter for parameter in rule.parameters}
     for variable in variables:
         if id(variable) not in known:
             raise ValueError(
-                f"Unknown variable: '{variable.path}' is not one that the {rule._kind} trains. "
+                f"Unknown variable: '{variable.path}' is not one that the {rule.kind} trains. "
                 "Build the optimizer for all variables, and pass those of the checkpoint here."
             )
+    return [known[id(variable)] for variable in variables]
 
 
 def _entries(state_dict: Any, variables: Sequence[Variable]) -> list[tuple[Any, int]]:
@@ -133,9 +135,9 @@ def _entries(state_dict: Any, variables: Sequence[Variable]) -> list[tuple[Any, 
 
 
 def _without_frozen(
-    rule: BaseRule, variables: Sequence[Variable], entries: Sequence[tuple[Any, int]]
+    rule: State, variables: Sequence[Variable], entries: Sequence[tuple[Any, int]]
 ) -> tuple[list[Variable], list[tuple[Any, int]]]:
-    known = {id(parameter.variable) for parameter in rule._state.parameters}
+    known = {id(parameter.variable) for parameter in rule.parameters}
     is_kept = [variable.trainable or id(variable) in known for variable in variables]
     rows = zip(variables, entries, is_kept, strict=True)
     if dropped := [variable.path for variable, (entry, _), kept in rows if entry and not kept]:
@@ -146,7 +148,7 @@ def _without_frozen(
 
 
 def _state(
-    rule: BaseRule, variable: Variable, entry: Any, t: int, slots: Mapping[str, Slot], flips: bool
+    rule: State, variable: Variable, entry: Any, t: int, slots: Mapping[str, Slot], flips: bool
 ) -> dict[str, Any]:
     twin, state = twin_of(rule, slots), {}
     for name, slot in slots.items():
@@ -173,7 +175,7 @@ def _state(
         if name not in slots and entry.get(key) is not None:
             fix = "`amsgrad=True`" if key == _MAXIMA else "the original's arguments"
             warnings.warn(
-                f"The checkpoint holds '{key}', which this {rule._kind} does not use, so its steps "
+                f"The checkpoint holds '{key}', which this {rule.kind} does not use, so its steps "
                 f"will differ from the original's. Create it with {fix}.",
                 stacklevel=4,
             )

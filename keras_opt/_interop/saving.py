@@ -2,12 +2,12 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
-from keras_opt._arguments.matching import Membership
 from keras_opt._interop.twins import Twin, flipped, key_in_torch, rule_for, twin_of
-from keras_opt._optimizer.base_rule import BaseRule
-from keras_opt._trace.values import Decay
+from keras_opt._optimizer.nesting import Nesting
+from keras_opt._optimizer.settings import Settings, settings_of
+from keras_opt._state import slot_values
 from keras_opt._types import KerasOptimizer, Variable
 
 
@@ -39,7 +39,9 @@ def to_torch_state(
 
     variables = list(variables)
     rule = rule_for(optimizer, variables)
-    known = rule._plan().positions
+    Nesting(rule.optimizer).plan()
+    pairs = zip(rule.parameters, settings_of(rule), strict=True)
+    known = {id(parameter.variable): (parameter, settings) for parameter, settings in pairs}
     state: dict[int, dict[str, Any]] = {}
     groups: list[dict[str, Any]] = []
     last: tuple[Twin, dict[str, Any]] | None = None
@@ -50,14 +52,17 @@ def to_torch_state(
         if not variable.trainable and id(variable) not in known:
             (groups[-1]["params"] if groups else frozen).append(i)
             continue
-        slots, (_, parameter) = rule.state_of(variable), rule._rule_of(variable)
+        if id(variable) not in known:
+            raise ValueError(f"The {rule.kind} does not train '{variable.path}'. Leave it out.")
+        parameter, settings = known[id(variable)]
+        slots = slot_values.read(rule, parameter)
         steps, twin = slots.pop("steps"), twin_of(rule, slots)
         if last and last[0] is not twin:
             raise ValueError(
                 f"In torch, '{variable.path}' belongs to {twin.optimizer} and those before it to "
                 f"{last[0].optimizer}. Call `to_torch_state` once for each of the two."
             )
-        own = twin, _arguments(rule, twin, rule._matcher.memberships[parameter.index])
+        own = twin, _arguments(twin, settings)
         if own != last:
             groups.append(state_dicts.param_group(twin.optimizer, own[1]))
             groups[-1]["params"], last, frozen = frozen, own, []
@@ -75,31 +80,24 @@ def to_torch_state(
     return {"state": state, "param_groups": groups}
 
 
-def _arguments(rule: BaseRule, twin: Twin, membership: Membership) -> dict[str, Any]:
-    own, scheduled = rule._as_seen_by(membership), rule._values_of(rule._schedules())
-
-    def now(value: Any) -> Any:
-        return float(scheduled[cast(int, value.detail)]) if isinstance(value, Decay) else value
-
+def _arguments(twin: Twin, settings: Settings) -> dict[str, Any]:
+    own = settings.values
     for name, assumed in twin.assumed.items():
-        if (value := now(getattr(own, name))) != assumed:
+        if own[name] != assumed:
             warnings.warn(
-                f"torch's {twin.optimizer} has nothing like `{name}={value}`, so its steps will "
-                "differ from this optimizer's.",
+                f"torch's {twin.optimizer} has nothing like `{name}={own[name]}`, so its steps "
+                "will differ from this optimizer's.",
                 stacklevel=3,
             )
-    rate = float(rule._current_rate()) * rule._options(membership).rate_scale
+    rate = settings.rate * settings.rate_scale
     arguments: dict[str, Any] = {
-        "lr": rate * (own.adam_lr_ratio if twin.optimizer == "AdamW" else 1)
+        "lr": rate * (own["adam_lr_ratio"] if twin.optimizer == "AdamW" else 1)
     }
     if twin.has_decay:
-        arguments["weight_decay"] = now(rule._decay_of(membership))
+        arguments["weight_decay"] = own["weight_decay"]
     for theirs, ours in twin.arguments.items():
-        values = tuple(
-            now(getattr(own, name)) for name in ([ours] if isinstance(ours, str) else ours)
-        )
-        arguments[theirs] = values[0] if isinstance(ours, str) else values
+        arguments[theirs] = own[ours] if isinstance(ours, str) else tuple(own[x] for x in ours)
     # Torch's first `eps` bounds a square root, while `epsilon_1` is added to the square.
     if twin.optimizer == "Adafactor":
-        arguments["eps"] = own.epsilon_1**0.5, own.epsilon_2
+        arguments["eps"] = own["epsilon_1"] ** 0.5, own["epsilon_2"]
     return arguments

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from keras_opt import _checks
 from keras_opt._arguments import groups
-from keras_opt._optimizer.base_rule import BaseRule
-from keras_opt._optimizer.optimizer import all_of_ours
+from keras_opt._optimizer.nesting import Nesting
+from keras_opt._state.state import State
 from keras_opt._types import KerasOptimizer, Variable
 
 
@@ -80,16 +80,16 @@ _TWINS = {
 _BESIDE_MUON = Twin("AdamW", _MOMENTS, {"betas": ("adam_beta_1", "adam_beta_2"), "eps": "epsilon"})
 
 
-def twin_of(rule: BaseRule, slots: Mapping[str, object]) -> Twin:
+def twin_of(rule: State, slots: Mapping[str, object]) -> Twin:
     """The torch optimizer that would train a variable with these slots."""
-    return _BESIDE_MUON if rule._kind == "FusedMuon" and "v" in slots else _TWINS[rule._kind]
+    return _BESIDE_MUON if rule.kind == "FusedMuon" and "v" in slots else _TWINS[rule.kind]
 
 
-def rule_for(optimizer: KerasOptimizer, variables: Sequence[Variable]) -> BaseRule:
-    """Finds the rule in `optimizer` that has a twin; of several, the one training `variables`."""
-    rules = [x for x in all_of_ours(optimizer) if isinstance(x, BaseRule) and x._kind in _TWINS]
+def rule_for(optimizer: KerasOptimizer, variables: Sequence[Variable]) -> State:
+    """The state of the rule that has a twin; of several, the one that trains `variables`."""
+    rules = [state for state in Nesting(optimizer).states if state.kind in _TWINS]
     wanted = set(map(id, variables))
-    trainers = [rule for rule in rules if not wanted.isdisjoint(map(id, rule._state.owners))]
+    trainers = [rule for rule in rules if not wanted.isdisjoint(map(id, rule.owners))]
     if len(found := trainers if len(rules) > 1 else rules) != 1:
         raise ValueError(
             f"`optimizer` must be one of keras_opt's {', '.join(_TWINS)}, or hold exactly one that "

@@ -1,10 +1,15 @@
-"""Every use of a private Keras name. When a new Keras breaks something, look here first."""
+"""Every use of a private Keras name. When a new Keras breaks something, look here first.
+
+If Keras renames one, the user must get an error. A plain read fails by itself. A write goes through
+`_overwrite`, and a name that Keras defines only at times is checked with `_require`.
+"""
 
 import contextlib
 import copy
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
+from types import FunctionType
 from typing import Any
 
 import keras
@@ -12,11 +17,34 @@ from keras.src.backend import compute_output_spec
 from keras.src.backend.common.stateless_scope import get_stateless_scope
 from keras.src.models.functional import Functional
 
-from keras_opt._types import KerasOptimizer, Tensor, Variable
+from keras_opt._types import Config, KerasOptimizer, Store, Tensor, Variable
 
-stateless_scope: Callable[[], Any] = get_stateless_scope
+stateless_scope: Callable[[], keras.StatelessScope | None] = get_stateless_scope
 
 EXPORTED_BATCH_SIZE = "batch"  # the symbol for an open first axis, in an export from JAX
+
+
+def changed(what: str) -> RuntimeError:
+    return RuntimeError(
+        f"keras_opt relies on {what}, which Keras {keras.version()} does not have. Upgrade "
+        "keras_opt, or install an earlier Keras."
+    )
+
+
+def _overwrite(owner: object, **values: object) -> None:
+    """Sets attributes that Keras has set before, without Keras's tracking."""
+    for name, value in values.items():
+        if not hasattr(owner, name):
+            raise changed(f"`{type(owner).__name__}.{name}`")
+        object.__setattr__(owner, name, value)
+
+
+def _require(function: FunctionType, *names: str) -> None:
+    if missing := set(names) - set(function.__code__.co_names):
+        raise changed(f"`{min(missing)}` in `{function.__qualname__}`")
+
+
+# Variables.
 
 
 def call_on_placeholders(function: Callable[[list[Tensor]], object], specs: list[Any]) -> None:
@@ -59,11 +87,112 @@ class ObservedVariable(keras.Variable):
         return stored
 
 
-def is_observed(variable: Variable) -> bool:
-    return isinstance(variable, ObservedVariable)
+def storage(variable: Any) -> Any:
+    """The framework object behind `variable`. `variable.value` is slower than a small update."""
+    return variable._value
 
 
-def pass_for_a_loss_scaler(optimizer: KerasOptimizer) -> None:
+def storages(variables: Sequence[Any]) -> list[Any]:
+    return [variable._value for variable in variables]
+
+
+def constrained(variables: Sequence[Any]) -> list[int]:
+    """The indices of the variables with a constraint. Not cached: one can be set at any time."""
+    return [i for i, variable in enumerate(variables) if variable._constraint is not None]
+
+
+def layout_of(variable: Any) -> Any:
+    return variable._layout
+
+
+def stand_in(variable: Variable, value: Tensor) -> Variable:
+    """An untracked shallow copy of `variable` that holds `value`, without copying the tensor."""
+    own = copy.copy(variable)
+    _overwrite(own, _value=value, _shape=tuple(value.shape), _ndim=value.ndim, _layout=None)
+    return own
+
+
+def set_shape(variable: Variable, shape: Sequence[int]) -> None:
+    _overwrite(variable, _shape=tuple(shape))
+
+
+def initialize_anew(variable: Any, value: Tensor) -> None:
+    """Replaces the framework object behind `variable` with a new one that holds `value`."""
+    variable._initialize(value)
+
+
+def stop_autocast(variable: Variable) -> None:
+    _overwrite(variable, _autocast=False)
+
+
+# Layers and models.
+
+
+def leave_inputs_alone(layer: keras.Layer) -> None:
+    """Stops `__call__` from converting the inputs, for a layer that converts them itself."""
+    _overwrite(layer, _convert_input_args=False, _allow_non_tensor_positional_args=True)
+
+
+def note_new_call(layer: keras.Layer) -> None:
+    """Refreshes Keras's cached signature of `call`, after the layer's class has changed."""
+    _overwrite(layer, _call_signature=inspect.signature(layer.call))
+
+
+def is_graph(layer: keras.Layer) -> bool:
+    """Whether `layer` is exactly a Functional or Sequential model, and not a subclass."""
+    return type(layer) in (Functional, keras.Sequential)
+
+
+def forget_compiled_steps(model: keras.Model) -> None:
+    _overwrite(model, train_function=None, test_function=None, predict_function=None)
+
+
+def sync_state(model: keras.Layer) -> None:
+    """Copies values back into the variables, which JAX's trainer leaves empty during an epoch."""
+    callback = keras.callbacks.Callback()
+    callback.set_model(model)
+    _ = callback.model  # the public way to do it
+
+
+def sublayers(model: keras.Layer) -> list[keras.Layer]:
+    return list(model._flatten_layers())
+
+
+def statistics_of(model: keras.Layer) -> list[Variable]:
+    """The moving means and variances of the batch normalization layers that are not frozen."""
+    layers = (x for x in sublayers(model) if isinstance(x, keras.layers.BatchNormalization))
+    return [
+        v for x in layers if x.built and x.trainable for v in (x.moving_mean, x.moving_variance)
+    ]
+
+
+@contextlib.contextmanager
+def around_saving(
+    checkpoint: keras.callbacks.ModelCheckpoint,
+    before: Callable[[], None],
+    after: Callable[[], None],
+) -> Iterator[None]:
+    """In this context, `checkpoint` calls `before` and `after` around each save."""
+    plain = checkpoint._save_model
+
+    def save(*args: object, **kwargs: object) -> None:
+        before()
+        try:
+            plain(*args, **kwargs)
+        finally:
+            after()
+
+    checkpoint._save_model = save
+    try:
+        yield
+    finally:
+        checkpoint._save_model = plain
+
+
+# Optimizers.
+
+
+def pass_for_a_loss_scaler(optimizer: Any) -> None:
     """Makes `optimizer` an instance of LossScaleOptimizer, by changing its class to a subclass.
 
     Under `mixed_float16`, `compile` adds Keras's own scaler around any optimizer that is not one,
@@ -87,116 +216,75 @@ def _with_loss_scaler_base(cls: Any) -> type:
     return twin
 
 
-def storage(variable: Any) -> Any:
-    """The framework object behind `variable`. `variable.value` is slower than a small update."""
-    return variable._value
+def held_by(optimizer: KerasOptimizer) -> list[KerasOptimizer]:
+    """The optimizers directly inside a stock wrapper, such as LossScaleOptimizer."""
+    inner = getattr(optimizer, "inner_optimizer", None)
+    return [inner] if inner else list(getattr(optimizer, "optimizers", ()))
 
 
-def storages(variables: Sequence[Any]) -> list[Any]:
-    return [variable._value for variable in variables]
-
-
-def constrained(variables: Sequence[Any]) -> list[int]:
-    """The indices of the variables with a constraint. Not cached: one can be set at any time."""
-    return [i for i, variable in enumerate(variables) if variable._constraint is not None]
-
-
-def layout_of(variable: Any) -> Any:
-    return variable._layout
-
-
-def stand_in(variable: Any, value: Tensor) -> Variable:
-    """An untracked shallow copy of `variable` that holds `value`, without copying the tensor."""
-    own = copy.copy(variable)
-    own._value, own._shape, own._ndim, own._layout = value, tuple(value.shape), value.ndim, None
-    return own
-
-
-def set_shape(variable: Any, shape: Sequence[int]) -> None:
-    variable._shape = tuple(shape)
-
-
-def initialize_anew(variable: Any, value: Tensor) -> None:
-    """Replaces the framework object behind `variable` with a new one that holds `value`."""
-    variable._initialize(value)
-
-
-def stop_autocast(variable: Any) -> None:
-    variable._autocast = False
-
-
-def leave_inputs_alone(layer: keras.Layer) -> None:
-    """Stops `__call__` from converting the inputs, for a layer that converts them itself."""
-    layer._convert_input_args, layer._allow_non_tensor_positional_args = False, True
-
-
-def note_new_call(layer: keras.Layer) -> None:
-    """Refreshes Keras's cached signature of `call`, after the layer's class has changed."""
-    layer._call_signature = inspect.signature(layer.call)
-
-
-def is_graph(layer: keras.Layer) -> bool:
-    """Whether `layer` is exactly a Functional or Sequential model, and not a subclass."""
-    return type(layer) in (Functional, keras.Sequential)
-
-
-def forget_compiled_steps(model: keras.Model) -> None:
-    model.train_function = model.test_function = model.predict_function = None
-
-
-def impersonate(master: Any, variable: Variable, optimizer: KerasOptimizer) -> None:
+def impersonate(master: Variable, variable: Variable, optimizer: Any) -> None:
     """Makes a stock optimizer treat `master` like `variable`: same name, constraint and decay."""
-    master._name, master._path = variable.name, variable.path
+    _overwrite(master, _name=variable.name, _path=variable.path)
     master.constraint = variable.constraint
-    for part in (optimizer, *getattr(optimizer, "optimizers", ())):
-        excluded: set[Any] = getattr(part, "_exclude_from_weight_decay", set())
-        if part._var_key(variable) in excluded:
-            excluded.add(part._var_key(master))
+    parts: list[Any] = [optimizer, *held_by(optimizer)]
+    for part in parts:
+        if not decays(part, variable):
+            part._exclude_from_weight_decay.add(part._var_key(master))
 
 
-def built_variables(optimizer: KerasOptimizer) -> list[Variable]:
+def decays(optimizer: Any, variable: Variable) -> bool:
+    """Whether `variable` is not excluded from a stock optimizer's decay. Works before the build."""
+    names = "_exclude_from_weight_decay", "_exclude_from_weight_decay_pattern"
+    _require(keras.optimizers.Optimizer.exclude_from_weight_decay, *names)
+    keys, pattern = (getattr(optimizer, name, None) for name in names)
+    is_named = pattern and pattern.search(variable.name)
+    return not (is_named or optimizer._var_key(variable) in (keys or ()))
+
+
+def built_variables(optimizer: Any) -> list[Variable]:
     return list(optimizer._trainable_variables)
 
 
 def mark_built(optimizer: KerasOptimizer, variables: Sequence[Variable]) -> None:
-    # Bypass Keras's tracking, which would count the model's variables as the optimizer's own.
-    object.__setattr__(optimizer, "_trainable_variables", list(variables))
-    optimizer.built = True
+    _overwrite(optimizer, _trainable_variables=list(variables), built=True)
 
 
-def call_counter(optimizer: KerasOptimizer) -> Variable:
+def call_counter(optimizer: Any) -> Variable:
     """The variable that counts calls of `apply`. `iterations` counts only the updates."""
     return optimizer._iterations
 
 
-def tracked_variables(optimizer: KerasOptimizer) -> list[Variable]:
+def tracked_variables(optimizer: Any) -> list[Variable]:
+    """Its own variables, without those of the optimizers inside it."""
     return list(optimizer._variables)
 
 
-def rate_source(optimizer: KerasOptimizer) -> Any:
+def rate_source(optimizer: Any) -> Any:
     """The variable, schedule or callable behind `learning_rate`."""
     return optimizer._learning_rate
 
 
-def set_rate_source(optimizer: KerasOptimizer, source: Any) -> None:
-    optimizer._learning_rate = source
+def set_rate_source(optimizer: KerasOptimizer, source: object) -> None:
+    _overwrite(optimizer, _learning_rate=source)
 
 
-def publish_ema(optimizer: KerasOptimizer, averages: Sequence[Variable | None]) -> None:
-    """Puts `use_ema`'s averages where `SwapEMAWeights` looks for them."""
-    object.__setattr__(optimizer, "_model_variables_moving_average", list(averages))
+EMA, SUMS = "_model_variables_moving_average", "_accumulated_gradients"  # for `stock_slots`
 
 
-def forward_ema(wrapper: KerasOptimizer, inner: KerasOptimizer) -> None:
-    """Exposes `inner`'s EMA on `wrapper`, since `SwapEMAWeights` looks only one level deep."""
-    averages = getattr(inner, "_model_variables_moving_average", None)
-    own, theirs = list(map(id, built_variables(wrapper))), list(map(id, built_variables(inner)))
-    if averages is not None and set(own) == set(theirs):
-        by_id = dict(zip(theirs, averages, strict=True))
-        publish_ema(wrapper, [by_id[key] for key in own])
+def stock_slots(optimizer: KerasOptimizer, attribute: str) -> dict[int, Variable]:
+    """The slots in a built optimizer's `attribute`, keyed by the id of the trained variable."""
+    if not hasattr(optimizer, attribute):
+        raise changed(f"`{type(optimizer).__name__}.{attribute}`")
+    pairs = zip(built_variables(optimizer), getattr(optimizer, attribute), strict=True)
+    return {id(variable): slot for variable, slot in pairs if slot is not None}
 
 
-def serialized(optimizer: KerasOptimizer) -> dict[str, Any]:
+def publish_ema(optimizer: KerasOptimizer, averages: dict[int, Variable]) -> None:
+    """Puts `use_ema`'s averages where `SwapEMAWeights` looks. It raises if it looks elsewhere."""
+    object.__setattr__(optimizer, EMA, [averages.get(id(v)) for v in built_variables(optimizer)])
+
+
+def serialized(optimizer: KerasOptimizer) -> Config:
     """Serializes `optimizer` so that any backend can load it.
 
     On torch, Keras would name its torch-specific optimizer classes, which no other backend can run.
@@ -214,99 +302,17 @@ def serialized(optimizer: KerasOptimizer) -> dict[str, Any]:
     return portable(keras.saving.serialize_keras_object(optimizer))
 
 
-def sync_state(model: keras.Model) -> None:
-    """Copies values back into the variables, which JAX's trainer leaves empty during an epoch."""
-    for name in ("state_sync", "jax_state_sync"):  # the second is Keras 3.15's
-        if hasattr(model, name):
-            getattr(model, name)()
-            return
-
-
-def sublayers(model: keras.Layer) -> list[keras.Layer]:
-    return list(model._flatten_layers())
-
-
-def statistics_of(model: keras.Layer) -> list[Variable]:
-    """The moving means and variances of the batch normalization layers that are not frozen."""
-    layers = (x for x in sublayers(model) if isinstance(x, keras.layers.BatchNormalization))
-    return [
-        v for x in layers if x.built and x.trainable for v in (x.moving_mean, x.moving_variance)
-    ]
-
-
-def divert_loading(optimizer: KerasOptimizer, receive: Callable[[Any], None] | None) -> None:
+def divert_loading(optimizer: KerasOptimizer, receive: Callable[[Store], None] | None) -> None:
     """Replaces the optimizer's `load_own_variables` with `receive`. None restores it."""
-    optimizer.__dict__.pop("load_own_variables", None)
+    vars(optimizer).pop("load_own_variables", None)
     if receive:
-        optimizer.__dict__["load_own_variables"] = receive
-
-
-def stock_slots(optimizer: KerasOptimizer, attribute: str) -> dict[int, Variable]:
-    """The slots in a stock optimizer's `attribute`, keyed by the id of the trained variable."""
-    slots = getattr(optimizer, attribute, None) or ()
-    pairs = zip(built_variables(optimizer), slots, strict=False)
-    return {id(variable): slot for variable, slot in pairs if slot is not None}
-
-
-def decays(optimizer: KerasOptimizer, variable: Variable) -> bool:
-    """Whether `variable` is not excluded from the optimizer's weight decay. Works before build."""
-    if optimizer._var_key(variable) in getattr(optimizer, "_exclude_from_weight_decay", ()):
-        return False
-    pattern = getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
-    return pattern is None or not pattern.search(variable.name)
-
-
-def has_stepped(model: keras.Model) -> bool:
-    """Whether Keras has trained this model since it was compiled or loaded."""
-    return model.train_function is not None
-
-
-def replace_optimizer(model: keras.Model, optimizer: KerasOptimizer) -> None:
-    """Sets the model's optimizer without resetting metrics as `compile` does. Works in `fit`."""
-    model.optimizer = model._compile_config.config["optimizer"] = optimizer
-    if model.train_function is not None:
-        model.make_train_function(force=True)
-
-
-def accumulated_gradients(optimizer: KerasOptimizer) -> dict[int, Variable]:
-    """A stock optimizer's gradient accumulators, keyed by the id of the trained variable."""
-    return stock_slots(optimizer, "_accumulated_gradients")
+        vars(optimizer)["load_own_variables"] = receive
 
 
 def overridden_hooks(cls: type) -> list[str]:
-    """The methods called by Keras's `apply` that a subclass from outside Keras overrides."""
+    """The methods of Keras's own step that `cls` overrides: `update_step`, and private ones."""
     base = keras.optimizers.Optimizer
-    hooks = ("update_step", "_clip_gradients", "_apply_weight_decay", "_backend_update_step")
     own = [c for c in cls.__mro__ if issubclass(c, base) and not c.__module__.startswith("keras.")]
-    return [
-        hook for hook in (*hooks, "_backend_apply_gradients") if any(hook in vars(c) for c in own)
-    ]
-
-
-def around_saving(checkpoint: keras.callbacks.ModelCheckpoint, context: Callable[[], Any]) -> None:
-    """Makes `checkpoint` write its files inside `context()`."""
-
-    def save(*args: Any, **kwargs: Any) -> None:
-        with context():
-            type(checkpoint)._save_model(checkpoint, *args, **kwargs)
-
-    checkpoint._save_model = save
-
-
-@contextlib.contextmanager
-def observing_moments(
-    layer: keras.layers.BatchNormalization, observe: Callable[..., None]
-) -> Iterator[None]:
-    """Calls observe(inputs, mask, mean, variance) for each batch that `layer` normalizes."""
-    moments = layer._moments
-
-    def observed(inputs: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-        mean, variance = moments(inputs, mask)
-        observe(inputs, mask, mean, variance)
-        return mean, variance
-
-    object.__setattr__(layer, "_moments", observed)
-    try:
-        yield
-    finally:
-        object.__delattr__(layer, "_moments")
+    names = (name for each in own for name in vars(each) if not name.startswith("__"))
+    hooks = (name for name in names if name == "update_step" or name.startswith("_"))
+    return [name for name in hooks if isinstance(getattr(base, name, None), FunctionType)]

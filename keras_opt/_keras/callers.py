@@ -1,19 +1,14 @@
-"""Inspects the call stack to learn what Keras is doing, where Keras offers no hook for that.
-
-Most functions return None, False or an empty list if they do not find the frame they look for. The
-optimizer then behaves as if a user had called it directly.
-"""
+"""Inspects the call stack to learn what Keras is doing, where Keras offers no hook for that."""
 
 import dataclasses
-import enum
 import sys
 from collections.abc import Callable, Collection, Iterator
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
-import keras
-from keras.src.optimizers.base_optimizer import BaseOptimizer
 from keras.src.saving import saving_lib
+
+from keras_opt._keras import changed
 
 
 def _frames() -> Iterator[FrameType]:
@@ -23,70 +18,8 @@ def _frames() -> Iterator[FrameType]:
         yield frame
 
 
-def _is_in_keras(frame: FrameType) -> bool:
-    return frame.f_globals.get("__name__", "").startswith("keras.src.")
-
-
-def move_to_front(callback: keras.callbacks.Callback) -> keras.callbacks.CallbackList | None:
-    """Moves `callback` to the front of the `CallbackList` that is calling it. Returns that list."""
-    owners = (frame.f_locals.get("self") for frame in _frames())
-    lists = (owner for owner in owners if isinstance(owner, keras.callbacks.CallbackList))
-    found = next((each for each in lists if callback in each.callbacks), None)
-    if found is not None:
-        found.callbacks = [callback, *(each for each in found.callbacks if each is not callback)]
-    return found
-
-
-def model(method: str | None = None) -> keras.Model | None:
-    """The innermost model on the call stack. With `method`, only frames of that method count."""
-    for frame in filter(_is_in_keras, _frames()):
-        if method in (None, frame.f_code.co_name):
-            owner = frame.f_locals.get("self")
-            if isinstance(owner, keras.Model):
-                return owner
-    return None
-
-
-class Purpose(enum.Enum):
-    """What Keras is reading `optimizer.variables` for."""
-
-    LOAD_BY_POSITION = enum.auto()  # a stock optimizer that wraps ours is loading its state
-    GET_STATE_TREE = enum.auto()
-    SET_STATE_TREE = enum.auto()
-    TRAIN_ON_JAX = enum.auto()  # JAX's trainer is about to take the values out of all variables
-
-
-_PURPOSES = {
-    BaseOptimizer.load_own_variables.__code__: Purpose.LOAD_BY_POSITION,
-    keras.Model.get_state_tree.__code__: Purpose.GET_STATE_TREE,
-    keras.Model.set_state_tree.__code__: Purpose.SET_STATE_TREE,
-}
-
-
-def purpose_of_variables() -> Purpose | None:
-    """Why Keras is reading `variables`. Call it from that property.
-
-    It skips the frames of other `variables` properties, such as those of stock wrappers.
-    """
-    on_the_way = ("purpose_of_variables", "variables")
-    reader = next(frame for frame in _frames() if frame.f_code.co_name not in on_the_way)
-    if reader.f_code.co_name == "_get_jax_state":  # by name, as its module imports JAX
-        return Purpose.TRAIN_ON_JAX
-    return _PURPOSES.get(reader.f_code)
-
-
-class StateTree(NamedTuple):
-    optimizer_paths: Collection[str]
-    trains_other_variables: bool  # whether its trainable variables differ from the model's
-
-
-def state_tree() -> StateTree:
-    """Describes the state tree that the running `set_state_tree` call is about to assign."""
-    setting = next(f for f in _frames() if f.f_code is keras.Model.set_state_tree.__code__).f_locals
-    model, trained = setting["self"], setting["state_tree"].get("trainable_variables")
-    own = {variable.path for variable in model.trainable_variables}
-    differs = trained is not None and model._flatten_nested_dict(trained).keys() != own
-    return StateTree(setting["path_value_dict"], differs)
+def _is_called_from(*modules: str) -> bool:
+    return any(frame.f_globals.get("__name__", "").startswith(modules) for frame in _frames())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,12 +27,12 @@ class FileLoad:
     """One call of `load_model` or `load_weights`, which visits each layer and optimizer."""
 
     skips_mismatches: bool
-    _store: Any
+    store: Any
     _failed: Collection[int]
 
     def when_done(self, action: Callable[[bool], None]) -> None:
-        """Calls `action(succeeded)` once Keras has visited every layer and optimizer."""
-        store, close, handled = self._store, self._store.close, sys.exception()
+        """Calls `action(succeeded)` if Keras closes the file after its last visit."""
+        store, close, handled = self.store, self.store.close, sys.exception()
 
         def close_and_act() -> None:
             close()
@@ -110,17 +43,24 @@ class FileLoad:
         store.close = close_and_act
 
 
-def file_load() -> FileLoad | None:
+def file_load(is_expected: bool = False) -> FileLoad | None:
+    """The load that is under way. With `is_expected`, a call from Keras must be part of one."""
     visits = [frame for frame in _frames() if frame.f_code is saving_lib._load_state.__code__]
     if not visits:
+        if is_expected and _is_called_from("keras.src.saving"):
+            raise changed("`saving_lib._load_state` for loading")
         return None
     root = visits[-1].f_locals
     failed = root["failed_saveables"]
     return FileLoad(root["skip_mismatch"], root["weights_store"], () if failed is None else failed)
 
 
-def _is_called_from(*modules: str) -> bool:
-    return any(frame.f_globals.get("__name__", "").startswith(modules) for frame in _frames())
+def is_in_fit() -> bool:
+    """Whether Keras's own `fit` is running. Only used to check that the link was made."""
+    return any(
+        frame.f_code.co_name == "fit" and frame.f_globals["__name__"].startswith("keras.src.")
+        for frame in _frames()
+    )
 
 
 def is_traced_by_keras() -> bool:
@@ -138,9 +78,3 @@ def is_exporting() -> bool:
         "jax._src.export",
         "jax.experimental.jax2tf",
     )
-
-
-def models() -> list[keras.Model]:
-    """All Keras models on the call stack, from the innermost outward."""
-    owners = (frame.f_locals.get("self") for frame in filter(_is_in_keras, _frames()))
-    return [owner for owner in owners if isinstance(owner, keras.Model)]

@@ -17,7 +17,6 @@ class Parameter:
         variable: Variable,
         master: Variable | None = None,
         slots: Sequence[StoredSlot] = (),
-        group: int = 0,
         sharding: Sharding | None = None,
     ) -> None:
         self.index = index  # into the vectors that have one entry per variable of the rule
@@ -26,7 +25,7 @@ class Parameter:
         self.slots = tuple(x for x in slots if x.slot.is_elementwise)  # the kernel updates these
         # A slot of shape () is stored in a variable that it shares with the other parameters.
         self.shaped_slots = tuple(x for x in slots if not x.slot.is_elementwise)
-        self.group = group  # an index into `Update.groups`
+        self.group = 0  # an index into `Update.groups`, which each new plan sets
         self.sharding = sharding  # under `shard_state`, how its state is divided among the devices
 
         self.weights = (variable,) if master is None else (variable, master)
@@ -46,13 +45,13 @@ class Parameter:
     def all_slots(self) -> dict[str, StoredSlot]:
         return {slot.name: slot for slot in (*self.slots, *self.shaped_slots)}
 
-    def current(self, parked: Tensor | None = None) -> Tensor:
+    def current(self, backup: Tensor | None = None) -> Tensor:
         """The weights that the next update would start from, in `wide_dtype`.
 
         While an average is swapped into the variable, pass the weights that it replaced as
-        `parked`.
+        `backup`.
         """
-        weights = tensors.read(self.variable) if parked is None else parked
+        weights = tensors.read(self.variable) if backup is None else backup
         if self.master is None:
             return ops.cast(weights, self.wide_dtype)
         return formats.checked_master(tensors.read(self.master), weights)

@@ -1,40 +1,35 @@
 """What dense and row-wise rules share: their state, and their part of a plan."""
 
-import dataclasses
 import functools
 import math
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
-
-from keras_opt import _keras
 from keras_opt._arguments.matching import Membership
-from keras_opt._backend import shards, tensors
+from keras_opt._backend import data_parallel, shards
 from keras_opt._kernels import formats
 from keras_opt._kernels.actions import Blend
 from keras_opt._kernels.parameter import Parameter
 from keras_opt._kernels.scalars import both, select
 from keras_opt._kernels.sharded.state import Sharding
 from keras_opt._kernels.update import Formula, GroupOptions, Update
-from keras_opt._optimizer.optimizer import Optimizer
+from keras_opt._optimizer.configurable import cannot_change
 from keras_opt._optimizer.rule_arguments import RuleArguments
-from keras_opt._optimizer.summary import Treatment, number
-from keras_opt._saving.format import Identity
-from keras_opt._state import slots as slot_state
+from keras_opt._state import slots
+from keras_opt._state.state import Copy, State
 from keras_opt._step.accumulation import Accumulator
 from keras_opt._step.counters import Counters
 from keras_opt._step.plan import Enclosure, Partition, RulePlan, WrapperPlan
-from keras_opt._trace.slots import Slot, StoredSlot
-from keras_opt._trace.values import Decay
+from keras_opt._trace.slots import Slot
+from keras_opt._trace.trace import Trace
+from keras_opt._trace.values import Decay, Shape
 from keras_opt._types import Flag, Variable
 
 # A dummy shape, for inspecting a rule's slots before it has any variable.
 PROBE_SHAPE = (2, 2)
 
-
-Case: TypeAlias = tuple[Membership, tuple[int, ...]]  # all that a variable's formula depends on
+Case: TypeAlias = tuple[Membership, Shape]  # all that a variable's formula depends on
 
 
 class Storage(NamedTuple):
@@ -44,103 +39,65 @@ class Storage(NamedTuple):
     state_dtype: str = "float32"  # applies to the slots that are declared `small`
     has_master: bool = False  # applies only to a 16-bit variable
     rounds_stochastically: bool = False  # applies only to a 16-bit variable without a master
+    is_row_wise: bool = False
 
 
 class BaseRule(RuleArguments):
     """Turns gradients into new weights. `Rule` and `RowRule` define how a formula is written."""
 
-    _is_row_wise: ClassVar[bool]
-    _accumulator: Accumulator | None = None
-
     # What subclasses supply. The first three are called on the per-group copy of the rule that
     # `_as_seen_by` returns.
 
-    def _storage(self, shape: tuple[int, ...]) -> Storage:
+    def _storage(self, shape: Shape) -> Storage:
         raise NotImplementedError
 
-    def _formula(self, shape: tuple[int, ...], has_decay: bool | Decay) -> Formula:
+    def _formula(self, shape: Shape, has_decay: bool | Decay) -> Formula:
         raise NotImplementedError
 
     def _decay(self) -> float:
         return self.weight_decay
 
-    def _kinds_of(self, variables: Sequence[Variable]) -> Sequence[int]:
-        """The `Membership.kind` of each variable."""
-        return [0] * len(variables)
-
     def _check_paths(self, variables: Sequence[Variable]) -> None:
-        """Raises or warns if the rule finds none of the variables that an argument names."""
+        """Raises if the rule finds none of the variables that an argument names."""
 
-    def _slot_category(self, name: str, slot: Slot) -> str:
-        """The slot's category in the memory report."""
-        return "moments"
-
-    def _devices(self) -> Any:
-        """The devices that its state is sharded over, or None."""
-        return None
-
-    # What groups and exclusions decide.
+    # Building.
 
     def _decay_of(self, membership: Membership) -> float | Decay:
         return self._as_seen_by(membership)._decay() if membership.decays else 0.0
 
-    def _options(self, membership: Membership) -> GroupOptions:
-        scale = self._matcher.options(membership).get("learning_rate_scale", 1.0)
-        decay = self._decay_of(membership)
-        return GroupOptions(scale, 0.0 if isinstance(decay, Decay) else decay)
-
-    def _treatment_of(self, parameter: Parameter) -> Treatment:
-        membership, found = self._matcher.memberships[parameter.index], self._schedules()
-        options, decay = self._matcher.options(membership), self._decay_of(membership)
-        rate, scale = float(self._current_rate()), options.pop("learning_rate_scale", 1.0)
-        # Show scale and rate apart: a warm-up starts at 0, where their product would hide the
-        # scale.
-        scaled = f"{number(scale)} x {number(rate, True)}" if scale != 1 else number(rate, True)
-        is_scheduled = isinstance(decay, Decay)
-        decay = self._values_of(found)[decay.detail] if isinstance(decay, Decay) else decay  # type: ignore[call-overload]
-        small = [slot.values.dtype for slot in parameter.slots if slot.is_small]
-        state = next(iter(small), parameter.wide_dtype if parameter.all_slots else "none")
-        return Treatment(
-            self._kind,
-            scaled if callable(_keras.rate_source(self)) else number(rate * scale),
-            number(float(decay), is_scheduled),
-            state + (", sharded" if parameter.sharding else ""),
-            {name: x for name, x in options.items() if name not in ("weight_decay", "state_dtype")},
-        )
-
-    def _memberships(self, variables: list[Variable]) -> list[Membership]:
-        if variables and not self._matcher.has_saved_outcomes:
+    def _cases(self, variables: Sequence[Variable]) -> list[Case]:
+        if variables and not self._matcher.saved:
             self._check_paths(variables)
-        return self._matcher.match(variables, self._kinds_of(variables))
+        pairs = zip(self._matcher.match(variables), variables, strict=True)
+        return [(membership, tuple(variable.shape)) for membership, variable in pairs]
 
-    # Building.
-
-    def _check_variables(self, variables: list[Variable], scaler: Optimizer | None) -> None:
+    def _check_variables(self, variables: list[Variable], scaler: State | None) -> None:
         if not self.built:
-            self._memberships([v for v in variables if not v.overwrite_with_gradient])
+            self._cases([v for v in variables if not v.overwrite_with_gradient])
 
-    def _create_state(self, variables: list[Variable], scaler: Optimizer | None) -> None:
-        state = self._state
+    def _create_state(self, variables: list[Variable], scaler: State | None) -> None:
+        state, matcher = self._state, self._matcher
         state.overwritten = [v for v in variables if v.overwrite_with_gradient]
         trained = [v for v in variables if not v.overwrite_with_gradient]
-        memberships = self._memberships(trained)
-        self._matcher.remember(trained, memberships)
-        self._matcher.warn_of_idle_groups()
-        if self._matcher.excludes_in_vain(trained) and not self._shares_exclusions():
+        cases = self._cases(trained)
+        matcher.variables, matcher.memberships = trained, [membership for membership, _ in cases]
+        matcher.warn_of_idle_groups()
+        # A wrapper that passes its exclusions to several rules need not find any in each.
+        is_shared = any(len(holder.inner) > 1 for holder in state.with_holders())
+        if matcher.excludes_in_vain(trained) and not is_shared:
             warnings.warn(
                 "`exclude_from_weight_decay` excludes no variable. Its `var_names` are matched "
                 "against `variable.name`, such as 'bias'. To match a path, use `groups`.",
                 stacklevel=2,
             )
-        distinct = list(dict.fromkeys(memberships))
-        allows_masters = not (scaler and scaler.memory_efficient)
 
         state.add_vector("steps", trained)
         if self.skip_nonfinite:
             state.add_number("skipped_steps", "int")
-        devices = self._devices()
-        for i, (variable, membership) in enumerate(zip(trained, memberships, strict=True)):
-            storage = self._as_seen_by(membership)._storage(tuple(variable.shape))
+        devices = data_parallel.devices() if vars(self).get("shard_state") else None
+        allows_masters = not (scaler and scaler.scaler) or scaler.scaler.allows_masters()
+        for i, (variable, (membership, shape)) in enumerate(zip(trained, cases, strict=True)):
+            storage = self._as_seen_by(membership)._storage(shape)
             master, sharding = None, _sharding_of(devices, variable, storage)
             if allows_masters and storage.has_master and variable.dtype in formats.NARROW:
                 # The master starts at zero. The first update sees that it does not match the
@@ -148,84 +105,44 @@ class BaseRule(RuleArguments):
                 master = state.add_for(
                     variable, "master", i, "masters", "float32", sharding=sharding
                 )
-            slots = [self._add_slot(trained, i, name, storage, sharding) for name in storage.slots]
-            state.parameters.append(
-                Parameter(i, variable, master, slots, distinct.index(membership), sharding)
-            )
+            own = [
+                slots.add_table_slot(state, variable, i, name, slot)
+                if storage.is_row_wise
+                else slots.add_slot(state, trained, i, name, slot, storage.state_dtype, sharding)
+                for name, slot in storage.slots.items()
+            ]
+            state.parameters.append(Parameter(i, variable, master, own, sharding))
         if self.gradient_accumulation_steps:
-            self._accumulator = self._new_accumulator(self.gradient_accumulation_steps)
+            self._add_sums()
         if self.use_ema:
-            for p in state.parameters:
-                state.add_for(
-                    p.variable, "ema", p.index, "averages", p.wide_dtype, sharding=p.sharding
-                )
+            state.copies["ema"] = Copy()
+            state.add_copies(["ema"])
 
-    def _shares_exclusions(self) -> bool:
-        """Whether an enclosing wrapper passes its decay exclusions to several optimizers.
-
-        If so, it is not a mistake that they match none of this rule's variables.
-        """
-        holders = list(self._state.holders)
-        for holder in holders:
-            holders += holder._state.holders
-        return any(len(holder._inner()) > 1 for holder in holders)
-
-    def _build(self, variables: list[Variable], scaler: Optimizer | None) -> None:
-        Optimizer._build(self, variables, scaler)
-        self._publish_ema()
-
-    def _publish_ema(self) -> None:
-        if self.use_ema:
-            averages = self._state.owned("ema")
-            _keras.publish_ema(self, [averages.get(id(v)) for v in _keras.built_variables(self)])
-
-    def _add_slot(
-        self,
-        trained: list[Variable],
-        i: int,
-        name: str,
-        storage: Storage,
-        sharding: Sharding | None,
-    ) -> StoredSlot:
-        state, slot = self._state, storage.slots[name]
-        category = self._slot_category(name, slot)
-        if self._is_row_wise:
-            return slot_state.add_table_slot(state, trained[i], i, name, slot, category)
-        if slot.shape == ():
-            return slot_state.number_slot(state, trained, name, slot)
-        return slot_state.add_slot(
-            state, trained[i], i, name, slot, storage.state_dtype, category, sharding
-        )
-
-    def _new_accumulator(self, period: int) -> Accumulator:
-        state, parameters = self._state, self._state.parameters
+    def _add_sums(self) -> None:
+        state = self._state
         add = functools.partial(state.add_for, category="accumulated gradients")
-        return Accumulator(
-            period,
-            parameters,
-            state.add_vector("accumulated_calls", [p.variable for p in parameters]),
-            [
-                add(p.variable, "sum", p.index, dtype=p.wide_dtype, sharding=p.sharding)
-                for p in parameters
-            ],
-            [
+        state.add_vector("accumulated_calls", self._matcher.variables)
+        for p in state.parameters:
+            add(p.variable, "sum", p.index, dtype=p.wide_dtype, sharding=p.sharding)
+        if self._storage(PROBE_SHAPE).is_row_wise:
+            for p in state.parameters:
                 add(p.variable, "touches", p.index, dtype="float32", per_row=True)
-                for p in (parameters if self._is_row_wise else ())
-            ],
-            [add(v, "peak", k, dtype=v.dtype) for k, v in enumerate(state.overwritten)],
-        )
+        for k, variable in enumerate(state.overwritten):
+            add(variable, "peak", k, dtype=variable.dtype)
 
     # The plan.
 
     def _partitions(self, enclosure: Enclosure) -> list[Partition]:
-        state, accumulator = self._state, self._accumulator
-        if self.gradient_accumulation_steps != (accumulator.period if accumulator else None):
-            raise _needs_other_state("`gradient_accumulation_steps` cannot change")
+        state, accumulator = self._state, None
+        if state.period:
+            sums = ([*state.owned(role).values()] for role in ("sum", "touches", "peak"))
+            counts = state["accumulated_calls"]
+            accumulator = Accumulator(state.period, state.parameters, counts, *sums)
         rule = RulePlan(
             self._updates(),
-            self._is_row_wise,
+            self._storage(PROBE_SHAPE).is_row_wise,
             self._current_rate,
-            functools.partial(self._values_of, self._schedules()),
+            functools.partial(self._schedules.at, self._schedule_count),
             state.calls,
             state["steps"],
             accumulator,
@@ -239,11 +156,9 @@ class BaseRule(RuleArguments):
 
     def _alike(self) -> dict[Case, list[Parameter]]:
         alike: dict[Case, list[Parameter]] = {}
-        for parameter, membership in zip(
-            self._state.parameters, self._matcher.memberships, strict=True
-        ):
-            shape = () if self._is_row_wise else parameter.shape  # one formula serves any table
-            alike.setdefault((membership, shape), []).append(parameter)
+        is_row_wise = self._storage(PROBE_SHAPE).is_row_wise  # then one formula serves any table
+        for p, membership in zip(self._state.parameters, self._matcher.memberships, strict=True):
+            alike.setdefault((membership, () if is_row_wise else p.shape), []).append(p)
         return alike
 
     def _formulas(self, cases: Sequence[Case]) -> list[Formula]:
@@ -252,34 +167,44 @@ class BaseRule(RuleArguments):
             decay = self._decay_of(membership)
             has_decay = decay if isinstance(decay, Decay) else bool(decay)
             formulas.append(self._as_seen_by(membership)._formula(shape, has_decay))
+        graphs = [formula.graph if isinstance(formula, Trace) else None for formula in formulas]
+        if len({len(graph.totals) if graph else 0 for graph in graphs}) > 1:
+            raise ValueError(
+                f"{self._state.kind} calls `ops.total` for some groups or shapes and not for "
+                "others. Call it outside the `if`, and pass 0 for a variable that adds nothing."
+            )
+        if len({graph.shared for graph in graphs if graph and graph.shared}) > 1:
+            raise ValueError(
+                f"{self._state.kind} has slots that all variables share, but their formula differs "
+                "between groups or shapes. Pass the arguments that this formula uses to the "
+                "optimizer, and not to a group."
+            )
         return formulas
 
     def _updates(self) -> list[Update]:
         """Traces a formula for each group and shape. Equal formulas share one `Update`."""
-        options = [self._options(each) for each in dict.fromkeys(self._matcher.memberships)]
         alike = self._alike()
+        options: dict[GroupOptions, int] = {}
         sharing: dict[tuple[Formula, bool], list[Parameter]] = {}
         for (membership, shape), formula in zip(alike, self._formulas(list(alike)), strict=True):
-            storage = self._as_seen_by(membership)._storage(shape)
-            parameters = alike[membership, shape]
-            for parameter in parameters:
-                _check_same_state(parameter, storage.slots)
-            sharing.setdefault((formula, storage.rounds_stochastically), []).extend(parameters)
+            own, decay = self._as_seen_by(membership), self._decay_of(membership)
+            scale, storage = own._group.get("learning_rate_scale", 1.0), own._storage(shape)
+            group = GroupOptions(scale, 0.0 if isinstance(decay, Decay) else decay)
+            for parameter in alike[membership, shape]:
+                _check_same_state(parameter, storage)
+                parameter.group = options.setdefault(group, len(options))
+                sharing.setdefault((formula, storage.rounds_stochastically), []).append(parameter)
+        groups = list(options)
         return [
             Update(
                 formula,
                 sorted(parameters, key=lambda parameter: parameter.index),
-                groups=options,
+                groups=groups,
                 clip_value=self.clipvalue,
                 rounds_stochastically=rounds_stochastically,
             )
             for (formula, rounds_stochastically), parameters in sharing.items()
         ]
-
-    def _measures_norm(self) -> bool:
-        return bool(self.clipnorm or self.global_clipnorm or self.skip_nonfinite)
-
-    # Keras's `use_ema`.
 
     def _decide_ema(self, is_update: Flag, counters: Counters, dtype: str) -> Blend:
         u = counters.get(self._state.calls) // (self.gradient_accumulation_steps or 1)
@@ -290,71 +215,6 @@ class BaseRule(RuleArguments):
             write_back=both(is_update, u % every == 0) if every else False,
         )
 
-    def _finalize(self) -> None:
-        if not (self.use_ema and self.built) or _keras.storage(self._state.calls) is None:
-            return
-        calls, averages = tensors.fetch(self._state.calls), self._state.owned("ema")
-        if calls is None or calls >= (self.gradient_accumulation_steps or 1):
-            for parameter in self._state.parameters:
-                parameter.assign(tensors.read(averages[id(parameter.variable)]))
-
-    # State that is loaded, or carried over from another optimizer.
-
-    def _identity(self) -> Identity:
-        period = self.gradient_accumulation_steps
-        return dataclasses.replace(Optimizer._identity(self), accumulation_steps=period)
-
-    def _start_afresh(self, parameters: Sequence[Parameter]) -> None:
-        averages = self._state.owned("ema")
-        for parameter in parameters if self.use_ema else ():
-            tensors.assign(averages[id(parameter.variable)], parameter.current())
-
-    def _multiples_of_weights(self) -> dict[str, int]:
-        slots = (each for parameter in self._state.parameters for each in parameter.slots)
-        copies = [each.name for each in slots if each.slot.start == "weights"]
-        return dict.fromkeys(["master", "ema", *copies], 1)
-
-    def _note_new_shapes(self) -> None:
-        Optimizer._note_new_shapes(self)
-        for parameter in self._accumulator.update.parameters if self._accumulator else ():
-            parameter.note_shape()
-        variables = [parameter.variable for parameter in self._state.parameters]
-        self._matcher.remember(variables, self._matcher.memberships)
-
-    def _note_places_in_file(self, places: Sequence[int | None]) -> None:
-        if not self._matcher.has_saved_outcomes:
-            return
-        parameters = self._state.parameters
-        variables, before = [p.variable for p in parameters], self._matcher.memberships
-        self._matcher.correct(variables, places[: len(variables)], self._kinds_of(variables))
-        if (memberships := self._matcher.memberships) != before:
-            distinct = list(dict.fromkeys(memberships))
-            for parameter, membership in zip(parameters, memberships, strict=True):
-                parameter.group = distinct.index(membership)
-            self._use_new_arguments()
-
-    def _resume_at(self, updates: int) -> None:
-        """Sets the counters to `updates` whole updates, and restarts `use_ema` at the weights."""
-        tensors.assign(self._state.calls, updates * (self.gradient_accumulation_steps or 1))
-        self._start_afresh(self._state.parameters)
-        if self._accumulator:
-            counts = self._accumulator.counts
-            tensors.assign(counts, np.zeros(counts.shape, "int32"))
-
-    def _take_over(self, old: Self) -> None:
-        self._resume_at(tensors.fetch(old._state.calls) // (old.gradient_accumulation_steps or 1))
-        own = ["learning_rate", "gradient_norm"]
-        if self.gradient_accumulation_steps != old.gradient_accumulation_steps:
-            own += ["iterations", "accumulated_calls", "sum", "touches", "peak"]
-        self._state.take_over(old._state, except_for=own)
-
-    def _description(self) -> str:
-        """Two rules with the same description can take over each other's state."""
-        storage = self._storage(PROBE_SHAPE)
-        size = "" if storage.state_dtype == "float32" else f"{storage.state_dtype} "
-        slots = (f"{size if slot.small else ''}{name}" for name, slot in storage.slots.items())
-        return f"{self._kind} with state {', '.join(slots) or 'none'}"
-
 
 def _sharding_of(devices: Any, variable: Variable, storage: Storage) -> Sharding | None:
     """How to shard the state. None if the variable is sharded, as its state then follows it."""
@@ -363,21 +223,17 @@ def _sharding_of(devices: Any, variable: Variable, storage: Storage) -> Sharding
     return Sharding.of(devices, size, formats.INT8_BLOCK if has_blocks else 1)
 
 
-def _check_same_state(parameter: Parameter, slots: Mapping[str, Slot]) -> None:
-    kept = {name: stored.slot for name, stored in parameter.all_slots.items()}
-    old, new = (
-        [
-            name if slot.shape is None else f"{name} of shape {slot.shape}"
-            for name, slot in sorted(each.items(), key=lambda item: not item[1].is_elementwise)
-        ]
-        for each in (kept, slots)
-    )
+def _check_same_state(parameter: Parameter, storage: Storage) -> None:
+    def described(slot: Slot, is_small: bool, dtype: str) -> str:
+        return f"{dtype} " * is_small + f"{slot.shape} " * (slot.shape is not None)
+
+    is_small = storage.state_dtype != "float32"
+    old = {
+        described(x.slot, x.is_small, x.values.dtype) + n for n, x in parameter.all_slots.items()
+    }
+    new = {
+        described(slot, is_small and bool(slot.small), storage.state_dtype) + name
+        for name, slot in storage.slots.items()
+    }
     if old != new:
-        raise _needs_other_state(f"The slots cannot change from {old} to {new}")
-
-
-def _needs_other_state(what: str) -> ValueError:
-    return ValueError(
-        f"{what} once the optimizer is built. Create a new optimizer, and use "
-        "`keras_opt.carry_state` to keep the old one's state."
-    )
+        raise cannot_change(f"{sorted(old)} would become {sorted(new)}, but the slots")

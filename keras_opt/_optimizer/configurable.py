@@ -1,96 +1,91 @@
 """Builds an optimizer's constructor, checks and config from the arguments that it declares."""
 
-import contextvars
-import dataclasses
-import functools
 import warnings
 from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 import keras
 
 from keras_opt import _checks, _keras
-from keras_opt._arguments.declarations import (
-    Argument,
-    signature_of,
-    take_declarations,
-    with_signature,
-)
-from keras_opt._arguments.schedules import OrSchedule, serialized
+from keras_opt._arguments.declarations import Argument, constructor, take_declarations
+from keras_opt._arguments.groups import check_count
+from keras_opt._arguments.schedules import serialized
+from keras_opt._optimizer.nesting import Nesting
 from keras_opt._saving.format import FORMAT_VERSION, check_version
+from keras_opt._state.state import State
 from keras_opt._types import Config
 
 # Keras's methods are called on this class and not through `super()`, which could reach
 # LossScaleOptimizer. A wrapper has that base only so that `compile` does not scale the loss again.
 KerasBase: Any = keras.optimizers.Optimizer
 
-# Set while loading a config marked "any_combination": its arguments were changed one at a time
-# after construction, to a combination that the constructor would refuse.
-_takes_any_combination = contextvars.ContextVar("takes_any_combination", default=False)
+MOST_WRAPPERS = 32  # around one another
+BUILT_IN: dict[str, type["Configurable"]] = {}  # the package's own optimizers, by kind
+
+_Class = TypeVar("_Class", bound=type["Configurable"])
+
+
+def saved_as(kind: str) -> Callable[[_Class], _Class]:
+    """Declares one of the package's optimizers. Files name it by `kind`, wherever it moves."""
+
+    def declare(cls: _Class) -> _Class:
+        cls._kind, BUILT_IN[kind] = kind, cls
+        return keras.saving.register_keras_serializable("keras_opt", kind)(cls)
+
+    return declare
 
 
 class Configurable(KerasBase):
     _arguments: ClassVar[dict[str, Argument]] = {}
-    _kind: ClassVar[str] = ""  # names the class in saved files; a user's subclass inherits it
-    _advice_on_unknown_arguments: ClassVar[str] = "Leave it out."
-    _is_in_compiled_step = False  # whether a compiled step holds its arguments as constants
+    _kind: ClassVar[str] = ""  # a user's subclass inherits it
 
     def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
         inherited, cls._arguments = cls._arguments, take_declarations(cls, cls._arguments)
-        for name, declared in cls._arguments.items():
-            if cls._takes_a_schedule(name) and not isinstance(declared.check, OrSchedule):
-                cls._arguments[name] = dataclasses.replace(
-                    declared, check=OrSchedule(declared.check)
-                )
-        is_mere_base = cls.__module__.startswith("keras_opt._optimizer")
-        if not is_mere_base and (cls.__module__.startswith("keras_opt.") or not cls._kind):
-            cls._kind = cls.__name__
         if cls._arguments != inherited and "__init__" not in vars(cls):
-            init = with_signature(Configurable.__init__, signature_of(cls._arguments))
-            cls.__init__ = init  # type: ignore[method-assign]
+            cls.__init__ = constructor(Configurable.__init__, cls._arguments)  # type: ignore[method-assign]
 
     def __init__(self, *_: Any, **given: Any) -> None:
         """Called by each subclass's generated `__init__`, with all arguments by name."""
+        kind = self._kind or type(self).__name__
         unknown = {key: value for key, value in given.items() if key not in self._arguments}
-        _checks.no_others(self._kind, unknown, self._arguments, self._advice_on_unknown_arguments)
+        advice = "Leave it out."
+        if "learning_rate" not in self._arguments:
+            advice = (
+                "The learning rate, clipping, decay and accumulation are arguments of the "
+                "optimizer inside it."
+            )
+        _checks.no_others(kind, unknown, self._arguments, advice)
         values = {
             name: declared.check(name, given.get(name, declared.default))
             for name, declared in self._arguments.items()
         }
-        # Passing a callable stops Keras from creating a learning rate variable.
-        KerasBase.__init__(self, learning_rate=_no_rate, name=values.pop("name"))
-        self._take_arguments(values)
-        if not _takes_any_combination.get():
-            self._check_combination()
-        self._set_up()
         if hooks := _keras.overridden_hooks(type(self)):
-            warnings.warn(
+            raise TypeError(
                 f"{type(self).__name__} overrides `{hooks[0]}`, which a keras_opt optimizer never "
                 "calls: its whole step is one kernel. To change a rule's formula, override its "
-                "`update`. To change the gradients, override `apply` of the outermost optimizer.",
-                stacklevel=3,
+                "`update`. To change the gradients, override `apply` of the outermost optimizer."
             )
+        # Passing a callable stops Keras from creating a learning rate variable.
+        KerasBase.__init__(self, learning_rate=_no_rate, name=values.pop("name"))
+        self._state = State(self, kind)
+        self._take_arguments(values)
+        self._check_combination()
+        self._declare_state()
         self._is_constructed = True
 
     # What subclasses supply.
 
-    @classmethod
-    def _takes_a_schedule(cls, argument: str) -> bool:
-        return False
-
     def _take_arguments(self, values: dict[str, Any]) -> None:
+        """Stores checked arguments: all of them in the constructor, and later one at a time."""
         for name, value in values.items():
-            setattr(self, name, value)
+            KerasBase.__setattr__(self, name, value)
 
     def _check_combination(self) -> None:
         """Raises if arguments that are each valid conflict with one another."""
 
-    def _set_up(self) -> None:
-        """The rest of the constructor."""
-
-    def _use_new_arguments(self) -> None:
-        """Makes later steps use the current arguments, or raises if that is not possible."""
+    def _declare_state(self) -> None:
+        """Tells `_state` of its copies, its average, and the numbers that precede the build."""
 
     # Setting an argument later.
 
@@ -99,55 +94,35 @@ class Configurable(KerasBase):
         # A property, such as `learning_rate`, does its own checking.
         if not is_public or name in ("name", "built") or hasattr(type(self), name):
             KerasBase.__setattr__(self, name, value)
-        elif name in self._arguments:
-            self._set_argument(name, value)
+        elif declared := self._arguments.get(name):
+            self._set_argument(name, declared.check(name, value))
         else:
-            self._set_other(name, value)
+            states = Nesting(self).states
+            settings = {name for state in states for name in state.optimizer._arguments}  # type: ignore[attr-defined]
+            if self._is_built_in() and (meant := _checks.our_names_for(name, settings)):
+                raise AttributeError(f"There is no setting `{name}`. Set {' and '.join(meant)}.")
+            KerasBase.__setattr__(self, name, value)
 
-    def _setting_names(self) -> set[str]:
-        return set(self._arguments)
+    def _is_built_in(self) -> bool:
+        """Whether no subclass may have its own use for an attribute."""
+        return type(self).__module__.startswith("keras_opt.")
 
-    def _set_other(self, name: str, value: object) -> None:
-        """Sets an attribute that is not one of this optimizer's arguments."""
-        meant = _checks.our_names_for(name, self._setting_names())
-        if meant and type(self).__module__ == "keras_opt":  # a subclass may have its own use for it
-            warnings.warn(
-                f"Setting `{name}` has no effect. Set {' and '.join(meant)}.", stacklevel=3
-            )
-        KerasBase.__setattr__(self, name, value)
-
-    def _set_argument(self, name: str, value: object) -> None:
-        declared = self._arguments[name]
-        old, new = getattr(self, name), declared.check(name, value)
-        if new == old:
+    def _set_argument(self, name: str, new: object) -> None:
+        if new == (old := getattr(self, name)):
             return
-        if declared.is_fixed and self.built:
-            warn_that_it_is_fixed(name, old)
-            return
-        self._change_arguments(functools.partial(KerasBase.__setattr__, self, name), old, new)
-        # Only warn: the caller may be about to set another argument that resolves the conflict.
-        if problem := self._bad_combination():
-            warnings.warn(f"`{name}` is set, but conflicts: {problem}", stacklevel=3)
-        self._warn_if_compiled(name)
-
-    def _change_arguments(self, assign: Callable[[Any], None], old: object, new: object) -> None:
-        assign(new)
+        if self._arguments[name].is_fixed and self.built:
+            raise cannot_change(f"`{name}`")
+        self._check_not_compiled(name)
         try:
-            self._use_new_arguments()
+            self._take_arguments({name: new})
+            Nesting(self).replan()
         except Exception:
-            assign(old)
-            self._use_new_arguments()
+            self._take_arguments({name: old})
+            Nesting(self).replan()
             raise
 
-    def _bad_combination(self) -> str | None:
-        try:
-            self._check_combination()
-        except ValueError as error:
-            return str(error)
-        return None
-
-    def _warn_if_compiled(self, name: str) -> None:
-        if self._is_in_compiled_step:
+    def _check_not_compiled(self, name: str) -> None:
+        if self._state.is_in_compiled_step:
             warnings.warn(
                 f"A step that is already compiled keeps the old `{name}`: only a numeric "
                 "`learning_rate` can change in a compiled step. With `fit`, call "
@@ -159,26 +134,53 @@ class Configurable(KerasBase):
     # The config.
 
     def get_config(self) -> Config:
-        marks = {"any_combination": True} if self._bad_combination() else {}
-        return {"format_version": FORMAT_VERSION, **self._own_config(), **marks}
-
-    def _own_config(self) -> Config:
-        return {name: serialized(getattr(self, name)) for name in self._arguments}
+        self._check_combination()
+        names = (name for name in self._arguments if name != "learning_rate")
+        own = {name: serialized(getattr(self, name)) for name in names}
+        return {"format_version": FORMAT_VERSION, **own}
 
     @classmethod
     def from_config(cls, config: Config, custom_objects: Any = None) -> Self:
-        config = dict(config)
-        check_version(config.pop("format_version", FORMAT_VERSION), "config")
-        config = {name: _with_objects(value, custom_objects) for name, value in config.items()}
-        before = _takes_any_combination.set(config.pop("any_combination", False))
-        try:
-            return cls._from_own_config(config)
-        finally:
-            _takes_any_combination.reset(before)
+        return cls(**arguments_in(config, custom_objects))
 
-    @classmethod
-    def _from_own_config(cls, config: Config) -> Self:
-        return cls(**config)
+
+def arguments_in(config: Config, custom_objects: Any) -> Config:
+    """A constructor's arguments, from a config of any format."""
+    config = dict(config)
+    check_version(config.pop("format_version", FORMAT_VERSION), "config")
+    check_count(config.get("groups"))
+    check_depth(_depth(config))
+    if config.pop("any_combination", False):  # release 0.1 saved conflicts. These had no effect
+        if not config.get("use_ema", True):
+            config["ema_overwrite_frequency"] = None
+        if config.get("clipnorm") and config.get("global_clipnorm"):
+            config["clipnorm"] = None
+        if "max_average_window" in config:
+            config["max_average_window"] = config["min_average_window"]
+        if "init_scale" in config:
+            config["init_scale"] = config["min_loss_scale"]
+    return {name: _with_objects(value, custom_objects) for name, value in config.items()}
+
+
+def check_depth(wrappers: int) -> None:
+    if wrappers > MOST_WRAPPERS:
+        raise ValueError(f"An optimizer can be inside at most {MOST_WRAPPERS} wrappers. Use fewer.")
+
+
+def _depth(config: Config) -> int:
+    """How deep optimizers are nested in `config`. It stops counting past the limit."""
+    level, depth = [config], -1
+    while level and depth <= MOST_WRAPPERS:
+        held = (each.get(name) for each in level for name in ("inner_optimizer", "dense", "sparse"))
+        by_table = (
+            [x.get("optimizer") for x in each] if isinstance(each, list) else [each]
+            for each in held
+        )
+        level = [
+            x["config"] for each in by_table for x in each if isinstance(x, dict) and "config" in x
+        ]
+        depth += 1
+    return depth
 
 
 def _with_objects(value: Any, custom_objects: Any) -> Any:
@@ -190,11 +192,10 @@ def _with_objects(value: Any, custom_objects: Any) -> Any:
     return [_with_objects(x, custom_objects) for x in value] if isinstance(value, list) else value
 
 
-def warn_that_it_is_fixed(name: str, value: object) -> None:
-    warnings.warn(
-        f"`{name}` cannot change once the optimizer is built, and stays {value!r}. Make a new "
-        "optimizer, and keep the state with `keras_opt.carry_state`.",
-        stacklevel=4,
+def cannot_change(what: str) -> ValueError:
+    return ValueError(
+        f"{what} cannot change once the optimizer is built. Make a new optimizer, and keep the "
+        "state with `keras_opt.carry_state`."
     )
 
 

@@ -2,34 +2,15 @@
 
 from collections.abc import Mapping
 
-from keras_opt._arguments.declarations import argument
 from keras_opt._optimizer.base_rule import BaseRule, Storage
-from keras_opt._trace import ops
 from keras_opt._trace.row_trace import RowTrace, Sweep, trace_rows
-from keras_opt._trace.slots import RowSlot, Slot
+from keras_opt._trace.slots import Slot
 from keras_opt._trace.tracer import SlotValues, StepInfo
 from keras_opt._trace.values import Decay, Shape, Value
-from keras_opt._types import LearningRate
-
-# All that a rule's file needs.
-__all__ = [
-    "LearningRate",
-    "RowRule",
-    "RowSlot",
-    "Slot",
-    "SlotValues",
-    "StepInfo",
-    "Sweep",
-    "Value",
-    "argument",
-    "ops",
-]
 
 
 class RowRule(BaseRule):
     """Like a dense rule, but `w` and `g` are one row, and the sums of `ops` are over that row."""
-
-    _is_row_wise = True
 
     def _slots(self) -> Mapping[str, Slot]:
         raise NotImplementedError
@@ -50,9 +31,4 @@ class RowRule(BaseRule):
     def _storage(self, shape: Shape) -> Storage:
         # No master, which would triple the size of a 16-bit table.
         is_stochastic = "stochastic_rounding" in self._arguments and self.stochastic_rounding
-        return Storage(self._slots(), rounds_stochastically=is_stochastic)
-
-    def _slot_category(self, name: str, slot: Slot) -> str:
-        if isinstance(slot, RowSlot) and slot.is_count:
-            return "row clocks"
-        return "slow weights" if name == "slow" else "moments"
+        return Storage(self._slots(), rounds_stochastically=is_stochastic, is_row_wise=True)

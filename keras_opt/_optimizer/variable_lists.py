@@ -68,14 +68,9 @@ def check_values(name: str, values: Sized, variables: Sized) -> None:
         )
 
 
-def check_trained_by(model: keras.Model, built: Sequence[Variable]) -> None:
-    trained = set(map(id, model.trainable_variables))
-    if stray := [variable for variable in built if id(variable) not in trained]:
-        raise ValueError(
-            f"The optimizer was built for '{stray[0].path}', which the model does not train. "
-            "Compile the model with a new optimizer, and keep the state with "
-            "`keras_opt.carry_state`."
-        )
+def is_reordered(variables: Sequence[Variable], built: Sequence[Variable]) -> bool:
+    given, known = list(map(id, variables)), list(map(id, built))
+    return given != known and sorted(given) == sorted(known)
 
 
 def in_plan_order(plan: Plan, grads: list[Any], variables: Sequence[object] | None) -> list[Any]:

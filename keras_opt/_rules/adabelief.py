@@ -1,20 +1,10 @@
 """AdaBelief, which scales the step by how far the gradient strays from its mean."""
 
-import keras
-
-from keras_opt._optimizer.rule import (
-    LearningRate,
-    Rule,
-    Slot,
-    SlotValues,
-    StepInfo,
-    Value,
-    argument,
-    ops,
-)
+from keras_opt._optimizer import LearningRate, Rule, argument, saved_as
+from keras_opt._trace import Slot, SlotValues, StepInfo, Value, ops
 
 
-@keras.saving.register_keras_serializable("keras_opt")
+@saved_as("AdaBelief")
 class AdaBelief(Rule):
     """Adam with the gradient's variance in place of its square. Matches `optax.adabelief`.
 
@@ -55,6 +45,7 @@ class AdaBelief(Rule):
     beta_2: float = argument(0.999, "[0, 1)")
     epsilon: float = argument(1e-16)
     epsilon_root: float = argument(1e-16)
+    weight_decay: float = argument(0.0)
 
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
         return {"m": Slot(small="signed"), "s": Slot(small="positive")}

@@ -1,20 +1,10 @@
 """Adafactor, which keeps a matrix's second moment as one row and one column."""
 
-import keras
-
-from keras_opt._optimizer.rule import (
-    LearningRate,
-    Rule,
-    Slot,
-    SlotValues,
-    StepInfo,
-    Value,
-    argument,
-    ops,
-)
+from keras_opt._optimizer import LearningRate, Rule, argument, saved_as
+from keras_opt._trace import Slot, SlotValues, StepInfo, Value, ops
 
 
-@keras.saving.register_keras_serializable("keras_opt")
+@saved_as("FusedAdafactor")
 class FusedAdafactor(Rule):
     """Adafactor, which needs almost no state for a matrix. Matches the `transformers` package.
 
@@ -64,6 +54,7 @@ class FusedAdafactor(Rule):
     clip_threshold: float = argument(1.0, "(0, inf]")
     relative_step: bool = argument(True)
     scale_parameter: bool = argument(True)
+    weight_decay: float = argument(0.0)
 
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
         momentum = {} if self.beta_1 is None else {"m": Slot(small="signed")}

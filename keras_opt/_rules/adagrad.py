@@ -1,22 +1,11 @@
 """Adagrad with an accumulator for each element."""
 
-import keras
-
-from keras_opt._arguments.declarations import Place, placed
-from keras_opt._optimizer.rule import (
-    LearningRate,
-    Rule,
-    Slot,
-    SlotValues,
-    StepInfo,
-    Value,
-    argument,
-    ops,
-)
+from keras_opt._optimizer import LearningRate, Rule, argument, keyword_only, saved_as
 from keras_opt._rules.adam import decayed
+from keras_opt._trace import Slot, SlotValues, StepInfo, Value, ops
 
 
-@keras.saving.register_keras_serializable("keras_opt")
+@saved_as("FusedAdagrad")
 class FusedAdagrad(Rule):
     """Adagrad with an accumulator `s` for each element. Matches `torch.optim.Adagrad`.
 
@@ -55,7 +44,8 @@ class FusedAdagrad(Rule):
     learning_rate_decay: float = argument(0.0)
     initial_accumulator_value: float = argument(0.0, fixed=True)
     epsilon: float = argument(1e-10)
-    decoupled_weight_decay: bool = placed(Place.LAST, argument(False))
+    weight_decay: float = argument(0.0)
+    decoupled_weight_decay: bool = keyword_only(argument(False))
 
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
         return {"s": Slot(small="positive", start=self.initial_accumulator_value)}

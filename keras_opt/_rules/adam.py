@@ -1,22 +1,11 @@
 """Adam and AdamW with a step count per variable."""
 
-import keras
-
-from keras_opt._arguments.declarations import Place, placed
-from keras_opt._optimizer.rule import (
-    LearningRate,
-    Rule,
-    Slot,
-    SlotValues,
-    StepInfo,
-    Value,
-    argument,
-    ops,
-)
+from keras_opt._optimizer import LearningRate, Rule, argument, keyword_only, saved_as
+from keras_opt._trace import Slot, SlotValues, StepInfo, Value, ops
 from keras_opt._trace.values import Operand
 
 
-@keras.saving.register_keras_serializable("keras_opt")
+@saved_as("FusedAdam")
 class FusedAdam(Rule):
     """Adam or AdamW in one pass over all variables. Matches torch and DeepSpeed.
 
@@ -68,7 +57,7 @@ class FusedAdam(Rule):
     adam_w_mode: bool = argument(True)
     bias_correction: bool = argument(True)
     amsgrad: bool = argument(False)
-    cautious: bool = placed(Place.LAST, argument(False))
+    cautious: bool = keyword_only(argument(False))
 
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
         moments = {"m": Slot(small="signed"), "v": Slot(small="positive")}

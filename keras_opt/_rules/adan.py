@@ -1,20 +1,10 @@
 """Adan, which estimates Nesterov momentum from the change in the gradient."""
 
-import keras
-
-from keras_opt._optimizer.rule import (
-    LearningRate,
-    Rule,
-    Slot,
-    SlotValues,
-    StepInfo,
-    Value,
-    argument,
-    ops,
-)
+from keras_opt._optimizer import LearningRate, Rule, argument, saved_as
+from keras_opt._trace import Slot, SlotValues, StepInfo, Value, ops
 
 
-@keras.saving.register_keras_serializable("keras_opt")
+@saved_as("Adan")
 class Adan(Rule):
     """Adaptive Nesterov momentum. Matches its authors' code.
 

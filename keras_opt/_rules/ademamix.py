@@ -1,22 +1,12 @@
 """AdEMAMix, which adds a very slow momentum to Adam."""
 
-import keras
-
-from keras_opt._optimizer.rule import (
-    LearningRate,
-    Rule,
-    Slot,
-    SlotValues,
-    StepInfo,
-    Value,
-    argument,
-    ops,
-)
+from keras_opt._optimizer import LearningRate, Rule, argument, saved_as
+from keras_opt._trace import Slot, SlotValues, StepInfo, Value, ops
 from keras_opt._trace.tracer import log_of
 from keras_opt._trace.values import Operand
 
 
-@keras.saving.register_keras_serializable("keras_opt")
+@saved_as("AdEMAMix")
 class AdEMAMix(Rule):
     """Adam with a second, slow momentum `s`. Matches `optax.contrib.ademamix`.
 

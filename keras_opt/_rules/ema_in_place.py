@@ -4,19 +4,18 @@ import math
 import re
 from collections.abc import Sequence
 
-import keras
-
 from keras_opt import _checks
 from keras_opt._arguments import groups
-from keras_opt._arguments.declarations import Check
-from keras_opt._optimizer.row_rule import StepInfo, Sweep, argument
+from keras_opt._arguments.schedules import Check
+from keras_opt._optimizer import argument, saved_as
 from keras_opt._rules.rowwise_adagrad import RowwiseAdagrad
 from keras_opt._step import tables as marks
+from keras_opt._trace import StepInfo, Sweep
 from keras_opt._trace.values import Condition
 from keras_opt._types import Variable
 
 
-@keras.saving.register_keras_serializable("keras_opt")
+@saved_as("EMAInPlaceRowwiseAdagrad")
 class EMAInPlaceRowwiseAdagrad(RowwiseAdagrad):
     """`RowwiseAdagrad` for rows with a fast half `F` and a slow half `S`, as in FBGEMM.
 
@@ -64,7 +63,7 @@ class EMAInPlaceRowwiseAdagrad(RowwiseAdagrad):
         def is_due(h: StepInfo) -> Condition:
             return ((h.t + 1) % self.step_ema == 0) & (h.t + 1 >= self.step_start)
 
-        if not self._variable_kind:  # the variable has no slow half
+        if not self._variant:  # the variable has no slow half
             return None
         return Sweep(
             is_due, lambda slow, fast, s, h: slow + self.coef_ema * (fast - slow), is_on_halves=True
@@ -76,18 +75,17 @@ class EMAInPlaceRowwiseAdagrad(RowwiseAdagrad):
     def _check_paths(self, variables: Sequence[Variable]) -> None:
         if self.tables is not None and not any(map(self._is_named, variables)):
             raise groups.no_match("tables", self.tables, variables)
-        if not any(self._kinds_of(variables)):
+        if not any(map(self._variant_of, variables)):
             raise ValueError(
                 "EMAInPlaceRowwiseAdagrad found no table to split. Use a "
                 "keras_opt.layers.FastSlowEmbedding layer, or name a variable with `tables`."
             )
 
-    def _kinds_of(self, variables: Sequence[Variable]) -> list[bool]:
-        split = [self._is_named(variable) or marks.is_split(variable) for variable in variables]
-        for variable, is_split in zip(variables, split, strict=True):
-            if is_split and (width := math.prod(variable.shape[1:])) % 2:
-                raise ValueError(
-                    f"The table '{variable.path}' has the odd width {width}, so it has no fast and "
-                    "slow half. Give it an even width, or use keras_opt.layers.FastSlowEmbedding."
-                )
-        return split
+    def _variant_of(self, variable: Variable) -> bool:
+        is_split = self._is_named(variable) or marks.is_split(variable)
+        if is_split and (width := math.prod(variable.shape[1:])) % 2:
+            raise ValueError(
+                f"The table '{variable.path}' has the odd width {width}, so it has no fast and "
+                "slow half. Give it an even width, or use keras_opt.layers.FastSlowEmbedding."
+            )
+        return is_split

@@ -1,34 +1,24 @@
 """Row-wise Adagrad with a moving average of the weights, which periodically replaces them."""
 
 import warnings
-from collections.abc import Sequence
 
 import keras
 
-from keras_opt._arguments.declarations import Check
+from keras_opt._arguments.schedules import Check
 from keras_opt._backend import tensors
-from keras_opt._kernels.parameter import Parameter
 from keras_opt._kernels.scalars import both, never
-from keras_opt._optimizer.row_rule import (
-    RowSlot,
-    Slot,
-    SlotValues,
-    StepInfo,
-    Sweep,
-    Value,
-    argument,
-    ops,
-)
+from keras_opt._optimizer import argument, saved_as
 from keras_opt._rules.rowwise_adagrad import RowwiseAdagrad
 from keras_opt._state.averaging import Averages
+from keras_opt._state.state import Copy
+from keras_opt._trace import RowSlot, Slot, SlotValues, StepInfo, Sweep, Value, ops
 from keras_opt._trace.values import Condition
-from keras_opt._types import Tensor
 
 # The integer slots that each `step_mode` keeps for every row.
 _CLOCKS = {"iteration": ("e", "p"), "counter": ("n",), "table": ()}
 
 
-@keras.saving.register_keras_serializable("keras_opt")
+@saved_as("EnsembleRowwiseAdagrad")
 class EnsembleRowwiseAdagrad(RowwiseAdagrad):
     """`RowwiseAdagrad` with a slow copy `s` of each variable, after FBGEMM's ensemble optimizer.
 
@@ -77,16 +67,15 @@ class EnsembleRowwiseAdagrad(RowwiseAdagrad):
         two. Each takes 4 bytes, or 8 on TensorFlow.
     """
 
-    _keeps_slow_weights = True
-
     momentum: float = argument(0.9, "[0, 1]")
     step_ema: int = argument(10000, "[1, inf)")
     step_swap: int = argument(10000, "[1, inf)")
     step_start: int = argument(0, "(-inf, inf)")
     step_mode: str = argument("iteration", ("iteration", "counter", "table"))
 
-    def _set_up(self) -> None:
-        self._state.keep_average(self._slow_copies, self._warn_of_rows_never_blended)
+    def _declare_state(self) -> None:
+        self._state.copies["slow"] = Copy("slow weights", pulls_weights=True)
+        self._state.keep_average(self._slow_copies)
 
     def _group_options(self) -> dict[str, Check]:
         options = super()._group_options()
@@ -139,18 +128,9 @@ class EnsembleRowwiseAdagrad(RowwiseAdagrad):
         return Sweep(is_due, blend_and_swap) if self.step_mode == "table" else None
 
     def _slow_copies(self) -> Averages:
-        slow, steps = self._state.owned("slow"), tensors.fetch(self._state["steps"])
-        return [
-            tensors.read(slow[id(parameter.variable)]) if t else None
-            for parameter, t in zip(self._state.parameters, steps, strict=True)
-        ]
-
-    def _slow_weights(self) -> dict[int, Tensor]:
-        pairs = zip(self._state.parameters, self._slow_copies() if self.built else (), strict=True)
-        return {id(parameter.variable): slow for parameter, slow in pairs if slow is not None}
-
-    def _multiples_of_weights(self) -> dict[str, int]:
-        return {**super()._multiples_of_weights(), "slow": 1}
+        self._warn_of_rows_never_blended()
+        keys = (id(parameter.variable) for parameter in self._state.started())
+        return {key: tensors.read(self._state.owned("slow")[key]) for key in keys}
 
     def _warn_of_rows_never_blended(self) -> None:
         steps = tensors.fetch(self._state["steps"])
@@ -168,13 +148,3 @@ class EnsembleRowwiseAdagrad(RowwiseAdagrad):
                     f"`step_ema`, which is {self.step_ema}, or use the training weights.",
                     stacklevel=2,
                 )
-
-    def _start_afresh(self, parameters: Sequence[Parameter]) -> None:
-        super()._start_afresh(parameters)
-        self._forget_old_weights({id(p.variable): p.current() for p in parameters})
-
-    def _forget_old_weights(self, kept: dict[int, Tensor]) -> None:
-        # Reset the slow copy too. Otherwise the next swap would undo an outer wrapper's average.
-        for key, slow in self._state.owned("slow").items():
-            if key in kept:
-                tensors.assign(slow, kept[key])

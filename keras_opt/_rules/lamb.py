@@ -1,21 +1,11 @@
 """LAMB, which gives each variable a step in proportion to its norm."""
 
-import keras
-
-from keras_opt._optimizer.rule import (
-    LearningRate,
-    Rule,
-    Slot,
-    SlotValues,
-    StepInfo,
-    Value,
-    argument,
-    ops,
-)
+from keras_opt._optimizer import LearningRate, Rule, argument, saved_as
 from keras_opt._rules.adam import adam_step, track_moments
+from keras_opt._trace import Slot, SlotValues, StepInfo, Value, ops
 
 
-@keras.saving.register_keras_serializable("keras_opt")
+@saved_as("FusedLamb")
 class FusedLamb(Rule):
     """LAMB, an Adam variant for very large batches. Matches `optax.lamb`.
 
@@ -53,6 +43,7 @@ class FusedLamb(Rule):
     beta_1: float = argument(0.9, "[0, 1)")
     beta_2: float = argument(0.999, "[0, 1)")
     epsilon: float = argument(1e-6)
+    weight_decay: float = argument(0.0)
 
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
         return {"m": Slot(small="signed"), "v": Slot(small="positive")}

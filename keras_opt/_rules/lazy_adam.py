@@ -1,21 +1,11 @@
 """Adam on the touched rows only."""
 
-import keras
-
-from keras_opt._optimizer.row_rule import (
-    LearningRate,
-    RowRule,
-    Slot,
-    SlotValues,
-    StepInfo,
-    Value,
-    argument,
-    ops,
-)
+from keras_opt._optimizer import LearningRate, RowRule, argument, saved_as
 from keras_opt._rules.adam import track_moments
+from keras_opt._trace import Slot, SlotValues, StepInfo, Value, ops
 
 
-@keras.saving.register_keras_serializable("keras_opt")
+@saved_as("LazyAdam")
 class LazyAdam(RowRule):
     """Adam that leaves untouched rows and their moments alone, as `torch.optim.SparseAdam` does.
 
@@ -51,7 +41,7 @@ class LazyAdam(RowRule):
 
     def _check_combination(self) -> None:
         super()._check_combination()
-        if self.weight_decay or any(group.get("weight_decay") for group in self.groups):
+        if self.weight_decay or any(group.options.get("weight_decay") for group in self.groups):
             raise ValueError(
                 "LazyAdam has no `weight_decay`, as an argument or in a group. "
                 "Leave it out, or use PartialRowwiseAdam."

@@ -1,20 +1,10 @@
 """Lion, which steps by the sign of a momentum."""
 
-import keras
-
-from keras_opt._optimizer.rule import (
-    LearningRate,
-    Rule,
-    Slot,
-    SlotValues,
-    StepInfo,
-    Value,
-    argument,
-    ops,
-)
+from keras_opt._optimizer import LearningRate, Rule, argument, saved_as
+from keras_opt._trace import Slot, SlotValues, StepInfo, Value, ops
 
 
-@keras.saving.register_keras_serializable("keras_opt")
+@saved_as("FusedLion")
 class FusedLion(Rule):
     """Lion, which moves each element by the full learning rate. Matches lion-pytorch.
 

@@ -5,29 +5,21 @@ import math
 import re
 import warnings
 from collections.abc import Sequence
-from typing import Self
-
-import keras
+from typing import Any, Self
 
 from keras_opt import _checks
-from keras_opt._arguments.declarations import Check
+from keras_opt._arguments.declarations import number_in
 from keras_opt._arguments.groups import no_match
-from keras_opt._optimizer.rule import (
-    LearningRate,
-    Rule,
-    Slot,
-    SlotValues,
-    StepInfo,
-    Value,
-    argument,
-    ops,
-)
+from keras_opt._arguments.schedules import Check
+from keras_opt._optimizer import LearningRate, Rule, argument, saved_as
 from keras_opt._rules.adam import adam_step, track_moments
 from keras_opt._rules.matrices import orthogonalized
+from keras_opt._trace import Slot, SlotValues, StepInfo, Value, ops
 from keras_opt._types import Config, Variable
 
 # Keras's attention layers give these kernels the shape [inputs, heads, width].
 _SPLIT_INTO_HEADS = re.compile(r"(^|/)(query|key|value)/kernel$")
+_ANY_NUMBER = number_in("(-inf, inf)")  # and no schedule: the iteration takes constants
 
 
 def _patterns(name: str, value: object) -> list[str]:
@@ -35,7 +27,7 @@ def _patterns(name: str, value: object) -> list[str]:
     return [_checks.pattern(name, pattern) for pattern in listed]
 
 
-@keras.saving.register_keras_serializable("keras_opt")
+@saved_as("FusedMuon")
 class FusedMuon(Rule):
     """Muon for matrices and AdamW for the other variables. Matches `torch.optim`.
 
@@ -102,10 +94,10 @@ class FusedMuon(Rule):
     nesterov: bool = argument(True)
     weight_decay: float = argument(0.1)
     ns_steps: int = argument(5, "[0, 99]")
-    muon_a: float = argument(3.4445, "(-inf, inf)")
-    muon_b: float = argument(-4.775, "(-inf, inf)")
-    muon_c: float = argument(2.0315, "(-inf, inf)")
-    ns_epsilon: float = argument(1e-7, "(0, inf)")
+    muon_a: float = argument(3.4445, _ANY_NUMBER)
+    muon_b: float = argument(-4.775, _ANY_NUMBER)
+    muon_c: float = argument(2.0315, _ANY_NUMBER)
+    ns_epsilon: float = argument(1e-7, number_in("(0, inf)"))
     adjust_lr: str = argument("original", ("original", "match_rms_adamw"))
     exclude_layers: Sequence[str] | None = argument(None, _patterns, fixed=True)
     exclude_embeddings: bool = argument(True, fixed=True)
@@ -137,27 +129,23 @@ class FusedMuon(Rule):
             scale = 0.2 * math.sqrt(max(inputs, outputs))
         return w - h.rate * h.decay * w - h.rate * scale * x
 
-    # Choosing between Muon and AdamW. A variable's "kind" is its default number of input axes. It
-    # is negated if the variable is excluded from Muon, and 0 if Muon cannot apply to it.
+    # Choosing between Muon and AdamW. A variable's variant is its default number of input axes.
+    # It is negated if the variable is excluded from Muon, and 0 if Muon cannot apply to it.
 
-    def _kinds_of(self, variables: Sequence[Variable]) -> list[int]:
-        def kind_of(variable: Variable) -> int:
-            rank, path = len(variable.shape), variable.path
-            if rank < 2 or variable.name == "bias":
-                return 0
-            axes = 1 if _SPLIT_INTO_HEADS.search(path) else rank - 1
-            is_embedding = self.exclude_embeddings and "embedding" in path.lower()
-            is_listed = any(re.search(pattern, path) for pattern in self.exclude_layers or ())
-            return -axes if is_embedding or is_listed else axes
-
-        return [kind_of(variable) for variable in variables]
+    def _variant_of(self, variable: Variable) -> int:
+        rank, path = len(variable.shape), variable.path
+        if rank < 2 or variable.name == "bias":
+            return 0
+        axes = 1 if _SPLIT_INTO_HEADS.search(path) else rank - 1
+        is_embedding = self.exclude_embeddings and "embedding" in path.lower()
+        is_listed = any(re.search(pattern, path) for pattern in self.exclude_layers or ())
+        return -axes if is_embedding or is_listed else axes
 
     def _is_matrix(self) -> bool:
-        kind = self._variable_kind
-        return kind != 0 and self._group.get("muon", kind > 0)
+        return self._variant != 0 and self._group.get("muon", self._variant > 0)
 
     def _folded(self, shape: tuple[int, ...]) -> tuple[int, int]:
-        axes = self._group.get("input_axes", abs(self._variable_kind))
+        axes = self._group.get("input_axes", abs(self._variant))
         if axes >= len(shape):
             raise ValueError(
                 f"A group's `input_axes` of {axes} leaves no outputs in a variable of shape "
@@ -180,20 +168,20 @@ class FusedMuon(Rule):
             if not any(re.search(pattern, variable.path) for variable in variables):
                 warnings.warn(str(no_match("exclude_layers", pattern, variables)), stacklevel=2)
 
-    # A config stores each variable's kind, which depends on the `exclude_*` arguments. Store those
-    # with the kinds, and discard the kinds if someone has edited the arguments in the config.
+    # A config stores each variable's variant, which depends on the `exclude_*` arguments. Store
+    # those too, and discard the variants if someone has edited the arguments in the config.
 
-    def _own_config(self) -> Config:
-        config = super()._own_config()
+    def get_config(self) -> Config:
+        config = super().get_config()
         if "matched" in config:
             config["matched"]["exclusions"] = _exclusions(config)
         return config
 
     @classmethod
-    def _from_own_config(cls, config: Config) -> Self:
+    def from_config(cls, config: Config, custom_objects: Any = None) -> Self:
         if (matched := config.get("matched")) and matched["exclusions"] != _exclusions(config):
-            config["matched"] = {**matched, "shapes": None}
-        return super()._from_own_config(config)
+            config = config | {"matched": {**matched, "shapes": None}}
+        return super().from_config(config, custom_objects)
 
 
 def _exclusions(config: Config) -> str:

@@ -1,21 +1,10 @@
 """Adam with one second moment per row."""
 
-import keras
-
-from keras_opt._optimizer.row_rule import (
-    LearningRate,
-    RowRule,
-    RowSlot,
-    Slot,
-    SlotValues,
-    StepInfo,
-    Value,
-    argument,
-    ops,
-)
+from keras_opt._optimizer import LearningRate, RowRule, argument, saved_as
+from keras_opt._trace import RowSlot, Slot, SlotValues, StepInfo, Value, ops
 
 
-@keras.saving.register_keras_serializable("keras_opt")
+@saved_as("PartialRowwiseAdam")
 class PartialRowwiseAdam(RowRule):
     """FBGEMM's Adam for tables, with a first moment per element and a second moment per row.
 

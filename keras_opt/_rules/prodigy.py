@@ -1,22 +1,12 @@
 """Prodigy, an Adam variant that estimates its own learning rate."""
 
-import keras
-
-from keras_opt._optimizer.rule import (
-    LearningRate,
-    Rule,
-    Slot,
-    SlotValues,
-    StepInfo,
-    Value,
-    argument,
-    ops,
-)
+from keras_opt._optimizer import LearningRate, Rule, argument, saved_as
+from keras_opt._trace import Slot, SlotValues, StepInfo, Value, ops
 
 _FLOAT32_ROUNDING = 1 + 2.0**-23
 
 
-@keras.saving.register_keras_serializable("keras_opt")
+@saved_as("Prodigy")
 class Prodigy(Rule):
     """Adam with an estimated learning rate. Matches the prodigyopt package.
 

@@ -2,24 +2,14 @@
 
 import math
 
-import keras
-
-from keras_opt._optimizer.rule import (
-    LearningRate,
-    Rule,
-    Slot,
-    SlotValues,
-    StepInfo,
-    Value,
-    argument,
-    ops,
-)
+from keras_opt._optimizer import LearningRate, Rule, argument, saved_as
 from keras_opt._rules.adam import decayed
+from keras_opt._trace import Slot, SlotValues, StepInfo, Value, ops
 from keras_opt._trace.tracer import log_of
 from keras_opt._trace.values import Operand
 
 
-@keras.saving.register_keras_serializable("keras_opt")
+@saved_as("RAdam")
 class RAdam(Rule):
     """Rectified Adam, which has a built-in warm-up. Matches `torch.optim.RAdam`.
 

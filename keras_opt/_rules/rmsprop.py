@@ -1,22 +1,11 @@
 """RMSprop, with momentum and centering."""
 
-import keras
-
-from keras_opt._arguments.declarations import Place, placed
-from keras_opt._optimizer.rule import (
-    LearningRate,
-    Rule,
-    Slot,
-    SlotValues,
-    StepInfo,
-    Value,
-    argument,
-    ops,
-)
+from keras_opt._optimizer import LearningRate, Rule, argument, keyword_only, saved_as
 from keras_opt._rules.adam import decayed
+from keras_opt._trace import Slot, SlotValues, StepInfo, Value, ops
 
 
-@keras.saving.register_keras_serializable("keras_opt")
+@saved_as("FusedRMSprop")
 class FusedRMSprop(Rule):
     """RMSprop. Matches `torch.optim.RMSprop`, whose `alpha` is called `rho` here.
 
@@ -61,7 +50,8 @@ class FusedRMSprop(Rule):
     momentum: float = argument(0.0, "[0, 1]")
     epsilon: float = argument(1e-8)
     centered: bool = argument(False)
-    decoupled_weight_decay: bool = placed(Place.LAST, argument(False))
+    weight_decay: float = argument(0.0)
+    decoupled_weight_decay: bool = keyword_only(argument(False))
 
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
         averages = {"v": Slot(), "a": Slot()} if self.centered else {"v": Slot(small="positive")}

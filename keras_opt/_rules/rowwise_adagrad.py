@@ -1,21 +1,10 @@
 """Adagrad with one accumulator per row."""
 
-import keras
-
-from keras_opt._optimizer.row_rule import (
-    LearningRate,
-    RowRule,
-    RowSlot,
-    Slot,
-    SlotValues,
-    StepInfo,
-    Value,
-    argument,
-    ops,
-)
+from keras_opt._optimizer import LearningRate, RowRule, argument, saved_as
+from keras_opt._trace import RowSlot, Slot, SlotValues, StepInfo, Value, ops
 
 
-@keras.saving.register_keras_serializable("keras_opt")
+@saved_as("RowwiseAdagrad")
 class RowwiseAdagrad(RowRule):
     """FBGEMM's Adagrad for tables, with one accumulator `a` per row.
 

@@ -1,21 +1,11 @@
 """Schedule-free AdamW, which averages the weights instead of decaying the learning rate."""
 
-import keras
-
-from keras_opt._optimizer.rule import (
-    LearningRate,
-    Rule,
-    Slot,
-    SlotValues,
-    StepInfo,
-    Value,
-    argument,
-    ops,
-)
+from keras_opt._optimizer import LearningRate, Rule, argument, saved_as
 from keras_opt._rules.adam import adam_step
+from keras_opt._trace import Slot, SlotValues, StepInfo, Value, ops
 
 
-@keras.saving.register_keras_serializable("keras_opt")
+@saved_as("ScheduleFreeAdamW")
 class ScheduleFreeAdamW(Rule):
     """AdamW that needs no schedule and no fixed run length. Matches the schedulefree package.
 
@@ -74,11 +64,6 @@ class ScheduleFreeAdamW(Rule):
     warmup_steps: int = argument(0)
     weight_step_power: float = argument(0.0, "(-inf, inf)")
     weight_lr_power: float = argument(2.0)
-
-    @classmethod
-    def _takes_a_schedule(cls, argument: str) -> bool:
-        # The average is recovered from the weights with `beta_1`, so `beta_1` must be constant.
-        return argument != "beta_1" and super()._takes_a_schedule(argument)
 
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
         numbers = {"top": Slot(shape=()), "total": Slot(shape=())}

@@ -1,22 +1,11 @@
 """Stochastic gradient descent with momentum."""
 
-import keras
-
-from keras_opt._arguments.declarations import Place, placed
-from keras_opt._optimizer.rule import (
-    LearningRate,
-    Rule,
-    Slot,
-    SlotValues,
-    StepInfo,
-    Value,
-    argument,
-    ops,
-)
+from keras_opt._optimizer import LearningRate, Rule, argument, keyword_only, saved_as
 from keras_opt._rules.adam import decayed
+from keras_opt._trace import Slot, SlotValues, StepInfo, Value, ops
 
 
-@keras.saving.register_keras_serializable("keras_opt")
+@saved_as("FusedSGD")
 class FusedSGD(Rule):
     """SGD with momentum. Matches `torch.optim.SGD`.
 
@@ -56,7 +45,8 @@ class FusedSGD(Rule):
     momentum: float = argument(0.0, "[0, 1]")
     dampening: float = argument(0.0, "[0, 1]")
     nesterov: bool = argument(False)
-    decoupled_weight_decay: bool = placed(Place.LAST, argument(False))
+    weight_decay: float = argument(0.0)
+    decoupled_weight_decay: bool = keyword_only(argument(False))
 
     def _check_arguments(self) -> None:
         if self.nesterov and (self.dampening or not self.momentum):

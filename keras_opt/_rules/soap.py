@@ -2,18 +2,7 @@
 
 from collections.abc import Sequence
 
-import keras
-
-from keras_opt._optimizer.rule import (
-    LearningRate,
-    Rule,
-    Slot,
-    SlotValues,
-    StepInfo,
-    Value,
-    argument,
-    ops,
-)
+from keras_opt._optimizer import LearningRate, Rule, argument, saved_as
 from keras_opt._rules.adam import track_moments
 from keras_opt._rules.matrices import (
     eigenvectors,
@@ -23,10 +12,11 @@ from keras_opt._rules.matrices import (
     rotated,
     rotated_back,
 )
+from keras_opt._trace import Slot, SlotValues, StepInfo, Value, ops
 from keras_opt._types import Tensor
 
 
-@keras.saving.register_keras_serializable("keras_opt")
+@saved_as("SOAP")
 class SOAP(Rule):
     """Adam in the eigenbasis of Shampoo's preconditioner. Matches its authors' code.
 

@@ -1,20 +1,11 @@
 """Adagrad on the touched rows only, with an accumulator for each element."""
 
-import keras
-
-from keras_opt._optimizer.row_rule import (
-    LearningRate,
-    RowRule,
-    Slot,
-    SlotValues,
-    StepInfo,
-    Value,
-    argument,
-)
+from keras_opt._optimizer import LearningRate, RowRule, argument, saved_as
 from keras_opt._rules.adagrad import adagrad_update
+from keras_opt._trace import Slot, SlotValues, StepInfo, Value
 
 
-@keras.saving.register_keras_serializable("keras_opt")
+@saved_as("SparseAdagrad")
 class SparseAdagrad(RowRule):
     """`torch.optim.Adagrad` for tables. `RowwiseAdagrad` needs far less state.
 

@@ -1,20 +1,10 @@
 """Follow the regularized leader, on the touched rows only."""
 
-import keras
-
-from keras_opt._optimizer.row_rule import (
-    LearningRate,
-    RowRule,
-    Slot,
-    SlotValues,
-    StepInfo,
-    Value,
-    argument,
-    ops,
-)
+from keras_opt._optimizer import LearningRate, RowRule, argument, saved_as
+from keras_opt._trace import Slot, SlotValues, StepInfo, Value, ops
 
 
-@keras.saving.register_keras_serializable("keras_opt")
+@saved_as("SparseFtrl")
 class SparseFtrl(RowRule):
     """`keras.optimizers.Ftrl` for tables. Its L1 term sets the weights of rare ids to exactly 0.
 

@@ -1,19 +1,10 @@
 """Gradient descent on the touched rows only."""
 
-import keras
-
-from keras_opt._optimizer.row_rule import (
-    LearningRate,
-    RowRule,
-    Slot,
-    SlotValues,
-    StepInfo,
-    Value,
-    argument,
-)
+from keras_opt._optimizer import LearningRate, RowRule, argument, saved_as
+from keras_opt._trace import Slot, SlotValues, StepInfo, Value
 
 
-@keras.saving.register_keras_serializable("keras_opt")
+@saved_as("SparseSGD")
 class SparseSGD(RowRule):
     """`torch.optim.SGD` without momentum, for tables.
 

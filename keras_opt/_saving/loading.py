@@ -1,242 +1,202 @@
 """Loads a file into all optimizers of a nesting, or into none of them if any part does not fit.
 
 Keras hands each optimizer its part of a file in turn, and may do so before it has loaded the
-weights. So the parts are collected, and nothing changes until Keras is done and all of them fit.
+weights. So a load is pending at first, and the next use of the optimizer applies it. When Keras
+closes the file, that only hurries it, so that an error comes from the call that loads.
 """
 
 import dataclasses
 import functools
 import warnings
-from collections.abc import Iterable, Sequence
-from typing import Protocol
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from keras_opt import _checks, _keras
 from keras_opt._backend import tensors
 from keras_opt._keras import callers
-from keras_opt._kernels.parameter import Parameter
-from keras_opt._saving import format as saving
-from keras_opt._saving.format import File, Identity
-from keras_opt._saving.restore import Fit, Misfit, fit, fit_before_build
-from keras_opt._state import stock
-from keras_opt._state.state import Entries, Pending, State
-from keras_opt._step.interrupts import uninterrupted
-from keras_opt._types import KerasOptimizer
+from keras_opt._saving import format
+from keras_opt._saving.matching import Match, Positions, by_fingerprint
+from keras_opt._saving.restore import RATE, Change, restore
+from keras_opt._saving.snapshot import Owner, Snapshot
+from keras_opt._state.state import State
+from keras_opt._types import KerasOptimizer, Store
 
 
-class Loadable(Protocol):
-    """One of our optimizers."""
-
-    name: str
-    _state: State
-
-    def _identity(self) -> Identity: ...
-
-    def _inner(self) -> Sequence[KerasOptimizer]: ...
-
-    def _start_afresh(self, parameters: Sequence[Parameter]) -> None: ...
-
-    def _note_places_in_file(self, places: Sequence[int | None]) -> None: ...
+def save(state: State, store: Store) -> None:
+    snapshot, load = Snapshot.of(state), state.pending
+    if isinstance(load, Load) and (waiting := load.snapshots.get(state)):
+        # It is saved again unchanged, but for the rate, which the user may have set since.
+        rate = {RATE: state[RATE]} if RATE in state else {}
+        snapshot = dataclasses.replace(waiting, values={**waiting.values, **rate})
+    with tensors.creating_state(None):
+        format.write(snapshot, store)
 
 
-def receive(optimizer: Loadable, nesting: Sequence[KerasOptimizer], file: File) -> None:
-    """Receives the part of a file that Keras passes to `optimizer`, the first in `nesting`."""
-    if load := _loads.get(id(optimizer)):
-        load.take(optimizer, file)
-    elif keras_load := callers.file_load():
-        load = _Load(nesting, keras_load.skips_mismatches)
-        keras_load.when_done(load.finish)
-        load.take(optimizer, file)
-    else:  # a direct call, which is for this optimizer alone
-        entries = _checked_entries(optimizer, file)
-        if entries and optimizer._identity().is_built:  # the caller may set the weights after it
-            entries = saving.by_position_if_none_fits(entries, optimizer._state)
-        _apply([_Part(optimizer, entries)])
+def receive(states: Sequence[State], stock: Sequence[KerasOptimizer], store: Store) -> None:
+    """Takes the first state's part of a file. The other `states`, and `stock`, are inside it."""
+    keras_load, load = callers.file_load(is_expected=True), states[0].pending
+    if keras_load is None:  # a direct call, which is for this optimizer alone
+        load = Load(states[:1], match=_by_fingerprint_or_position)
+        load.take(states[0], store)
+        load.finish()
+        return
+    if not (isinstance(load, Load) and load.file is keras_load.store):
+        load = Load(states, keras_load.skips_mismatches)
+        load.expect(keras_load, stock)
+    load.take(states[0], store)
 
 
-def finish_pending(optimizers: Sequence[Loadable]) -> None:
-    """Applies state that was loaded before the build.
+class Load:
+    def __init__(
+        self,
+        states: Sequence[State],
+        skips_mismatches: bool = False,
+        match: Match = by_fingerprint,
+    ) -> None:
+        self._skips_mismatches, self._match = skips_mismatches, match
+        self.snapshots: dict[State, Snapshot | None] = {}  # None if the file has no state for it
+        self._stock_entries: dict[int, dict[str, Any]] = {}
+        self._diverted: Sequence[KerasOptimizer] = ()
+        self._error: ValueError | None = None
+        self._is_finishing = False
+        self.file: object = None  # Keras's store, as long as Keras may hand over more of it
+        # What was pending before. It comes back if this load is refused.
+        self._earlier = {state: state.pending for state in states}
+        for state in states:
+            state.pending = self
+            state.needs_settling()
 
-    State that does not fit stays pending, so every later attempt raises the same error.
-    """
-    for each in optimizers:
-        _check_restored(each)
-    waiting = [(each, each._state.pending) for each in optimizers if each._state.pending]
-    parts = [
-        # The rate was assigned on loading, and the user may have set it since.
-        _Part(each, {n: x for n, x in pending.entries.items() if n != saving.RATE}, pending.stock)
-        for each, pending in waiting
-    ]
-    try:
-        if parts:
-            _apply(parts)
-    except Misfit as error:
-        if not all(pending.may_skip for _, pending in waiting):
-            raise
-        warnings.warn(f"{error} The optimizer starts afresh.", stacklevel=2)
-        with tensors.creating_state(None):
-            for optimizer, _ in waiting:
-                optimizer._state.discard_pending()
+    def expect(self, keras_load: callers.FileLoad, stock: Sequence[KerasOptimizer]) -> None:
+        self.file, self._diverted = keras_load.store, stock
+        for optimizer in stock:
+            _keras.divert_loading(optimizer, functools.partial(self._take_stock, optimizer))
+        keras_load.when_done(self._hurry)
 
+    def take(self, state: State, store: Store) -> None:
+        try:
+            entries = _entries_of(store)
+            snapshot = format.read(entries, state.kind) if entries else None
+        except ValueError as error:
+            self._error = self._error or error
+        else:
+            stock = self._stock_entries
+            self.snapshots[state] = snapshot and dataclasses.replace(snapshot, stock=stock)
 
-def _check_restored(optimizer: Loadable) -> None:
-    """Checks state that a framework's checkpoint restored by position.
+    def _take_stock(self, optimizer: KerasOptimizer, store: Store) -> None:
+        _keras.divert_loading(optimizer, None)
+        self._stock_entries[id(optimizer)] = _entries_of(store)
 
-    If its fingerprints do not match the variables, it is queued to be loaded again by fingerprint.
-    """
-    state = optimizer._state
-    owners, state.restored_owners = state.restored_owners, None
-    if owners is not None:
-        with tensors.creating_state(None):
-            if not saving.has_owners(state, owners):
-                entries = saving.as_if_saved_for(owners, state, optimizer._identity())
-                state.pending = Pending(entries, {}, may_skip=True)
+    def _hurry(self, has_succeeded: bool) -> None:
+        if has_succeeded:
+            self.finish()
+        else:
+            self._end_reading(is_refused=True)
+
+    def _end_reading(self, is_refused: bool) -> None:
+        for optimizer in self._diverted:
+            _keras.divert_loading(optimizer, None)
+        for state, earlier in self._earlier.items():
+            if state.pending is self and (is_refused or state not in self.snapshots):
+                state.pending = earlier
+        self.file, self._earlier = None, {}
+
+    def finish(self) -> None:
+        """Applies what it can. State for an optimizer that is not built stays pending.
+
+        If that turns out not to fit, it still does, so every later use raises the same error.
+        """
+        # Keras reads every property on its way through a file, and so do we of a stock wrapper.
+        if self._is_finishing or (self.file is not None and callers.file_load()):
+            return
+        is_new, self._is_finishing = bool(self._earlier), True
+        pending = (state for state in self.snapshots if state.pending is self)
+        due = [state for state in pending if is_new or state.optimizer.built]
+        try:
+            if self._error:
+                raise self._error
+            if due:
+                self._restore(due)
+        except ValueError as error:
+            states, self._error = list(self._earlier) or due, None
+            self._end_reading(is_refused=True)
+            if not self._skips_mismatches:
+                raise
+            outcome = "keeps its moments" if is_new else "starts afresh"
+            warnings.warn(f"{error} The optimizer {outcome}.", stacklevel=2)
+            for state in states:
+                _go_on_without(state, resets=state.pending is not None)
+        finally:
+            self._is_finishing = False
+        self._end_reading(is_refused=False)
+
+    def _restore(self, states: Sequence[State]) -> None:
+        pairs = [(state, x) for state in states if (x := self.snapshots[state])]
+        stateless = {x: bool(self._earlier[x]) for x in states if not self.snapshots[x]}
+        restore(pairs, self._match, review=functools.partial(_warn_of_gaps, stateless))
+        for state, had_pending in stateless.items():
+            _go_on_without(state, resets=had_pending)
+        for state, snapshot in pairs:
+            if state.average and self._match is by_fingerprint:
+                state.average.overwritten()  # the weights are loaded, so later writes count
+            if state.optimizer.built or not snapshot.is_built:
+                state.pending = None
+            else:  # the rest must not undo a rate that the user sets before the build
+                self.snapshots[state] = snapshot.without(RATE)
+        for optimizer in (each for each in self._diverted if not each.built):
+            own = enumerate(_keras.tracked_variables(optimizer))
+            self._stock_entries.get(id(optimizer), {}).update((str(i), v) for i, v in own)
 
 
 @dataclasses.dataclass
-class _Part:
-    """What a file holds for one of our optimizers, and for the stock ones directly inside."""
+class RestoredCheckpoint:
+    """State that a framework's checkpoint has assigned by position, and whose it was."""
 
-    optimizer: Loadable
-    entries: Entries  # empty if the file has no state for it
-    stock: dict[int, Entries] = dataclasses.field(default_factory=dict)  # by the optimizer's id
+    state: State
+    owners: list[Owner]
 
-
-# The loads that are under way, by the id of each optimizer that they are for.
-_loads: dict[int, "_Load"] = {}
-
-
-class _Load:
-    def __init__(self, nesting: Sequence[KerasOptimizer], skips_mismatches: bool) -> None:
-        self._members = [each for optimizer in nesting for each in stock.with_inner(optimizer)]
-        self._skips_mismatches, self._is_refused = skips_mismatches, False
-        self._parts: list[_Part] = []
-        self._stock_entries: dict[int, Entries] = {}
-        for member in self._members:
-            _loads[id(member)] = self
-            if not stock.is_ours(member):
-                _keras.divert_loading(member, functools.partial(self._take_stock, member))
-
-    def take(self, optimizer: Loadable, file: File) -> None:
-        if self._is_refused:
-            return
-        try:
-            entries = _checked_entries(optimizer, file)
-        except Exception:  # Keras records the error and continues with the other objects
-            self._is_refused = True
-            raise
-        self._parts.append(_Part(optimizer, entries, self._stock_entries))
-
-    def _take_stock(self, optimizer: KerasOptimizer, file: File) -> None:
-        self._stock_entries[id(optimizer)] = _entries_of(file)
-
-    def finish(self, stands: bool) -> None:
-        for member in self._members:
-            _loads.pop(id(member), None)
-            _keras.divert_loading(member, None)
-        try:
-            if stands and not self._is_refused:
-                _apply(self._parts, self._skips_mismatches)
-        except Misfit as error:
-            if not self._skips_mismatches:
-                raise
-            self._is_refused = True
-            warnings.warn(f"{error} The optimizer keeps its moments.", stacklevel=2)
-        # The weights have changed, so slow weights and averages of the old ones are stale.
-        if stands and self._is_refused:
-            restart_copies(filter(stock.is_ours, self._members))
+    def finish(self) -> None:
+        state, in_order = self.state, list(range(len(self.owners)))
+        with tensors.creating_state(None):
+            is_right = by_fingerprint(state, self.owners) == in_order
+            state.pending = None
+            if not is_right:
+                snapshot = dataclasses.replace(Snapshot.of(state), owners=self.owners)
+                review = functools.partial(_warn_of_gaps, {})
+                restore([(state, snapshot)], by_fingerprint, review=review)
 
 
-def _entries_of(file: File) -> Entries:
-    return {name: np.asarray(file[name]) for name in list(file.keys())}
+def _entries_of(store: Store) -> dict[str, np.ndarray]:
+    return {name: np.asarray(store[name]) for name in list(store.keys())}
 
 
-def _checked_entries(optimizer: Loadable, file: File) -> Entries:
-    entries, kind = _entries_of(file), optimizer._identity().kind
-    if entries and not entries.keys() >= set(saving.HEADER):
-        problem = (
-            "the file's optimizer state was not written by keras_opt. To continue a run of a stock "
-            "Keras optimizer, load the file with that optimizer, and then call "
-            "`keras_opt.adopt(model)`. If `compile` had put Keras's loss scaler around a keras_opt "
-            "optimizer, call `keras.config.set_dtype_policy('mixed_float16')` before you load"
-        )
-        raise Misfit(kind, problem)
-    if entries and (saved_kind := saving.read(entries).identity.kind) != kind:
-        raise Misfit(kind, f"the file holds the state of a {saved_kind}")
-    return entries
+def _by_fingerprint_or_position(state: State, owners: Sequence[Owner]) -> Positions:
+    """By position if nothing matches, since a direct call may come before the weights are set."""
+    positions = by_fingerprint(state, owners)
+    return list(range(len(owners))) if positions == [None] * len(owners) else positions
 
 
-def restart_copies(optimizers: Iterable[Loadable]) -> None:
+def _go_on_without(state: State, resets: bool) -> None:
+    """The weights have changed and no state came with them, so copies of the old ones are stale."""
+    state.pending = None
     with tensors.creating_state(None):
-        for optimizer in optimizers:
-            optimizer._start_afresh(optimizer._state.parameters)
-
-
-def _apply(parts: Sequence[_Part], may_skip: bool = False) -> None:
-    with tensors.creating_state(None):
-        changes = [_Change(part, may_skip) for part in parts if part.entries]
-        # Warn first, so that nothing has changed if the program turns warnings into errors.
-        _warn_of_gaps(parts, changes)
-        with uninterrupted():
-            for change in changes:
-                change.apply()
-            for part in (part for part in parts if not part.entries):
-                part.optimizer._state.discard_pending()
-                restart_copies([part.optimizer])
-
-
-class _Change:
-    """The assignments that one part will make. The constructor raises if the part does not fit."""
-
-    def __init__(self, part: _Part, may_skip: bool) -> None:
-        self.part, self.may_skip = part, may_skip
-        self.state, self.identity = part.optimizer._state, part.optimizer._identity()
-        self.saved = saving.read(part.entries)
-        self.waits = self.saved.identity.is_built and not self.identity.is_built
-        self.fit: Fit = (fit_before_build if self.waits else fit)(
-            self.state, self.identity, self.saved
-        )
-        places = dict(zip(map(id, self.state.owners), self.fit.places, strict=False))
-        self.new = [p for p in self.state.parameters if places[id(p.variable)] is None]
-        # A stock optimizer saves by position, so it needs the same variables in the same order.
-        self.stock = [each for each in self.state.stock.values() if each.has_order(places)]
-        for each in self.stock:
-            if problem := each.misfit(part.stock):
-                raise Misfit(self.identity.kind, problem)
-
-    def apply(self) -> None:
-        state, optimizer = self.state, self.part.optimizer
-        state.pending = None
-        for name, entry in state.entries.items():
-            if name in self.fit.values:
-                tensors.assign(entry.variable, self.fit.values[name])
-            elif name != saving.RATE:
+        if resets:  # the counters were loaded from a file whose other state is now dropped
+            for entry in (each for each in state.entries.values() if each.role != RATE):
                 entry.reset()
-        if self.waits:
-            state.pending = Pending(self.part.entries, self.part.stock, self.may_skip)
-        elif self.saved.owners is not None:
-            optimizer._note_places_in_file(self.fit.places)
-        optimizer._start_afresh(self.new)
         if state.average:
-            state.average.load_parked(self.fit.parked)
-        for each in state.stock.values():
-            stock.load_count_and_rate(each.optimizer, self.part.stock)  # so that a schedule goes on
-            if each in self.stock:
-                each.load(self.part.stock)
-        for inner in optimizer._inner() if not self.identity.is_built else ():
-            if not stock.is_ours(inner):
-                stock.load_count_and_rate(inner, self.part.stock)
+            state.average.set_backups({})
+        state.restart(state.parameters)
 
 
-def _warn_of_gaps(parts: Sequence[_Part], changes: Sequence[_Change]) -> None:
+def _warn_of_gaps(stateless: dict[State, bool], changes: Sequence[Change]) -> None:
+    """Warns before anything changes, in case the program turns warnings into errors."""
     notes = []
-    stateless = [p.optimizer for p in parts if not p.entries]
-    if any(each._identity().is_built or each._state.pending for each in stateless):
+    if used := [x for x, had_pending in stateless.items() if had_pending or tensors.fetch(x.calls)]:
         notes.append(
-            f"The file holds no state for the optimizer '{stateless[0].name}'. Its slow weights "
-            "and averages start afresh, and it keeps the moments that it has. Compile with a new "
-            "optimizer for a fresh start."
+            f"The file holds no state for the optimizer '{used[0].optimizer.name}'. Its slow "
+            "weights and averages start afresh, and it keeps the moments that it has. Compile with "
+            "a new optimizer for a fresh start."
         )
     if new := [p.variable.path for change in changes for p in change.new]:
         notes.append(
@@ -246,26 +206,11 @@ def _warn_of_gaps(parts: Sequence[_Part], changes: Sequence[_Change]) -> None:
             "have changed since, and to LoRA's adapters, which Keras merges when it saves. These "
             "variables will be trained; if they should be frozen, freeze their layers again."
         )
-    elif unused := [path for change in changes for path in change.fit.unused]:
-        paths = _checks.listed(unused)
-        notes.append(
-            f"The file's optimizer state for {paths} is dropped, because this optimizer does not "
-            "train those variables."
-        )
-    for change in changes:
-        notes += (
-            f"The stock optimizer '{each.optimizer.name}' was saved for other variables, so only "
-            "its step count and learning rate are known to be right. For a clean start, compile "
-            "with a new optimizer."
-            for each in change.state.stock.values()
-            if each not in change.stock
-        )
-        then, now = change.saved.identity.accumulation_steps, change.identity.accumulation_steps
-        if then and now and then != now:
-            notes.append(
-                f"The file was saved with gradient_accumulation_steps={then}, but the optimizer "
-                f"has {now}, so `iterations` and the next update will be wrong. Create the "
-                "optimizer with the same value as the file."
-            )
+    notes += (
+        f"The stock optimizer '{each.name}' was saved for other variables, so only its step count "
+        "and learning rate are known to be right. For a clean start, compile with a new optimizer."
+        for change in changes
+        for each in change.reordered
+    )
     if notes:
         warnings.warn(" ".join(notes), stacklevel=2)

@@ -1,134 +1,190 @@
-"""Checks that saved state fits an optimizer, and works out what to assign. Assigns nothing."""
+"""The one way in for state. It checks everything, assigns, and restarts what found no match."""
 
-import dataclasses
+import enum
+import itertools
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
 
+import keras
 import numpy as np
 
-from keras_opt._saving.fingerprints import places_of
-from keras_opt._saving.format import OPTIONAL, Identity, Saved
-from keras_opt._state.averaging import PARKED
+from keras_opt import _keras
+from keras_opt._backend import tensors
+from keras_opt._saving.format import Mismatch
+from keras_opt._saving.matching import Match, by_identity
+from keras_opt._saving.snapshot import Snapshot, describe_inner, owners_of
+from keras_opt._state import rows, stock
 from keras_opt._state.state import State
+from keras_opt._step.interrupts import uninterrupted
+from keras_opt._types import KerasOptimizer
+
+RATE = "learning_rate"
+# A run may switch between a schedule and a number, and turn on skipping after a failure.
+_OPTIONAL = {RATE, "skipped_steps"}
+_OF_ACCUMULATION = {"accumulated_calls", "sum", "touches", "peak"}  # roles
 
 
-class Misfit(ValueError):
-    def __init__(self, kind: str, problem: str) -> None:
-        super().__init__(
-            f"The saved optimizer state does not fit this {kind}: {problem}. Use the same "
-            "optimizer and arguments as when it was saved. To load the weights alone, call "
-            "`load_weights` before `compile`, or `load_model` with `compile=False`."
-        )
+class Lacking(enum.Enum):
+    """What becomes of an entry that the snapshot does not have."""
 
-    def __reduce__(self) -> tuple[type, tuple[str]]:
-        return ValueError, (str(self),)
+    REFUSE = enum.auto()  # unless its variable is new to the snapshot. Extra entries are too
+    RESET = enum.auto()
+    KEEP = enum.auto()
 
 
-@dataclasses.dataclass(frozen=True)
-class Fit:
-    values: Mapping[str, np.ndarray]  # by the optimizer's entry name; other entries are reset
-    # For each of `State.owners`, its index in the file, or None if the file has no state for it.
-    places: Sequence[int | None]
-    parked: Sequence[np.ndarray | None] = ()  # for each parameter, if an average was shown
-    unused: Sequence[str] = ()  # paths of saved variables that the optimizer does not have
+def restore(
+    pairs: Iterable[tuple[State, Snapshot]],
+    match: Match = by_identity,
+    lacking: Lacking = Lacking.REFUSE,
+    review: Callable[[Sequence["Change"]], None] = lambda changes: None,
+) -> None:
+    """Changes every state or none. `review` sees the changes before they are made."""
+    with tensors.creating_state(None):
+        changes = [Change(state, snapshot, match, lacking) for state, snapshot in pairs]
+        review(changes)
+        with uninterrupted():
+            for change in changes:
+                change.apply()
 
 
-def fit_before_build(state: State, identity: Identity, saved: Saved) -> Fit:
-    """Fits only the scalars that exist before the build, so that `iterations` is already right."""
-    return Fit(_checked(state, identity, {n: x for n, x in saved.values.items() if n in state}), ())
+def _stock_in(optimizer: KerasOptimizer, snapshot: Snapshot) -> list[KerasOptimizer]:
+    """`optimizer` and the stock optimizers inside it, as far as the snapshot has their state."""
+    inside = (x for inner in _keras.held_by(optimizer) for x in _stock_in(inner, snapshot))
+    return [optimizer, *inside] if id(optimizer) in snapshot.stock else []
 
 
-def fit(state: State, identity: Identity, saved: Saved) -> Fit:
-    if saved.owners is None:
-        return _fit_by_position(state, identity, saved)
-    places = places_of(state.owners, saved.owners)
-    _check_inner(identity, saved, places == list(range(len(saved.owners))))
+class Change:
+    """What a snapshot will do to one state. The constructor raises if it does not fit."""
 
-    # Entries that belong to no variable have the same name in the file.
-    sources = {name: name for name, entry in state.entries.items() if entry.owner is None}
-    owned = {name for owner in saved.owners for name in owner.entries.values()}
-    _check_names(state, identity, set(sources), saved.state_names - owned)
-    names = state.names_by_owner()
-    for variable, place in zip(state.owners, places, strict=True):
-        if place is not None:
-            ours, theirs = names.get(id(variable), {}), saved.owners[place].entries
-            renamed = {ours.get(role, name) for role, name in theirs.items()}
-            _check_names(state, identity, set(ours.values()), renamed)
-            sources |= {name: theirs[role] for role, name in ours.items()}
-    if absent := {name for name in sources if sources[name] not in saved.values} - OPTIONAL:
-        raise Misfit(identity.kind, f"the file lacks {_describe(state, absent)}")
+    def __init__(self, state: State, snapshot: Snapshot, match: Match, lacking: Lacking) -> None:
+        self.state, self.snapshot, self._lacking = state, snapshot, lacking
+        # Before the build there are only numbers, so that `iterations` is right at once.
+        self._is_whole = state.optimizer.built and snapshot.is_built
+        has_owners = self._is_whole and snapshot.owners is not None
+        own = owners_of(state)
+        self.owners = snapshot.owners if has_owners and snapshot.owners is not None else own
+        self.positions = match(state, self.owners) if has_owners else list(range(len(own)))
+        pairs = list(zip(state.parameters, self.positions, strict=False))
+        self.new = [parameter for parameter, k in pairs if k is None]
+        # Format 1 does not record the period.
+        was_accumulating = snapshot.period or "accumulated_calls" in snapshot.values
+        self._period = snapshot.period or (state.period if was_accumulating else None)
+        has_new_period = self._period != state.period and lacking is not Lacking.KEEP
 
-    values = {
-        name: saved.values[source] for name, source in sources.items() if source in saved.values
-    }
-    of_parameters = places[: len(state.parameters)]
-    for name in (name for name in values if state.entries[name].is_per_parameter):
-        vector = values[name]
-        values[name] = np.array(
-            [0 if p is None else vector[p] for p in of_parameters], vector.dtype
-        )
-    used = set(places)
-    unused = [each.path for place, each in enumerate(saved.owners) if place not in used]
-    return Fit(_checked(state, identity, values), places, _parked(saved, of_parameters), unused)
+        # Each entry's name in the snapshot. Those that belong to no variable keep theirs.
+        sources = {name: name for name, entry in state.entries.items() if entry.owner is None}
+        unused = set(snapshot.values) - {n for x in self.owners for n in x.entries.values()}
+        for ours, k in zip(own, self.positions, strict=True):
+            if k is not None:
+                theirs = self.owners[k].entries
+                sources |= {name: theirs.get(role, "") for role, name in ours.entries.items()}
+                unused.update(theirs.values())
+        unused = (unused - set(sources.values())) & snapshot.values.keys()
+        if has_new_period:  # the update under way starts anew
+            sources = {n: x for n, x in sources.items() if _role(n) not in _OF_ACCUMULATION}
+            unused = {name for name in unused if _role(name) not in _OF_ACCUMULATION}
+        found = {name: source for name, source in sources.items() if source in snapshot.values}
+        if lacking is Lacking.REFUSE and self._is_whole:
+            self._check_inner()
+            self._refuse("lacks {}", sources.keys() - found.keys() - _OPTIONAL)
+            self._refuse("has extra {}", unused - _OPTIONAL)
+        self._values = {name: self._value(name, source) for name, source in found.items()}
+        if has_new_period:
+            updates = _as_numpy(self._values["iterations"]) // (self._period or 1)
+            self._values["iterations"] = updates * (state.period or 1)
+        at = {k: i for i, (_, k) in enumerate(pairs)}
+        self._backups = {at[k]: backup for k, backup in snapshot.backups.items() if k in at}
+        # A stock optimizer saves by position, so it needs the same variables in the same order.
+        where = {id(parameter): k for parameter, k in pairs}
+        self.reordered = [
+            each.optimizer
+            for each in state.stock.values()
+            if not _are_consecutive([where[id(parameter)] for parameter in each.parameters])
+        ]
+        for each in (
+            x.optimizer for x in state.stock.values() if x.optimizer not in self.reordered
+        ):
+            self._check_stock(each)
+
+    def _refuse(self, problem: str, names: Collection[str]) -> None:
+        if names:
+            entry = self.state.entries.get(first := min(names))
+            whose = f" (of '{entry.owner.path}')" if entry and entry.owner is not None else ""
+            which = f"'{first}'{whose}" + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+            raise Mismatch(self.state.kind, "the file " + problem.format(which))
+
+    def _check_inner(self) -> None:
+        kinds = ours, theirs = describe_inner(self.state), self.snapshot.inner
+        if self.positions != list(range(len(self.owners))) or not theirs:
+            kinds = re.sub(r"\(\d+ variables\)", "", ours), re.sub(r"\(\d+ variables\)", "", theirs)
+        if theirs and kinds[0] != kinds[1]:
+            raise Mismatch(self.state.kind, f"it wraps {ours}, but the saved one wrapped {theirs}")
+
+    def _check_stock(self, outermost: KerasOptimizer) -> None:
+        """Its own loading would fail halfway."""
+        for optimizer in (x for x in _stock_in(outermost, self.snapshot) if not _keras.held_by(x)):
+            entries, variables = self.snapshot.stock[id(optimizer)], optimizer.variables
+            for i, variable in enumerate(variables):
+                shape = entries[str(i)].shape if str(i) in entries else None
+                if len(entries) == len(variables) and shape not in (None, tuple(variable.shape)):
+                    problem = f"'{variable.path}' has shape {shape} in the file"
+                    raise Mismatch(self.state.kind, problem)
+
+    def _value(self, name: str, source: str) -> Any:
+        entry, value = self.state.entries[name], self.snapshot.values[source]
+        shape, dtype = tuple(entry.variable.shape), entry.variable.dtype
+        if entry.is_per_parameter and self.snapshot.owners is not None:
+            vector, positions = _as_numpy(value), self.positions[: len(self.state.parameters)]
+            return np.array([0 if k is None else vector[k] for k in positions], vector.dtype)
+        if not isinstance(value, np.ndarray):  # from an optimizer of this process
+            is_live = hasattr(value, "path")
+            is_grown = is_live and tuple(value.shape) != shape
+            return rows.grown(self.state, entry, value) if is_grown else _read(value)
+        if value.shape != shape:
+            self._refuse(f"has {{}} in the shape {value.shape} and not {shape}", [name])
+        if (value.dtype.name == "int8") != (dtype == "int8"):
+            self._refuse(f"has {{}} as {value.dtype.name}", [name])
+        return value
+
+    def apply(self) -> None:
+        state = self.state
+        for name, value in self._values.items():
+            state.entries[name].assign(value)
+        if self._lacking is Lacking.KEEP:
+            return
+        parameters = {id(parameter.variable): parameter for parameter in state.parameters}
+        lacking = [x for name, x in state.entries.items() if name not in self._values]
+        for entry in (each for each in lacking if each.role != RATE):
+            entry.reset()
+        for entry in (each for each in lacking if each.role in state.copies):
+            state.restart([parameters[id(entry.owner)]], [entry.role])
+        if state.average:
+            state.average.set_backups(self._backups)
+        if state.matcher and state.matcher.saved and self._is_whole and self.snapshot.owners:
+            before = list(state.matcher.memberships)
+            state.matcher.correct(self.positions)
+            for holder in state.with_holders() if state.matcher.memberships != before else ():
+                holder.plan = None
+        for inner in (each for each in state.inner.values() if not isinstance(each, State)):
+            for each in _stock_in(inner, self.snapshot):
+                whole = bool(state.stock) and inner not in self.reordered
+                stock.load_own(each, self.snapshot.stock[id(each)], whole)
+        state.needs_settling()
 
 
-def _fit_by_position(state: State, identity: Identity, saved: Saved) -> Fit:
-    """Matches entries by position, for a file that has no fingerprints.
-
-    That is a file in format 1, one saved before the build, or one of an optimizer whose state is
-    only scalars.
-    """
-    _check_inner(identity, saved, has_same_variables=True)
-    # A file from before the build lacks all that the build adds.
-    expected = set(state.entries)
-    if not saved.identity.is_built:
-        expected &= saved.state_names
-    _check_names(state, identity, expected, saved.state_names)
-    values = {name: saved.values[name] for name in saved.state_names if name in state}
-    places = range(len(state.owners))
-    return Fit(
-        _checked(state, identity, values), places, _parked(saved, places[: len(state.parameters)])
-    )
+def _role(name: str) -> str:
+    return re.sub(r"_\d+$", "", name)
 
 
-def _parked(saved: Saved, places: Sequence[int | None]) -> list[np.ndarray | None]:
-    if len(saved.state_names) == len(saved.values):
-        return []
-    return [saved.values.get(f"{PARKED}{place}") for place in places]
+def _read(value: Any) -> Any:
+    return tensors.read(value) if hasattr(value, "path") else value
 
 
-def _check_inner(identity: Identity, saved: Saved, has_same_variables: bool) -> None:
-    ours, theirs = identity.inner, saved.identity.inner
-    kinds = [
-        each if has_same_variables else re.sub(r"\(\d+ variables\)", "", each)
-        for each in (ours, theirs)
-    ]
-    if theirs and kinds[0] != kinds[1]:
-        raise Misfit(identity.kind, f"it wraps {ours}, but the saved one wrapped {theirs}")
+def _as_numpy(value: Any) -> np.ndarray:
+    return value if isinstance(value, np.ndarray) else keras.ops.convert_to_numpy(_read(value))
 
 
-def _check_names(state: State, identity: Identity, ours: set[str], theirs: set[str]) -> None:
-    if missing := ours - theirs - OPTIONAL:
-        raise Misfit(identity.kind, f"the file lacks {_describe(state, missing)}")
-    if extra := theirs - ours - OPTIONAL:
-        raise Misfit(identity.kind, f"the file has extra {_describe(state, extra)}")
-
-
-def _checked(
-    state: State, identity: Identity, values: Mapping[str, np.ndarray]
-) -> Mapping[str, np.ndarray]:
-    for name, value in sorted(values.items()):
-        variable, which = state[name], _describe(state, [name])
-        if value.shape != tuple(variable.shape):
-            shapes = f"{value.shape} in the file and {tuple(variable.shape)} here"
-            raise Misfit(identity.kind, f"{which} has shape {shapes}")
-        if (value.dtype.name == "int8") != (variable.dtype == "int8"):
-            raise Misfit(identity.kind, f"{which} is {value.dtype.name} in the file")
-    return values
-
-
-def _describe(state: State, names: Collection[str]) -> str:
-    first = min(names)
-    owner = state.entries[first].owner if first in state else None
-    whose = "" if owner is None else f" (of '{owner.path}')"
-    return f"'{first}'{whose}" + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+def _are_consecutive(positions: Sequence[int | None]) -> bool:
+    known = [k for k in positions if k is not None]
+    return len(known) == len(positions) and all(b == a + 1 for a, b in itertools.pairwise(known))

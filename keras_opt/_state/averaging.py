@@ -1,38 +1,30 @@
-"""Swaps averaged weights into the model's variables, and the training weights back.
-
-An average is "shown" while the variables hold it. The training weights are then "parked": set aside
-in a copy until they are restored.
-"""
+"""Swaps averaged weights into the model's variables, and keeps a backup of the training weights."""
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
-import keras
 import numpy as np
 
-from keras_opt import _keras
 from keras_opt._backend import ops, tensors
 from keras_opt._kernels.parameter import Parameter
+from keras_opt._state.chunks import fingerprint
 from keras_opt._step.deferred_error import DeferredError
 from keras_opt._step.interrupts import uninterrupted
 from keras_opt._types import Tensor, Variable
 
-PARKED = "parked_"  # prefix of an entry in a saved file; the variable's index follows
-
-# Each parameter's average, which is None before the first sample.
-Averages: TypeAlias = Sequence[Tensor | None]
+Averages: TypeAlias = Mapping[int, Tensor]  # by the id of each variable that has had a sample
 Values: TypeAlias = Tensor | np.ndarray
 
 _all: "weakref.WeakSet[Average]" = weakref.WeakSet()
 
 
 class Average:
-    """One optimizer's average. While it is shown, the training weights are parked here.
+    """One optimizer's average.
 
-    The average may stay shown after `fit`, or in a loaded model. If the user then changes the
-    variables, by training or by assigning to them, their new values become the training weights.
+    It may stay swapped in after `fit`, or in a loaded model. A variable that is written to in that
+    time keeps what was written, and its backup is dropped.
     """
 
     def __init__(
@@ -41,21 +33,15 @@ class Average:
         calls: Variable,
         parameters: Sequence[Parameter],
         values: Callable[[], Averages],
-        warn_if_unsound: Callable[[], None],
-        when_replaced: Callable[[list[Parameter]], None] | None,
     ) -> None:
-        """`calls` advances with every update. `parameters` is filled when the optimizer is built.
-
-        `when_replaced` is called with the parameters that the user overwrote while the average was
-        shown, as `EarlyStopping` does. An average that is computed from the weights must then
-        restart from the new values.
-        """
-        self.parameters, self._when_replaced = parameters, when_replaced
-        self._calls, self._values, self._warn_if_unsound = calls, values, warn_if_unsound
-        self._parked: list[Values | None] = []  # None for a variable whose average is itself
-        self._parked_at: int | None = None
-        # The model's normalization statistics as training left them, by the id of each.
+        """`calls` advances with every update. The optimizer's build fills `parameters`."""
+        self.parameters, self._calls, self._values = parameters, calls, values
+        self.backups: dict[int, Values] = {}  # the training weights, by the parameter's position
+        # The normalization statistics as training left them, by the id of each.
         self._statistics: dict[int, tuple[Variable, Tensor]] = {}
+        # What the counter and the variables held when it was left swapped in.
+        self._left_at: tuple[int, dict[int, str]] | None = None
+        self._is_brief = False
         self.error = DeferredError(
             name,
             "averaged",
@@ -65,128 +51,84 @@ class Average:
         )
         _all.add(self)
 
-    def calls(self) -> int:
-        """The optimizer's call count. The average changes only when this does."""
-        return tensors.fetch(self._calls)
+    def set_backups(self, backups: Mapping[int, Values]) -> None:
+        """Records that the variables hold the average, or with no `backups` that they do not."""
+        self.backups, self._statistics = dict(backups), {}
+        self._left_at, self._is_brief = None, False
 
-    def is_shown(self) -> bool:
-        if self._parked and not self.error.forbids_steps and not self._is_untouched():
-            if self._when_replaced and self._parked_at == tensors.fetch(self._calls):
-                self._when_replaced(self._replaced())
-            self._forget()
-        return bool(self._parked)
+    def overwritten(self) -> list[Parameter]:
+        """Drops the backups of the variables that were written to, and returns their parameters.
 
-    def _is_untouched(self) -> bool:
-        if self._parked_at not in (None, tensors.fetch(self._calls)):
+        The first call after a swap only records what the variables hold.
+        """
+        if not self.backups or self._is_brief:
+            return []
+        calls = tensors.fetch(self._calls)
+        now = {i: fingerprint(self.parameters[i].variable) for i in self.backups}
+        (calls_then, then), self._left_at = self._left_at or (calls, now), (calls, now)
+        if calls != calls_then:  # a step that was compiled earlier has gone on from the average
+            self.set_backups({})
+        written = [i for i in self.backups if now[i] != then[i]]
+        for i in written:
+            del self.backups[i]
+            self._statistics = {}
+        return [self.parameters[i] for i in written]
+
+    def swap_in(self, is_brief: bool = False) -> bool:
+        """Returns False if it was swapped in already. A brief swap does not watch for writes."""
+        if self.backups:
             return False
-        # Before the first sample, the training weights themselves are shown.
-        return all(
-            _holds(parameter, tensors.as_tensor(parked) if value is None else value)
-            for parameter, parked, value in zip(
-                self.parameters, self._parked, self._values(), strict=True
-            )
-            if parked is not None
-        )
-
-    def _replaced(self) -> list[Parameter]:
-        return [
-            parameter
-            for parameter, parked in zip(self.parameters, self._parked, strict=True)
-            if parked is not None and not _holds(parameter, tensors.as_tensor(parked))
-        ]
-
-    def _forget(self) -> None:
-        self._parked, self._parked_at, self._statistics = [], None, {}
-
-    def show(self) -> bool:
-        """Swaps the average in. Returns False if it was already shown."""
-        if self.is_shown():
-            return False
-        self._warn_if_unsound()
         values = self._values()
         with uninterrupted():
-            self._parked = [tensors.copy(tensors.read(p.variable)) for p in self.parameters]
-            self._parked_at = tensors.fetch(self._calls)
-            self._assign(values)
+            weights = (tensors.copy(tensors.read(p.variable)) for p in self.parameters)
+            self.set_backups(dict(enumerate(weights)))
+            self._is_brief = is_brief
+            for parameter in (each for each in self.parameters if id(each.variable) in values):
+                value = values[id(parameter.variable)]
+                tensors.assign(parameter.variable, ops.cast(value, parameter.dtype))
+        self.overwritten()
         return True
 
-    def show_anew(self, except_for: Iterable[Parameter] = ()) -> None:
-        """Writes the average to the variables again. The training weights must be parked."""
-        left_out = {id(parameter.variable) for parameter in except_for}
-        pairs = zip(self.parameters, self._values(), strict=True)
-        self._assign([None if id(p.variable) in left_out else value for p, value in pairs])
+    def back_up_statistics(self, variables: Iterable[Variable]) -> None:
+        for variable in (each for each in variables if id(each) not in self._statistics):
+            self._statistics[id(variable)] = variable, tensors.copy(tensors.read(variable))
 
-    def _assign(self, values: Averages) -> None:
-        for parameter, value in zip(self.parameters, values, strict=True):
-            if value is not None:
-                tensors.assign(parameter.variable, ops.cast(value, parameter.dtype))
-
-    def park_statistics(self, variables: Iterable[Variable]) -> None:
-        """Saves the values of `variables`, to restore them along with the training weights."""
-        for variable in variables:
-            if id(variable) not in self._statistics:
-                self._statistics[id(variable)] = variable, tensors.copy(tensors.read(variable))
-
-    def hide(self) -> None:
+    def swap_out(self) -> None:
+        weights = [(self.parameters[i].variable, value) for i, value in self.backups.items()]
         with uninterrupted():
-            if self.is_shown():
-                weights = zip((p.variable for p in self.parameters), self._parked, strict=True)
-                for variable, value in (*weights, *self._statistics.values()):
-                    if value is not None:
-                        tensors.assign(variable, value)
-            self._forget()
+            for variable, value in (*weights, *self._statistics.values()):
+                tensors.assign(variable, value)
+            self.set_backups({})
 
-    def keep(self) -> dict[int, Tensor]:
-        """Makes the average the training weights. Returns them by the id of their variable."""
-        self._warn_if_unsound()
-        self.is_shown()  # called for its side effect: it drops stale parked weights
-        values, kept = self._values(), {}
-        self._forget()
-        for parameter, value in zip(self.parameters, values, strict=True):
-            kept[id(parameter.variable)] = parameter.current() if value is None else value
-            parameter.assign(kept[id(parameter.variable)])
-        return kept
+    def keep(self) -> None:
+        """Makes the average the training weights."""
+        values = self._values()
+        self.set_backups({})
+        for parameter in self.parameters:
+            parameter.assign(values.get(id(parameter.variable), parameter.current()))
 
     def training_weights(self, parameter: Parameter) -> Tensor:
-        """The training weights of `parameter`, whether or not the average is shown."""
-        parked = self._parked[parameter.index] if self._parked else None
-        return parameter.current(None if parked is None else tensors.as_tensor(parked))
-
-    def parked_weights(self) -> list[Values]:
-        """The parked training weights, or an empty list if the average is not shown."""
-        pairs = zip(self.parameters, self._parked, strict=True) if self.is_shown() else ()
-        return [tensors.read(parameter.variable) if x is None else x for parameter, x in pairs]
-
-    def parked_entries(self) -> dict[str, Values]:
-        return {f"{PARKED}{i}": value for i, value in enumerate(self.parked_weights())}
-
-    def load_parked(self, weights: Sequence[Values | None]) -> None:
-        """Sets the parked weights from a file. `weights` is empty if no average was shown."""
-        self._forget()
-        self._parked = list(weights)
-
-    def park(self, i: int, weights: Values) -> None:
-        """Like `load_parked`, but for the parameter at index `i` only."""
-        self._parked = self._parked or [None] * len(self.parameters)
-        self._parked[i] = tensors.copy(tensors.as_tensor(weights))
+        """The training weights of a rule's `parameter`, even while the average is swapped in."""
+        backup = self.backups.get(parameter.index)
+        return parameter.current(None if backup is None else tensors.as_tensor(backup))
 
 
 @contextlib.contextmanager
-def showing(averages: Sequence[Average], model: keras.Model | None) -> Iterator[None]:
-    """Shows `averages` for the length of a block, in which no step may be taken."""
-    before = [(average, average.is_shown(), average.error.forbids_steps) for average in averages]
+def swapped_in(averages: Sequence[Average], statistics: Sequence[Variable]) -> Iterator[None]:
+    """Swaps `averages` in for the length of a block, in which no step may be taken."""
+    before = [(each, bool(each.backups), each.error.forbids_steps) for each in averages]
 
     def leave() -> None:
-        for average, was_shown, was_forbidden in before:
-            if not was_shown:
-                average.hide()
+        for average, was_swapped_in, was_forbidden in before:
+            if not was_swapped_in:
+                average.swap_out()
             average.error.forbid_steps(was_forbidden)
 
     try:
         try:
             for average in averages:
-                if average.show():
-                    average.park_statistics(_keras.statistics_of(model) if model else ())
+                if average.swap_in(is_brief=True):
+                    average.back_up_statistics(statistics)
                 average.error.forbid_steps(True)
             yield
         finally:
@@ -196,18 +138,7 @@ def showing(averages: Sequence[Average], model: keras.Model | None) -> Iterator[
         raise
 
 
-def shown_in(variables: Iterable[Variable]) -> list[Average]:
-    """The averages that are currently shown in any of `variables`."""
+def swapped_into(variables: Iterable[Variable]) -> list[Average]:
     ids = set(map(id, variables))
-    sharing = (a for a in list(_all) if any(id(p.variable) in ids for p in a.parameters))
-    return [average for average in sharing if average.is_shown()]
-
-
-def _holds(parameter: Parameter, value: Tensor) -> bool:
-    """Whether the variable equals `value`, rounded to the variable's dtype.
-
-    A NaN in `value` counts as equal. Otherwise an average with a NaN would look overwritten, and
-    the parked training weights would be dropped.
-    """
-    weights, rounded = tensors.read(parameter.variable), ops.cast(value, parameter.dtype)
-    return not bool(ops.any((weights != rounded) & (rounded == rounded)))
+    swapped = (each for each in list(_all) if each.backups)
+    return [each for each in swapped if any(id(p.variable) in ids for p in each.parameters)]

@@ -1,6 +1,7 @@
 """Reads, saves and loads a large variable in chunks of rows, to avoid a full copy in memory."""
 
 import math
+import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,17 +11,17 @@ import numpy as np
 from keras_opt._backend import sparse, storage, tensors
 from keras_opt._keras import files
 from keras_opt._step import tables
-from keras_opt._types import Tensor, Variable
+from keras_opt._types import Store, Tensor, Variable
 
-VALUES_IN_A_PIECE = 2**20
+VALUES_IN_A_CHUNK = 2**20
 
 
 def rows_per_chunk(shape: Sequence[int]) -> int:
-    return max(VALUES_IN_A_PIECE // max(math.prod(shape[1:]), 1), 1)
+    return max(VALUES_IN_A_CHUNK // max(math.prod(shape[1:]), 1), 1)
 
 
 def ranges(shape: Sequence[int]) -> list[range]:
-    """The rows of each piece."""
+    """The rows of each chunk."""
     rows = rows_per_chunk(shape)
     return [range(start, min(start + rows, shape[0])) for start in range(0, shape[0], rows)]
 
@@ -42,18 +43,28 @@ def of(variable: Variable) -> Iterator[Tensor]:
             yield whole[rows.start : rows.stop]
 
 
+def fingerprint(variable: Variable) -> str:
+    """A checksum of the variable's shape and values. It is part of the saved format."""
+    checksum = zlib.crc32(repr(tuple(map(int, variable.shape))).encode())
+    for chunk in of(variable):
+        with np.errstate(over="ignore"):
+            on_host = np.ascontiguousarray(keras.ops.convert_to_numpy(chunk), "<f4")
+        checksum = zlib.crc32(on_host.reshape(-1).data, checksum)
+    return f"{checksum:08x}"
+
+
 def as_ids(rows: range) -> np.ndarray:
     return np.arange(rows.start, rows.stop, dtype="int32" if rows.stop < 2**31 else "int64")
 
 
-def save(store: Any, key: str, variable: Variable) -> None:
+def save(store: Store, key: str, variable: Variable) -> None:
     shape = tuple(variable.shape)
     dataset = files.new_dataset(store, key, shape, variable.dtype) if is_large(variable) else None
     if dataset is None:
         store[key] = variable
         return
-    for rows, piece in zip(ranges(shape), of(variable), strict=True):
-        dataset[rows.start : rows.stop] = keras.ops.convert_to_numpy(piece)
+    for rows, chunk in zip(ranges(shape), of(variable), strict=True):
+        dataset[rows.start : rows.stop] = keras.ops.convert_to_numpy(chunk)
 
 
 def load(saved: Any, variable: Variable) -> None:
@@ -62,7 +73,7 @@ def load(saved: Any, variable: Variable) -> None:
         tensors.assign(variable, files.rows_of(saved, slice(None)))
         return
     for rows in ranges(tuple(variable.shape)):
-        piece = files.rows_of(saved, slice(rows.start, rows.stop))
+        chunk = files.rows_of(saved, slice(rows.start, rows.stop))
         storage.overwrite_rows(
-            variable, as_ids(rows), keras.ops.convert_to_tensor(piece, variable.dtype)
+            variable, as_ids(rows), keras.ops.convert_to_tensor(chunk, variable.dtype)
         )

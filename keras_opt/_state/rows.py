@@ -1,14 +1,14 @@
 """Edits the rows of the state that optimizers keep for a table."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 
 import keras
 import numpy as np
 
 from keras_opt._backend import ops, sparse, storage, tensors
-from keras_opt._optimizer.optimizer import Optimizer
 from keras_opt._state import chunks
-from keras_opt._state.state import Entry
+from keras_opt._state.state import Entry, State
 from keras_opt._types import Tensor, Variable
 
 
@@ -19,62 +19,55 @@ def not_editable(kind: str, table: Variable) -> ValueError:
     )
 
 
-def check_editable(optimizer: Optimizer, table: Variable) -> None:
-    state = optimizer._state
+def check_editable(state: State, table: Variable) -> None:
     for stock in state.stock.values():
         if any(parameter.variable is table for parameter in stock.parameters):
             raise not_editable(type(stock.optimizer).__name__, table)
     for parameter in (each for each in state.parameters if each.variable is table):
         is_factored = any(each.slot.shape for each in parameter.shaped_slots)
-        if (
-            is_factored
-            or parameter.sharding
-            or any(each.block_scales is not None for each in parameter.slots)
-        ):
-            raise not_editable(optimizer._kind, table)
+        has_blocks = any(each.block_scales is not None for each in parameter.slots)
+        if is_factored or has_blocks or parameter.sharding:
+            raise not_editable(state.kind, table)
 
 
-def _entries(optimizer: Optimizer, table: Variable) -> list[Entry]:
-    return [entry for entry in optimizer._state.entries.values() if entry.owner is table]
+def _entries(state: State, table: Variable) -> list[Entry]:
+    return [entry for entry in state.entries.values() if entry.owner is table]
 
 
-def _first_values(optimizer: Optimizer, entry: Entry, ids: np.ndarray) -> Tensor:
+def _first_values(state: State, entry: Entry, ids: np.ndarray) -> Tensor:
     """The initial state of the rows `ids`, as if their weights had never had other values."""
     assert entry.owner is not None
-    variable = entry.variable
-    if (multiple := optimizer._multiples_of_weights().get(entry.role)) is not None:
-        rows = sparse.read_rows(entry.owner, tensors.as_tensor(ids))
-        return ops.cast(ops.stop_gradient(rows), variable.dtype) * multiple
-    (parameter,) = (each for each in optimizer._state.parameters if each.variable is entry.owner)
+    variable, copy = entry.variable, state.copies.get(entry.role)
+    if copy or entry.role == "master":
+        rows = ops.stop_gradient(sparse.read_rows(entry.owner, tensors.as_tensor(ids)))
+        return ops.cast(rows, variable.dtype) * (copy.samples() if copy else 1)
+    (parameter,) = (each for each in state.parameters if each.variable is entry.owner)
     stored = (each for each in parameter.slots if each.values is variable)
     start = next((each.slot.start for each in stored), entry.initial_value)
     return keras.ops.full((len(ids), *variable.shape[1:]), start, variable.dtype)
 
 
-def restart_rows(optimizers: Sequence[Optimizer], table: Variable, ids: np.ndarray) -> None:
-    for optimizer in optimizers:
-        entries = _entries(optimizer, table)
+def restart_rows(states: Sequence[State], table: Variable, ids: np.ndarray) -> None:
+    for state in states:
         # The accumulated sum of a row that is marked untouched is never read, so it needs no reset.
-        is_marked = any(entry.role == "touches" for entry in entries)
-        for entry in (each for each in entries if not (is_marked and each.role == "sum")):
-            storage.overwrite_rows(entry.variable, ids, _first_values(optimizer, entry, ids))
+        is_marked = id(table) in state.owned("touches")
+        for entry in (x for x in _entries(state, table) if not (is_marked and x.role == "sum")):
+            storage.overwrite_rows(entry.variable, ids, _first_values(state, entry, ids))
 
 
-def grow(optimizers: Sequence[Optimizer], table: Variable, old_rows: int) -> None:
-    """Grows the state to match a grown table. `optimizers` lists every level of each nesting."""
-    for optimizer in optimizers:
-        for entry in _entries(optimizer, table):
-            variable = entry.variable
-            shape = table.shape[0], *variable.shape[1:]
-            grown = storage.assembled(shape, variable.dtype, _grown(optimizer, entry, old_rows))
-            storage.replace_value(variable, grown)
-        optimizer._note_new_shapes()
-    for optimizer in optimizers:
-        optimizer._use_new_arguments()
-
-
-def _grown(optimizer: Optimizer, entry: Entry, old_rows: int) -> Iterator[Tensor]:
+def grown(state: State, entry: Entry, old: Variable) -> Tensor:
+    """The rows of `old`, followed by the initial state of the rows that the table has gained."""
     assert entry.owner is not None
-    yield from chunks.of(entry.variable)
-    for rows in chunks.ranges((entry.owner.shape[0] - old_rows, *entry.variable.shape[1:])):
-        yield _first_values(optimizer, entry, chunks.as_ids(rows) + old_rows)
+    old_rows, (rows, *_), (_, *width) = old.shape[0], entry.owner.shape, old.shape
+    added: Iterator[Tensor] = (
+        _first_values(state, entry, chunks.as_ids(each) + old_rows)
+        for each in chunks.ranges((rows - old_rows, *width))
+    )
+    return storage.assembled((rows, *width), old.dtype, itertools.chain(chunks.of(old), added))
+
+
+def grow(state: State, table: Variable) -> None:
+    for entry in _entries(state, table):
+        storage.replace_value(entry.variable, grown(state, entry, entry.variable))
+    for parameter in state.parameters:
+        parameter.note_shape()

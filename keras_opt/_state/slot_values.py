@@ -1,6 +1,6 @@
-"""Reads and writes a rule's state for one variable as NumPy arrays, however it is stored."""
+"""Decodes and encodes a rule's state for one variable as NumPy arrays, however it is stored."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import keras
@@ -11,9 +11,8 @@ from keras_opt._backend import tensors
 from keras_opt._kernels import formats
 from keras_opt._kernels.parameter import Parameter
 from keras_opt._state.state import State
-from keras_opt._step.interrupts import uninterrupted
 from keras_opt._trace.slots import StoredSlot
-from keras_opt._types import Tensor, Variable
+from keras_opt._types import Tensor
 
 STEPS = "steps"
 
@@ -25,8 +24,7 @@ def _is_in_a_vector(stored: StoredSlot) -> bool:
 
 def _starts_at_first_update(state: State, stored: StoredSlot) -> bool:
     """Whether the slot is stored as zeros, not as its start value, until the first update."""
-    entry = next(each for each in state.entries.values() if each.variable is stored.values)
-    return stored.slot.start != entry.initial_value
+    return stored.slot.start != state.entries[stored.values.name].initial_value
 
 
 def _shape(stored: StoredSlot) -> tuple[int, ...]:
@@ -53,52 +51,56 @@ def read(state: State, parameter: Parameter) -> dict[str, Any]:
     return {**found, STEPS: steps}
 
 
-def write(state: State, parameter: Parameter, given: Mapping[str, Any]) -> None:
-    writes = _new_values(state, parameter, given)
-    with uninterrupted():
-        for variable, value in writes:
-            tensors.assign(variable, value)
+def entries_for(
+    state: State, given: Iterable[tuple[Parameter, Mapping[str, object]]]
+) -> dict[str, Any]:
+    """The stored form of slots that are `given` as `read` returns them, by the entries' names."""
+    vectors = (name for name, entry in state.entries.items() if entry.is_per_parameter)
+    entries = {name: tensors.fetch(state[name]) for name in vectors}
+    for parameter, values in given:
+        steps, arrays = _checked(state, parameter, values, entries[STEPS][parameter.index])
+        entries[STEPS][parameter.index] = steps
+        for name, array in arrays.items():
+            stored = parameter.all_slots[name]
+            if _is_in_a_vector(stored):
+                entries[stored.values.name][parameter.index] = array.item()
+            else:
+                own = (variable.name for variable in stored.variables)
+                entries.update(zip(own, _stored(parameter, stored, array, steps), strict=True))
+    return entries
 
 
-def _new_values(
-    state: State, parameter: Parameter, given: Mapping[str, Any]
-) -> list[tuple[Variable, Any]]:
-    """The (variable, value) pairs that `write` assigns. Raises if `given` does not fit."""
+def _checked(
+    state: State, parameter: Parameter, given: Mapping[str, object], before: int
+) -> tuple[int, dict[str, np.ndarray]]:
+    """The count of steps, and the slots to assign. Raises if `given` does not fit."""
     slots, path = parameter.all_slots, parameter.variable.path
     if not isinstance(given, Mapping):
         raise ValueError(f"`state` must be a dict, as from `state_of`. Received: {type(given)}.")
     for name in given:
         _checks.known("slot", name, [*slots, STEPS])
-    counts = tensors.fetch(state[STEPS])
-    before = counts[parameter.index]
     steps = _checks.integer(STEPS, np.asarray(given.get(STEPS, before)).item(), "[0, inf)")
-    counts[parameter.index] = steps
-    late = [name for name, stored in slots.items() if _starts_at_first_update(state, stored)]
-    for name in () if steps else filter(given.__contains__, late):
-        if np.any(as_array(given[name]) != _start(parameter, slots[name])):
+    arrays = {name: as_array(given[name]) for name in slots if name in given}
+    for name, array in arrays.items():
+        if array.shape != _shape(slots[name]) or array.dtype.kind not in "biufV":
+            raise ValueError(
+                f"The slot '{name}' of '{path}' holds numbers in the shape {_shape(slots[name])}. "
+                f"Received: {array.dtype} values in the shape {array.shape}."
+            )
+    for name in (name for name, x in slots.items() if _starts_at_first_update(state, x)):
+        if steps and not before:
+            arrays.setdefault(name, _start(parameter, slots[name]))
+        elif (
+            not steps and name in arrays and np.any(arrays[name] != _start(parameter, slots[name]))
+        ):
             raise ValueError(
                 f"'{path}' has a step count of 0, so its first update would reset '{name}' to its "
                 f"start value. Also pass '{STEPS}', with a count above 0."
             )
-    if steps and not before and late:
-        given = {**read(state, parameter), **given}
-    writes: list[tuple[Variable, Any]] = [(state[STEPS], counts)]
-    for name in (name for name in slots if name in given):
-        stored, array = slots[name], as_array(given[name])
-        if array.shape != _shape(stored) or array.dtype.kind not in "biufV":
-            raise ValueError(
-                f"The slot '{name}' of '{path}' holds numbers in the shape {_shape(stored)}. "
-                f"Received: {array.dtype} values in the shape {array.shape}."
-            )
-        writes += zip(stored.variables, _stored(parameter, stored, array, steps), strict=True)
-    return writes
+    return steps, arrays
 
 
 def _stored(parameter: Parameter, stored: StoredSlot, array: np.ndarray, t: int) -> list[Any]:
-    if _is_in_a_vector(stored):
-        numbers = tensors.fetch(stored.values)
-        numbers[parameter.index] = array.item()
-        return [numbers]
     if not stored.is_small:
         return [array.astype(stored.values.dtype)]
     value: Tensor = tensors.as_tensor(array.astype(parameter.wide_dtype))

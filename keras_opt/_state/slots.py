@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 
 from keras_opt._kernels import formats
 from keras_opt._kernels.sharded.state import Sharding
-from keras_opt._state.state import State
+from keras_opt._state.state import Copy, State
 from keras_opt._trace.slots import RowSlot, Slot, StoredSlot
 from keras_opt._types import Variable
 
 # A file's entries are named <slot>_<i>, and the format reserves these names.
 _TAKEN = ("master", "ema", "sum", "touches", "peak", "steps", "iterations", "learning_rate")
 _TAKEN_PREFIXES = ("parked", "owner", "accumulated_calls", "gradient_norm")
-_TOPS, _EACH, _SHARED = "_tops", "_each", "_shared"
+_SCALES, _EACH, _SHARED = "_tops", "_each", "_shared"
 
 
 def checked_slots(slots: object) -> Mapping[str, Slot]:
@@ -29,7 +29,7 @@ def checked_slots(slots: object) -> Mapping[str, Slot]:
         if (
             name in _TAKEN
             or f"{name}_".startswith(tuple(f"{prefix}_" for prefix in _TAKEN_PREFIXES))
-            or name.endswith((_TOPS, _EACH, _SHARED))
+            or name.endswith((_SCALES, _EACH, _SHARED))
         ):
             raise ValueError(
                 f"Saved files use the name '{name}' for other state. Give the slot another name."
@@ -39,18 +39,22 @@ def checked_slots(slots: object) -> Mapping[str, Slot]:
 
 def add_slot(
     state: State,
-    owner: Variable,
+    variables: Sequence[Variable],
     i: int,
     name: str,
     slot: Slot,
     state_dtype: str,
-    category: str,
     sharding: Sharding | None,
 ) -> StoredSlot:
-    """Creates a slot of a dense rule for `owner`, the rule's variable number `i`.
+    """Creates a slot of a dense rule for the `i`th of its `variables`.
 
     It is filled with zeros. The trace substitutes the slot's start value in the first update.
     """
+    if slot.shape == ():
+        return _number_slot(state, variables, name, slot)
+    if slot.start == "weights":
+        state.copies[name] = Copy("moments", pulls_weights=True)
+    owner, category = variables[i], "moments"
     dtype = formats.wide_dtype(owner.dtype)
     if slot.small and state_dtype != "float32":
         dtype = state_dtype
@@ -66,25 +70,25 @@ def add_slot(
         else None
     )
     block_scales = state.add_for(
-        owner, f"{name}{_TOPS}", i, category, "int16", shape=blocks, sharding=sharding
+        owner, f"{name}{_SCALES}", i, category, "int16", shape=blocks, sharding=sharding
     )
     return StoredSlot(name, slot, values, block_scales)
 
 
-def add_table_slot(
-    state: State, owner: Variable, i: int, name: str, slot: Slot, category: str
-) -> StoredSlot:
+def add_table_slot(state: State, owner: Variable, i: int, name: str, slot: Slot) -> StoredSlot:
     """Creates a slot of a row-wise rule, filled with its start value."""
     assert not isinstance(slot.start, str)
     per_row = isinstance(slot, RowSlot)
     is_count = isinstance(slot, RowSlot) and slot.is_count
     dtype = "int" if is_count else formats.wide_dtype(owner.dtype)
+    category = state.copies[name].category if name in state.copies else "moments"
+    category = "row clocks" if is_count else category
     return StoredSlot(
         name, slot, state.add_for(owner, name, i, category, dtype, slot.start, per_row)
     )
 
 
-def number_slot(state: State, variables: Sequence[Variable], name: str, slot: Slot) -> StoredSlot:
+def _number_slot(state: State, variables: Sequence[Variable], name: str, slot: Slot) -> StoredSlot:
     """A scalar slot. One Keras variable, created on first use, holds it for all of `variables`."""
     assert not isinstance(slot.start, str)
     entry = name + (_SHARED if slot.shared else _EACH)

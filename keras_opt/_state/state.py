@@ -1,25 +1,24 @@
 """An optimizer's state, in an object that Keras and TensorFlow do not track as an attribute."""
 
+import collections
 import dataclasses
 import functools
 import math
 import weakref
-from collections.abc import Callable, Container, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol
 
 import keras
-import numpy as np
 
 from keras_opt import _keras
+from keras_opt._arguments.matching import Matcher
 from keras_opt._backend import checkpoints, ops, storage, tensors
 from keras_opt._kernels.parameter import Parameter
 from keras_opt._kernels.sharded.state import ShardedVariable, Sharding
 from keras_opt._state import chunks
 from keras_opt._state.averaging import Average, Averages
 from keras_opt._state.stock import Stock
-from keras_opt._step import tables
-from keras_opt._step.deferred_error import DeferredError
-from keras_opt._step.plan import Plan
+from keras_opt._step.plan import Plan, ScalerPlan
 from keras_opt._types import KerasOptimizer, Variable
 
 
@@ -32,55 +31,78 @@ class Entry:
     category: str = "counters"  # in the memory report
     initial_value: float = 0
     owner: Variable | None = None  # the model's variable that it is for
-    # Whether it is a vector with a number for each of the optimizer's parameters.
-    is_per_parameter: bool = False
+    is_per_parameter: bool = False  # whether it is a vector with a number for each parameter
+    most: float | None = None  # a larger value, as from an old file, is lowered to this
+
+    def assign(self, value: object) -> None:
+        tensors.assign(
+            self.variable, ops.minimum(tensors.as_tensor(value), self.most) if self.most else value
+        )
 
     def reset(self) -> None:
-        shape, dtype = self.variable.shape, self.variable.dtype
-        tensors.assign(self.variable, keras.ops.full(shape, self.initial_value, dtype))
-
-
-Entries: TypeAlias = dict[str, np.ndarray]  # one optimizer's part of a file
+        self.assign(keras.ops.full(self.variable.shape, self.initial_value, self.variable.dtype))
 
 
 @dataclasses.dataclass(frozen=True)
-class Pending:
-    """What was loaded before there were variables to hold it."""
+class Copy:
+    """Declares that a role is a copy of the weights.
 
-    entries: Entries
-    stock: dict[int, Entries]  # those of the stock optimizers in the nesting, by id
-    may_skip: bool  # whether it was loaded with `skip_mismatch=True`
+    Restarting, loading, resizing and counting it all follow from that.
+    """
+
+    category: str = "averages"  # in the memory report
+    # Whether training pulls the weights toward it. If so, it must follow `assign_average`.
+    pulls_weights: bool = False
+    samples: Callable[[], int] = lambda: 1  # it holds the sum of this many values of the weights
+
+
+class Pending(Protocol):
+    """A load that has not reached the variables yet."""
+
+    def finish(self) -> None: ...
 
 
 class State:
-    def __init__(self, optimizer: KerasOptimizer) -> None:
-        self._optimizer = optimizer
+    def __init__(self, optimizer: KerasOptimizer, kind: str) -> None:
+        self.optimizer, self.kind = optimizer, kind  # `kind` names its class in a saved file
         self.calls = _keras.call_counter(optimizer)
-        # By their names in a saved file.
-        self.entries = {"iterations": Entry(self.calls, "iterations")}
-        self.pending: Pending | None = None
-        self.restored_owners: str | None = None  # from a checkpoint, until they are checked
+        self.entries = {"iterations": Entry(self.calls, "iterations")}  # by their names in a file
+        self._owned: dict[str, dict[int, Variable]] = collections.defaultdict(dict)
 
+        # What the optimizer declares when it is constructed.
+        self.copies: dict[str, Copy] = {}  # by role
+        self.average: Average | None = None
+        self.scaler: ScalerPlan | None = None
+        self.matcher: Matcher | None = None  # only a rule has one
+        # By the name of their argument: the state of an optimizer of ours, or a stock optimizer.
+        self.inner: dict[str, State | KerasOptimizer] = {}
+        self.holders: weakref.WeakSet[State] = weakref.WeakSet()  # the wrappers around it
+
+        # What the build adds.
         self.parameters: list[Parameter] = []  # trained by it or by its inner optimizers
         self.overwritten: list[Variable] = []  # those with `overwrite_with_gradient`
-        self.stock: dict[str, Stock] = {}  # inner stock optimizers, by the name of their argument
+        self.stock: dict[str, Stock] = {}  # for each stock optimizer in `inner`
         # Native framework variables that the user passed, each with its Keras wrapper, by id.
         self.foreign: dict[int, tuple[object, Variable]] = {}
 
-        self.average: Average | None = None
-        self.errors: list[DeferredError] = []
         self.plan: Plan | None = None
+        self.pending: Pending | None = None
+        self.is_ready = False  # whether a step may use `plan` without asking its `Nesting`
         self.always_measures = False  # whether `Monitor` has asked for each update's norm
-        # The model that built this optimizer, if any.
+        self.is_in_compiled_step = False  # whether one holds the arguments as constants
+        # The model that last ran with this optimizer, and whether it is training right now.
         self.model: Callable[[], keras.Model | None] = lambda: None
-        # The wrappers that hold this optimizer, whose plans depend on its arguments.
-        self.holders: weakref.WeakSet[KerasOptimizer] = weakref.WeakSet()
+        self.is_in_fit = False
 
     def __getitem__(self, name: str) -> Variable:
         return self.entries[name].variable
 
     def __contains__(self, name: str) -> bool:
         return name in self.entries
+
+    def owned(self, role: str) -> dict[int, Variable]:
+        """The entries of one role, by the id of the variable that each is for."""
+        return self._owned[role]
 
     @property
     def owners(self) -> list[Variable]:
@@ -93,45 +115,48 @@ class State:
         entries = self.entries.values()
         return bool(self.stock) or any(e.owner is not None or e.is_per_parameter for e in entries)
 
-    def names_by_owner(self) -> dict[int, dict[str, str]]:
-        """Maps the id of each model variable to the names of its entries, by role."""
-        names: dict[int, dict[str, str]] = {}
-        for name, entry in self.entries.items():
-            if entry.owner is not None:
-                names.setdefault(id(entry.owner), {})[entry.role] = name
-        return names
+    @property
+    def period(self) -> int | None:
+        """A rule's number of calls in an update, if it accumulates."""
+        return self.optimizer.gradient_accumulation_steps if self.matcher else None
 
-    def discard_pending(self) -> None:
-        """Drops pending state, and resets the counters, whose updates are lost with it."""
-        if self.pending:
-            self.pending = None
-            for name, entry in self.entries.items():
-                if name != "learning_rate":
-                    entry.reset()
+    def with_holders(self) -> list["State"]:
+        found = [self]
+        for state in found:
+            found += state.holders
+        return found
 
-    def expect_owners(self, owners: str) -> list[KerasOptimizer]:
-        """Stores fingerprints for the next plan to check. Returns optimizers that lost a plan."""
-        self.restored_owners = owners
-        return self._drop_plans()
+    def needs_settling(self) -> None:
+        for state in self.with_holders():
+            state.is_ready = False
 
-    def _drop_plans(self) -> list[KerasOptimizer]:
-        dropped, self.plan = [self._optimizer] * (self.plan is not None), None
-        return dropped + [each for holder in self.holders for each in holder._state._drop_plans()]
+    # Copies of the weights.
 
-    def keep_average(
-        self,
-        values: Callable[[], Averages],
-        warn_if_unsound: Callable[[], None] = lambda: None,
-        when_replaced: Callable[[list[Parameter]], None] | None = None,
-    ) -> None:
-        name = self._optimizer.name
-        self.average = Average(
-            name, self.calls, self.parameters, values, warn_if_unsound, when_replaced
-        )
+    def restart(self, parameters: Iterable[Parameter], roles: Iterable[str] | None = None) -> None:
+        """Sets its copies of these weights as if the weights had never had other values."""
+        parameters = list(parameters)
+        for role in self.copies if roles is None else roles:
+            copies, samples = self.owned(role), self.copies[role].samples()
+            for parameter in (each for each in parameters if id(each.variable) in copies):
+                tensors.assign(copies[id(parameter.variable)], parameter.current() * samples)
 
-    def add_number(self, name: str, dtype: str, initial_value: float = 0) -> Variable:
+    def keep_average(self, values: Callable[[], Averages]) -> None:
+        """Declares what `averaged()` swaps in."""
+        self.average = Average(self.optimizer.name, self.calls, self.parameters, values)
+
+    def started(self) -> list[Parameter]:
+        """The parameters that have had an update, before which a copy may hold nothing."""
+        if "steps" not in self:
+            return self.parameters if tensors.fetch(self.calls) else []
+        return [p for p, t in zip(self.parameters, tensors.fetch(self["steps"]), strict=True) if t]
+
+    # Creating entries.
+
+    def add_number(
+        self, name: str, dtype: str, initial_value: float = 0, most: float | None = None
+    ) -> Variable:
         variable = self._new_variable(name, (), dtype, initial_value)
-        self.entries[name] = Entry(variable, name, initial_value=initial_value)
+        self.entries[name] = Entry(variable, name, initial_value=initial_value, most=most)
         return variable
 
     def add_vector(self, name: str, variables: Sequence[Variable], dtype: str = "int") -> Variable:
@@ -140,6 +165,12 @@ class State:
         vector = self._new_variable(name, (len(variables),), dtype, near=near)
         self.entries[name] = Entry(vector, name, is_per_parameter=True)
         return vector
+
+    def add_copies(self, roles: Sequence[str]) -> None:
+        for i, p in enumerate(self.parameters):
+            for role in roles:
+                category = self.copies[role].category
+                self.add_for(p.variable, role, i, category, p.wide_dtype, sharding=p.sharding)
 
     def add_for(
         self,
@@ -173,6 +204,7 @@ class State:
         else:
             variable = self._new_variable(name, shape, dtype, initial_value, owner, layout)
         self.entries[name] = Entry(variable, role, category, initial_value, owner)
+        self._owned[role][id(owner)] = variable
         return variable
 
     def _new_variable(
@@ -187,50 +219,14 @@ class State:
         initializer = keras.initializers.Constant(initial_value) if initial_value else "zeros"
         # Without an explicit layout, Keras would look its name up in the user's layout map.
         layout = layout or _replicated(len(shape))
-        if layout is None and math.prod(shape) <= chunks.VALUES_IN_A_PIECE:
+        if layout is None and math.prod(shape) <= chunks.VALUES_IN_A_CHUNK:
             initializer = functools.partial(storage.filled, value=initial_value)
         with tensors.creating_state(near):
-            variable = self._optimizer.add_variable(
+            variable = self.optimizer.add_variable(
                 shape, initializer, dtype, "only_first_replica", layout, name
             )
-            checkpoints.track(self._optimizer, name, variable)
+            checkpoints.track(self.optimizer, name, variable)
         return variable
-
-    def origins_in(self, old: "State") -> dict[int, Variable]:
-        """Maps the id of each of its variables to the variable in `old` whose state it inherits.
-
-        That is the same variable, or else a table of the same name that has no more rows.
-        """
-        ours = set(map(id, self.owners))
-        origins = {id(variable): variable for variable in old.owners if id(variable) in ours}
-        left = [variable for variable in old.owners if id(variable) not in ours]
-        for table in (each for each in self.owners if id(each) not in origins):
-            if len(found := [each for each in left if tables.may_have_grown(each, table)]) == 1:
-                origins[id(table)] = found[0]
-        return origins
-
-    def take_over(self, old: "State", except_for: Container[str] = ()) -> None:
-        """Copies each entry of `old` with the same role and variable, except `except_for` roles."""
-        sources = {(entry.role, id(entry.owner)): entry.variable for entry in old.entries.values()}
-        origins = self.origins_in(old)
-        for entry in self.entries.values():
-            owner = origins.get(id(entry.owner), entry.owner)
-            source = sources.get((entry.role, id(owner)))
-            if source is None or entry.role in except_for:
-                continue
-            value: Any = tensors.read(source)
-            if entry.is_per_parameter:
-                old_variables = (id(parameter.variable) for parameter in old.parameters)
-                counts = dict(zip(old_variables, tensors.fetch(source), strict=True))
-                value = [counts.get(id(origins.get(id(p.variable))), 0) for p in self.parameters]
-            elif source.shape != entry.variable.shape:
-                value = ops.concatenate([value, tensors.read(entry.variable)[source.shape[0] :]])
-            tensors.assign(entry.variable, value)
-
-    def owned(self, role: str) -> dict[int, Variable]:
-        """The entries of one role, by the id of the variable that each is for."""
-        entries = self.entries.values()
-        return {id(e.owner): e.variable for e in entries if e.role == role and e.owner is not None}
 
 
 def _replicated(rank: int) -> object:

@@ -14,7 +14,7 @@ from keras_opt._kernels.update import Gradient, MasterUse
 from keras_opt._step.counters import Counters
 from keras_opt._step.partition_step import Measurement, PartitionStep, without_seeding
 from keras_opt._step.plan import Partition
-from keras_opt._types import KerasOptimizer, Scalar, Tensor
+from keras_opt._types import KerasOptimizer, Scalar, Tensor, Variable
 
 
 class KerasStep(PartitionStep):
@@ -39,7 +39,7 @@ class KerasStep(PartitionStep):
         is_due = (value_of(_keras.call_counter(parts[0])) + 1) % period == 0
         if never(is_update := both(self.is_admitted, is_due)):
             return Measurement(None, 1.0, False)
-        sums = {key: x for part in parts for key, x in _keras.accumulated_gradients(part).items()}
+        sums = {key: x for part in parts for key, x in _sums_of(part).items()}
         totals: list[Gradient] = []
         for gradient, parameter in zip(self.gradients, self.partition.parameters, strict=True):
             if gradient is not None:
@@ -119,6 +119,10 @@ class KerasStep(PartitionStep):
             dtype = parameter.wide_dtype
             values = scaled(ops.cast(values, dtype), factor, dtype, self.update.may_shrink)
         return ops.cast(values, parameter.weights[-1].dtype)
+
+
+def _sums_of(optimizer: KerasOptimizer) -> dict[int, Variable]:
+    return _keras.stock_slots(optimizer, _keras.SUMS) if optimizer.built else {}
 
 
 def _parts(stock: KerasOptimizer) -> list[KerasOptimizer]:

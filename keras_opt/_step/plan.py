@@ -6,6 +6,7 @@ the plan.
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from keras_opt._backend import native, tensors
 from keras_opt._backend.paths import Path
@@ -79,6 +80,7 @@ class ScalerPlan:
     adjust: Callable[[Flag, Flag, Counters], Flag]
     error: DeferredError
     state: Sequence[Variable]  # all that `adjust` sets
+    allows_masters: Callable[[], bool]
 
 
 class Partition:
@@ -92,7 +94,7 @@ class Partition:
         enclosure: Enclosure,
     ) -> None:
         self.rule = optimizer if isinstance(optimizer, RulePlan) else None
-        self.stock: KerasOptimizer = None if self.rule else optimizer
+        self.stock: Any = None if self.rule else optimizer
         self.parameters = parameters
         self.variables = [parameter.variable for parameter in parameters]
         self.overwritten = overwritten  # the variables with `overwrite_with_gradient`

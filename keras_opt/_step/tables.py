@@ -8,11 +8,11 @@ from collections.abc import Iterable, Sequence
 from keras_opt._backend import sparse
 from keras_opt._backend.sparse_rows import TABLE_MARK, Rows
 from keras_opt._kernels.update import Gradient
-from keras_opt._types import Variable
+from keras_opt._types import KerasOptimizer, Variable
 
 
-class _Users(weakref.WeakValueDictionary[int, object]):
-    """The optimizers and models that use a table, by id. A copy of a table starts with none."""
+class _Users(weakref.WeakValueDictionary[int, KerasOptimizer]):
+    """The optimizers that train a table, by id. A copy of a table starts with none."""
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return _Users, ()
@@ -24,11 +24,15 @@ class _Mark:
     is_split: bool
     masks_zero: bool
     has_warned: bool = False
-    # Resizing a table must reach the optimizers that train it and the models that have compiled it.
+    # Resizing a table must reach them.
     users: _Users = dataclasses.field(default_factory=_Users)
 
 
+_all: "weakref.WeakValueDictionary[int, Variable]" = weakref.WeakValueDictionary()
+
+
 def mark(variable: Variable, name: str, is_split: bool, masks_zero: bool) -> None:
+    _all[id(variable)] = variable
     setattr(variable, TABLE_MARK, _Mark(name, is_split, masks_zero))
     sparse.note_new_table()
 
@@ -59,12 +63,24 @@ def is_split(variable: Variable) -> bool:
     return found is not None and found.is_split
 
 
-def note_users(variables: Iterable[Variable], users: Sequence[object]) -> None:
+def frozen() -> list[Variable]:
+    """Every table of this process that is not trainable."""
+    return [table for table in list(_all.values()) if not table.trainable]
+
+
+def none_found() -> ValueError:
+    return ValueError(
+        "SparseDense found no table for `sparse`. Use keras_opt.layers.SparseEmbedding or "
+        "EmbeddingTables in place of keras.layers.Embedding, or call `keras_opt.sparsify`."
+    )
+
+
+def note_user(variables: Iterable[Variable], optimizer: KerasOptimizer) -> None:
     for found in filter(None, map(_mark_of, variables)):
-        found.users.update({id(user): user for user in users})
+        found.users[id(optimizer)] = optimizer
 
 
-def users_of(table: Variable) -> list[object]:
+def users_of(table: Variable) -> list[KerasOptimizer]:
     found = _mark_of(table)
     return list(found.users.values()) if found else []
 

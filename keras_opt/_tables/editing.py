@@ -11,9 +11,11 @@ import numpy as np
 from keras_opt import _checks, _keras
 from keras_opt._backend import storage
 from keras_opt._backend.id_errors import check_id_range
-from keras_opt._optimizer.optimizer import Optimizer, all_of_ours
+from keras_opt._keras import link
+from keras_opt._optimizer.nesting import Nesting
 from keras_opt._state import averaging, chunks
 from keras_opt._state import rows as row_state
+from keras_opt._state.state import State
 from keras_opt._step import tables as marks
 from keras_opt._step.interrupts import uninterrupted
 from keras_opt._tables.base import TableLayer
@@ -22,7 +24,7 @@ from keras_opt._types import KerasOptimizer, Variable
 
 
 def resize_table(
-    tables: TableLayer, name: str, rows: int, optimizer: KerasOptimizer = None
+    tables: TableLayer, name: str, rows: int, optimizer: KerasOptimizer | None = None
 ) -> None:
     """Grows a table. The old rows keep their values and state, and the new ones are initialized.
 
@@ -50,9 +52,7 @@ def resize_table(
             f"Received: rows={rows}. To reuse rows, call `keras_opt.reset_rows`."
         )
     _check_trainer(optimizer, table)
-    users = marks.users_of(table)
-    trainers = [each for each in users if isinstance(each, Optimizer)]
-    _check_editable(trainers, table)
+    trainers = _editable([Nesting(each).states[0] for each in marks.users_of(table)], table)
     if rows == old_rows:
         return
     added = [
@@ -67,12 +67,18 @@ def resize_table(
         with uninterrupted():
             storage.replace_value(table, grown)
             tables._note_rows(name, rows)
-            row_state.grow(trainers, table, old_rows)
-    for model in (each for each in users if isinstance(each, keras.Model)):
-        _keras.forget_compiled_steps(model)
+            for state in trainers:
+                row_state.grow(state, table)
+            for state in trainers:
+                Nesting(state.optimizer).replan()
+    for model in list(link.models_in_use):
+        if any(variable is table for variable in model.weights):
+            _keras.forget_compiled_steps(model)
 
 
-def reset_rows(tables: TableLayer, name: str, ids: Any, optimizer: KerasOptimizer = None) -> None:
+def reset_rows(
+    tables: TableLayer, name: str, ids: Any, optimizer: KerasOptimizer | None = None
+) -> None:
     """Reinitializes some rows of a table, so that they can be reused for other items.
 
     All other rows keep their values and state. The new values are seeded from NumPy's global
@@ -101,8 +107,7 @@ def reset_rows(tables: TableLayer, name: str, ids: Any, optimizer: KerasOptimize
     if ids.size:
         check_id_range(ids[0], ids[-1], table.path, table.shape[0])
     _check_trainer(optimizer, table)
-    trainers = [each for each in all_of_ours(optimizer) if each.built]
-    _check_editable(trainers, table)
+    trainers = _editable(Nesting(optimizer).states if optimizer and optimizer.built else [], table)
     if not ids.size:
         return
     ids, seed = ids.astype("int32"), int(np.random.randint(1, 2**31))
@@ -123,34 +128,35 @@ def _table_of(layer: Any, name: str) -> StoredTable:
     return layer._held.tables[_checks.known("table", name, layer._held.tables)]
 
 
-def _check_trainer(optimizer: KerasOptimizer, table: Variable) -> None:
+def _check_trainer(optimizer: KerasOptimizer | None, table: Variable) -> None:
     if optimizer is None:
         return
     if not isinstance(optimizer, keras.optimizers.Optimizer):
         raise ValueError(f"`optimizer` must be an optimizer. Received: optimizer={optimizer!r}.")
     if not optimizer.built:
         return
-    if not all_of_ours(optimizer):
+    if not Nesting(optimizer).states:
         raise row_state.not_editable(type(optimizer).__name__, table)
-    if table.trainable and not any(map(marks.users_of(table).__contains__, all_of_ours(optimizer))):
+    if table.trainable and not set(marks.users_of(table)) & set(Nesting(optimizer).optimizers):
         raise ValueError(f"`optimizer` does not train '{table.path}'. Pass the one that does.")
 
 
-def _check_editable(trainers: list[Optimizer], table: Variable) -> None:
-    for each in trainers:
-        # Apply any pending state from a file now, while it still fits the table's shape.
-        each._plan()
-        row_state.check_editable(each, table)
+def _editable(states: list[State], table: Variable) -> list[State]:
+    for state in states:
+        row_state.check_editable(state, table)
+    return states
 
 
 @contextlib.contextmanager
 def _training_weights(table: Variable) -> Iterator[None]:
     """If the table holds averaged weights, swaps the training weights in for the duration."""
-    shown = averaging.shown_in([table])
-    for average in shown:
-        average.hide()
+    for optimizer in marks.users_of(table):
+        Nesting(optimizer).settle()  # while state from a file still fits the table's shape
+    averages = averaging.swapped_into([table])
+    for average in averages:
+        average.swap_out()
     try:
         yield
     finally:
-        for average in shown:
-            average.show()
+        for average in averages:
+            average.swap_in()

@@ -4,14 +4,12 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from keras_opt._backend import ops, sparse, tensors
-from keras_opt._keras import callers
+from keras_opt._backend import ops, sparse
 from keras_opt._kernels.lookup import native_lookup, reference_lookup
 from keras_opt._kernels.lookup.bags import Combiner, Lookup, Output, kind_of, trained_tables
 from keras_opt._kernels.lookup.reference_lookup import Terms, side_by_side
 from keras_opt._kernels.scalars import select
 from keras_opt._kernels.selection import selector
-from keras_opt._step import tables as marks
 from keras_opt._types import Tensor, Variable
 
 RowReader: TypeAlias = Callable[[Variable, Tensor], Tensor]  # (table, vector of ids) -> rows
@@ -24,8 +22,6 @@ def look_up(outputs: Sequence[Output]) -> list[Tensor]:
         return [ops.zeros(*kind_of(output)) for output in outputs]
     if sparse.is_exporting(lookups[0].ids):
         return look_up_plainly(outputs, sparse.read_rows, reports=False)
-    if tensors.is_traced(lookups[0].ids):
-        marks.note_users([lookup.table for lookup in lookups], callers.models())
     if any(map(_learns_weights, lookups)):
         return [side_by_side([_alone(lookup) for lookup in output]) for output in outputs]
 

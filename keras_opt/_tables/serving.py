@@ -10,7 +10,8 @@ import numpy as np
 
 from keras_opt import _checks, _keras
 from keras_opt._backend import ops, tensors
-from keras_opt._optimizer.optimizer import all_of_ours, outermost_of_ours
+from keras_opt._optimizer.nesting import Nesting
+from keras_opt._state.averaging import swapped_in
 from keras_opt._tables.base import TableLayer
 from keras_opt._tables.copying import copy_of
 from keras_opt._tables.embedding import as_sparse_embedding
@@ -62,32 +63,36 @@ def for_serving(
 
 @contextlib.contextmanager
 def _averaged(model: keras.Model) -> Iterator[None]:
-    parts = [x for x in outermost_of_ours(getattr(model, "optimizer", None)) if x._averages()]
-    if not parts:
+    nesting = Nesting(getattr(model, "optimizer", None))
+    if not nesting.averages:
         raise ValueError(
             f"weights='average' needs an optimizer that keeps an average, and '{model.name}' has "
             "none. Compile it with keras_opt.ExponentialAverage, or pass weights='current'."
         )
-    is_shown = any(average.is_shown() for part in parts for average in part._averages())
-    if _keras.statistics_of(model) and not is_shown:
+    averages = nesting.built_averages()
+    if _keras.statistics_of(model) and not any(average.backups for average in averages):
         warnings.warn(
             "The batch normalization statistics were collected with the training weights, not the "
             "averaged ones. To refresh them: inside `with optimizer.averaged():`, call "
             "`keras_opt.refresh_batch_norm(model, x)` and then `for_serving`.",
             stacklevel=2,
         )
-    with contextlib.ExitStack() as stack:
-        for part in parts:
-            stack.enter_context(part.averaged())
+    with swapped_in(averages, ()):
         yield
 
 
 @contextlib.contextmanager
 def _slow(model: keras.Model, has_halves: bool) -> Iterator[None]:
     """Temporarily assigns the slow weights. An outer optimizer's override an inner one's."""
-    optimizers = all_of_ours(getattr(model, "optimizer", None))
-    slow = {key: x for each in reversed(optimizers) for key, x in each._slow_weights().items()}
-    if not (has_halves or any(each._keeps_slow_weights for each in optimizers)):
+    states = Nesting(getattr(model, "optimizer", None)).states
+    keepers = [x for x in reversed(states) if "slow" in x.copies]
+    slow = {
+        id(parameter.variable): tensors.read(state.owned("slow")[id(parameter.variable)])
+        for state in keepers
+        if state.parameters
+        for parameter in state.started()
+    }
+    if not (has_halves or keepers):
         raise ValueError(
             f"weights='slow' needs a table with a slow half, Lookahead or EnsembleRowwiseAdagrad, "
             f"and '{model.name}' has none. Pass weights='current' or 'average'."

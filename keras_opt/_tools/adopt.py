@@ -11,41 +11,45 @@ import numpy as np
 from keras_opt import _keras
 from keras_opt._arguments.schedules import is_schedule
 from keras_opt._backend import tensors
-from keras_opt._optimizer.optimizer import is_stock_scaler
+from keras_opt._kernels.parameter import Parameter
+from keras_opt._optimizer.nesting import Nesting, is_stock_scaler, link
 from keras_opt._optimizer.rule import Rule
 from keras_opt._rules.adagrad import FusedAdagrad
 from keras_opt._rules.adam import FusedAdam
 from keras_opt._rules.lion import FusedLion
 from keras_opt._rules.rmsprop import FusedRMSprop
 from keras_opt._rules.sgd import FusedSGD
+from keras_opt._saving.restore import Lacking, restore
+from keras_opt._saving.snapshot import Snapshot
+from keras_opt._state import slot_values
 from keras_opt._types import KerasOptimizer, Variable
 from keras_opt._wrappers.fp16 import FP16Optimizer
 
 
-class _Twin(NamedTuple):
+class _Counterpart(NamedTuple):
     rule: type[Rule]
     arguments: tuple[str, ...]  # the arguments that mean the same in both optimizers
     slots: Mapping[str, str]  # our slot name -> the stock optimizer's attribute
 
 
-_ADAM = _Twin(
+_ADAM = _Counterpart(
     FusedAdam,
     ("beta_1", "beta_2", "epsilon", "amsgrad"),
     {"m": "_momentums", "v": "_velocities", "vmax": "_velocity_hats"},
 )
-_TWINS = {
+_COUNTERPARTS = {
     "Adam": _ADAM,
     "AdamW": _ADAM,
-    "SGD": _Twin(FusedSGD, ("momentum", "nesterov"), {"b": "momentums"}),
-    "RMSprop": _Twin(
+    "SGD": _Counterpart(FusedSGD, ("momentum", "nesterov"), {"b": "momentums"}),
+    "RMSprop": _Counterpart(
         FusedRMSprop,
         ("rho", "momentum", "epsilon", "centered"),
         {"v": "_velocities", "a": "_average_gradients", "b": "_momentums"},
     ),
-    "Adagrad": _Twin(
+    "Adagrad": _Counterpart(
         FusedAdagrad, ("initial_accumulator_value", "epsilon"), {"s": "_accumulators"}
     ),
-    "Lion": _Twin(FusedLion, ("beta_1", "beta_2"), {"m": "_momentums"}),
+    "Lion": _Counterpart(FusedLion, ("beta_1", "beta_2"), {"m": "_momentums"}),
 }
 _SHARED_ARGUMENTS = (
     *("weight_decay", "clipnorm", "clipvalue", "global_clipnorm", "loss_scale_factor"),
@@ -83,15 +87,16 @@ def adopt(model: keras.Model, **changes: Any) -> KerasOptimizer:
     """
     outer: Any = getattr(model, "optimizer", None) if isinstance(model, keras.Model) else None
     stock = outer.inner_optimizer if is_stock_scaler(outer) else outer
-    twin = _TWINS.get(type(stock).__name__)
-    if twin is None or not type(stock).__module__.startswith("keras."):
+    match = _COUNTERPARTS.get(type(stock).__name__)
+    if match is None or not type(stock).__module__.startswith("keras."):
         raise ValueError(
-            f"`adopt` needs a model that is compiled with one of Keras's own {', '.join(_TWINS)}. "
+            f"`adopt` needs a model that is compiled with one of Keras's own "
+            f"{', '.join(_COUNTERPARTS)}. "
             f"Received: {'no optimizer' if stock is None else type(stock).__name__}. To move state "
             "between two keras_opt optimizers, use `keras_opt.carry_state`."
         )
     _keras.sync_state(model)
-    rule = twin.rule(**_arguments(stock, twin) | changes)
+    rule = match.rule(**_arguments(stock, match) | changes)
     optimizer = rule if stock is outer else _scaler_like(outer, rule)
     variables = _keras.built_variables(stock) if stock.built else model.trainable_variables
     if excluded := [variable for variable in variables if not _keras.decays(stock, variable)]:
@@ -101,41 +106,42 @@ def adopt(model: keras.Model, **changes: Any) -> KerasOptimizer:
     calls = tensors.fetch(_keras.call_counter(stock))
     updates = calls // (stock.gradient_accumulation_steps or 1)
     if stock.built:
-        _take_state(stock, rule, twin, calls, updates)
+        _take_state(stock, rule, match, calls, updates)
     differences = _differences(stock, rule, updates)
-    if (
-        stock.weight_decay
-        and updates
-        and not (excluded or rule.groups or _keras.has_stepped(model))
-    ):
+    if stock.weight_decay and updates and not (excluded or rule.groups or model.train_function):
         differences.append(_LOST_EXCLUSIONS)
     if differences:
-        message = f"{type(stock).__name__} is now {twin.rule.__name__}. {' '.join(differences)}"
+        message = f"{type(stock).__name__} is now {match.rule.__name__}. {' '.join(differences)}"
         warnings.warn(message, stacklevel=2)
-    _keras.replace_optimizer(model, optimizer)
+    model.optimizer = optimizer  # `compile` would reset the metrics, and cannot be used in `fit`
+    if model.train_function is not None:
+        model.make_train_function(force=True)
+    link(model)
     return optimizer
 
 
-def _arguments(stock: KerasOptimizer, twin: _Twin) -> dict[str, Any]:
-    arguments = {name: getattr(stock, name) for name in (*twin.arguments, *_SHARED_ARGUMENTS)}
+def _arguments(stock: Any, match: _Counterpart) -> dict[str, Any]:
+    arguments = {name: getattr(stock, name) for name in (*match.arguments, *_SHARED_ARGUMENTS)}
     rate = _keras.rate_source(stock)
     arguments["learning_rate"] = rate if callable(rate) else float(rate.numpy())
-    if "decoupled_weight_decay" in twin.rule._arguments:
+    if match.rule in (FusedSGD, FusedRMSprop, FusedAdagrad):
         arguments["decoupled_weight_decay"] = True
-    if twin.rule is FusedSGD:
+    if match.rule is FusedSGD:
         arguments["nesterov"] &= bool(stock.momentum)
-    if twin.rule is FusedAdagrad:  # Keras adds `epsilon` to the sum, inside the square root
+    if match.rule is FusedAdagrad:  # Keras adds `epsilon` to the sum, inside the square root
         arguments["initial_accumulator_value"] += stock.epsilon
     if not stock.use_ema:
         arguments["ema_overwrite_frequency"] = None
     return arguments
 
 
-def _scaler_like(scaler: KerasOptimizer, rule: Rule) -> FP16Optimizer:
+def _scaler_like(scaler: keras.optimizers.LossScaleOptimizer, rule: Rule) -> FP16Optimizer:
     scale = float(scaler.dynamic_scale.numpy()) if scaler.built else scaler.initial_scale
     ours = FP16Optimizer(rule, scale, scale_window=scaler.dynamic_growth_steps)
     if scaler.built:
-        tensors.assign(ours._clean, tensors.fetch(scaler.step_counter))
+        tensors.assign(
+            Nesting(ours).states[0]["calls_since_overflow"], tensors.fetch(scaler.step_counter)
+        )
     return ours
 
 
@@ -144,39 +150,45 @@ def _as_array(variable: Variable) -> np.ndarray:
     return array if array.dtype == "float64" else array.astype("float32")
 
 
-def _take_state(stock: KerasOptimizer, rule: Rule, twin: _Twin, calls: int, updates: int) -> None:
-    state, period = rule._state, stock.gradient_accumulation_steps
-    theirs = {name: _keras.stock_slots(stock, attribute) for name, attribute in twin.slots.items()}
+def _take_state(stock: Any, rule: Rule, match: _Counterpart, calls: int, updates: int) -> None:
+    state, period = Nesting(rule).states[0], stock.gradient_accumulation_steps
+    is_optional = {"vmax": "amsgrad", "a": "centered", "b": "momentum"}
+    names = [name for name in match.slots if getattr(stock, is_optional.get(name, "built"))]
+    theirs = {name: _keras.stock_slots(stock, match.slots[name]) for name in names}
     rate = _keras.rate_source(stock)
     last_call = max(updates * (period or 1) - 1, 0)
     last_rate = float(rate(last_call) if is_schedule(rate) else stock.learning_rate)
-    for parameter in state.parameters if updates else ():
-        key, names = id(parameter.variable), parameter.all_slots
-        slots = {name: _as_array(theirs[name][key]) for name in names if key in theirs[name]}
+
+    def slots_of(parameter: Parameter) -> dict[str, Any]:
+        own = (name for name in parameter.all_slots if name in theirs)
+        slots = {name: _as_array(theirs[name][id(parameter.variable)]) for name in own}
         # Keras's momentum includes the learning rate, and in SGD also the minus sign.
         if "b" in slots:
-            slots["b"] *= (-1 if twin.rule is FusedSGD else 1) / (last_rate or math.inf)
+            slots["b"] *= (-1 if match.rule is FusedSGD else 1) / (last_rate or math.inf)
         if "s" in slots:
             slots["s"] += stock.epsilon
-        if "vmax" in names:
+        if "vmax" in parameter.all_slots:
             slots.setdefault("vmax", slots["v"])
-        rule.set_state_of(parameter.variable, {**slots, "steps": updates})
-    rule._resume_at(updates)
+        return {**slots, "steps": updates}
 
-    def copy(role: str, attribute: str) -> None:
+    entries = slot_values.entries_for(
+        state, ((p, slots_of(p)) for p in state.parameters if updates)
+    )
+    entries["iterations"] = updates * (state.period or 1)
+    copied = {"ema": _keras.EMA} if stock.use_ema and updates else {}
+    if period and period == state.period:
+        copied["sum"] = _keras.SUMS
+        entries |= {
+            "iterations": calls,
+            "accumulated_calls": [calls % period] * len(state.parameters),
+        }
+    for role, attribute in copied.items():
         sources = _keras.stock_slots(stock, attribute)
-        for key, variable in state.owned(role).items() if sources else ():
-            tensors.assign(variable, _as_array(sources[key]))
-
-    if updates:
-        copy("ema", "_model_variables_moving_average")
-    if period and period == rule.gradient_accumulation_steps:
-        copy("sum", "_accumulated_gradients")
-        tensors.assign(state["accumulated_calls"], [calls % period] * len(state.parameters))
-        tensors.assign(state.calls, calls)
+        entries |= {v.name: _as_array(sources[key]) for key, v in state.owned(role).items()}
+    restore([(state, Snapshot(entries, period=state.period))], lacking=Lacking.RESET)
 
 
-def _differences(stock: KerasOptimizer, rule: Rule, updates: int) -> list[str]:
+def _differences(stock: Any, rule: Rule, updates: int) -> list[str]:
     found, t = [], updates + 1
     if isinstance(rule, FusedAdam):
         root = math.sqrt(1 - stock.beta_2**t)
@@ -213,14 +225,16 @@ def _differences(stock: KerasOptimizer, rule: Rule, updates: int) -> list[str]:
 
 
 def _change_of_step(
-    stock: KerasOptimizer, rule: Rule, ratio_of_divisors: Callable[[np.ndarray], np.ndarray]
+    stock: Any, rule: Rule, ratio_of_divisors: Callable[[np.ndarray], np.ndarray]
 ) -> str:
     """A sentence on how much the step changes, or "" if there are no moments to judge by.
 
     It is estimated from the current second moments, with each element weighted by its step size.
     """
     moments = _keras.stock_slots(stock, "_velocities") if stock.built else {}
-    firsts = _keras.stock_slots(stock, "_momentums") if isinstance(rule, FusedAdam) else {}
+    firsts = (
+        _keras.stock_slots(stock, "_momentums") if moments and isinstance(rule, FusedAdam) else {}
+    )
     gap = length = 0.0
     for key, moment in moments.items():
         v = _as_array(moment).astype("float64")

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,15 +22,33 @@ class _Moments:
         self.mean: Any = 0.0
         self.squares: Any = 0.0
 
-    def add(self, inputs: Tensor, mask: Tensor | None, *moments: Tensor) -> None:
-        mean, variance = (keras.ops.convert_to_numpy(x).astype("float64") for x in moments)
-        count = math.prod(inputs.shape) / mean.size
-        if mask is not None:
-            count *= keras.ops.convert_to_numpy(mask).mean()
+    def add(
+        self, layer: keras.layers.BatchNormalization, inputs: Tensor, mask: Tensor | None
+    ) -> None:
+        x = keras.ops.convert_to_numpy(inputs).astype("float64")
+        is_kept = True if mask is None else keras.ops.convert_to_numpy(mask).astype(bool)[..., None]
+        is_kept = np.broadcast_to(is_kept, x.shape)
+        axes = tuple(axis for axis in range(x.ndim) if axis != layer.axis % x.ndim)
+        count = is_kept.sum() / x.shape[layer.axis]
         if count:
+            mean, variance = x.mean(axes, where=is_kept), x.var(axes, where=is_kept)
             shift, total = mean - self.mean, self.count + count
             self.squares = self.squares + variance * count + shift**2 * self.count * count / total
             self.mean, self.count = self.mean + shift * count / total, total
+
+
+@contextlib.contextmanager
+def _observing(layer: keras.layers.BatchNormalization, moments: _Moments) -> Iterator[None]:
+    def call(inputs: Tensor, training: bool | None = None, mask: Tensor | None = None) -> Tensor:
+        if training:
+            moments.add(layer, inputs, mask)
+        return type(layer).call(layer, inputs, training=training, mask=mask)
+
+    vars(layer)["call"] = call
+    try:
+        yield
+    finally:
+        del vars(layer)["call"]
 
 
 def refresh_batch_norm(model: keras.Model, x: Any, batch_size: int = 32) -> None:
@@ -68,7 +85,7 @@ def refresh_batch_norm(model: keras.Model, x: Any, batch_size: int = 32) -> None
     batches = 0
     with contextlib.ExitStack() as observers:
         for layer, moments in found:
-            observers.enter_context(_keras.observing_moments(layer, moments.add))
+            observers.enter_context(_observing(layer, moments))
         # This scope discards the layers' own updates, so an error leaves the model unchanged.
         observers.enter_context(keras.StatelessScope())
         for batch in _batches(x, batch_size, model):
@@ -76,8 +93,8 @@ def refresh_batch_norm(model: keras.Model, x: Any, batch_size: int = 32) -> None
             batches += 1
     if not batches:
         raise ValueError("`x` holds no data. Pass some of the training inputs.")
-    for average in averaging.shown_in(model.weights):
-        average.park_statistics(_keras.statistics_of(model))
+    for average in averaging.swapped_into(model.weights):
+        average.back_up_statistics(_keras.statistics_of(model))
     for layer, moments in found:
         if moments.count:
             layer.moving_mean.assign(moments.mean)

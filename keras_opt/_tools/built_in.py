@@ -1,31 +1,26 @@
 """The rules that the package exports, for the report and for building ahead."""
 
-from keras_opt._arguments.matching import Membership
 from keras_opt._kernels.native.cuda_source import COMMON, Formats, Module, module_for
 from keras_opt._kernels.native.loops import Loop, of_formula
 from keras_opt._kernels.update import NO_RULE, Formula, Update
 from keras_opt._optimizer.base_rule import PROBE_SHAPE, BaseRule
+from keras_opt._optimizer.configurable import BUILT_IN
+from keras_opt._optimizer.settings import formula_of
 
 
 def rules() -> list[BaseRule]:
     """One of each, with its default arguments, and named after its class."""
-    classes, found = [BaseRule], []
-    while classes:
-        cls = classes.pop()
-        classes += cls.__subclasses__()
-        if cls.__module__ == "keras_opt" and cls._kind:  # it is exported, and no mere base
-            found.append(cls(name=cls.__name__))
-    return found
+    return [cls(name=kind) for kind, cls in BUILT_IN.items() if issubclass(cls, BaseRule)]
 
 
 def _usual_formulas() -> list[Formula]:
     """Those of the default arguments, with and without decay and a momentum."""
     usual = rules()
-    usual += [type(rule)(momentum=0.9) for rule in usual if "momentum" in rule._arguments]
+    usual += [type(rule)(momentum=0.9) for rule in usual if hasattr(rule, "momentum")]
     formulas = [
-        rule._as_seen_by(Membership(kind=kind))._formula(shape, has_decay)
+        formula_of(rule, shape, has_decay, variant)
         for rule in usual
-        for kind, shape in ((0, (2,)), (1, PROBE_SHAPE))  # a bias, and a kernel
+        for variant, shape in ((0, (2,)), (1, PROBE_SHAPE))  # a bias, and a kernel
         for has_decay in (False, True)
     ]
     sums = [each.formula for formula in formulas for each in Update(formula, ()).sum_passes()]

@@ -1,18 +1,16 @@
 """Copies state between two optimizers that have some variables in common."""
 
-import contextlib
-import itertools
 from collections.abc import Iterator, Sequence
 
 import keras
-import numpy as np
 
 from keras_opt import _checks, _keras
 from keras_opt._backend import tensors
-from keras_opt._optimizer.base_rule import BaseRule
-from keras_opt._optimizer.optimizer import Optimizer, is_stock_scaler
-from keras_opt._optimizer.wrapper import Wrapper
-from keras_opt._state import rows as row_state
+from keras_opt._optimizer.nesting import Nesting, is_stock_scaler, state_of
+from keras_opt._saving.matching import by_identity
+from keras_opt._saving.restore import RATE, Lacking, restore
+from keras_opt._saving.snapshot import Snapshot, owners_of
+from keras_opt._state import rows
 from keras_opt._state.state import State
 from keras_opt._step import tables
 from keras_opt._types import KerasOptimizer, Variable
@@ -56,122 +54,89 @@ def carry_state(
     for name, optimizer in (("old_optimizer", old_optimizer), ("new_optimizer", new_optimizer)):
         if not isinstance(optimizer, keras.optimizers.Optimizer):
             raise ValueError(f"`{name}` must be an optimizer. Received: {name}={optimizer!r}.")
-    variables, restart_schedule = (
-        list(variables),
-        _checks.flag("restart_schedule", restart_schedule),
-    )
+    variables = list(variables)
+    restart_schedule = _checks.flag("restart_schedule", restart_schedule)
     old, new = _without_stock_scaler(old_optimizer), _without_stock_scaler(new_optimizer)
-    if not isinstance(old, Optimizer) or not old.built:
+    if not (state_of(old) and old.built):
         raise ValueError(
             "`old_optimizer` must be a built keras_opt optimizer. Received: "
             f"{'' if old.built else 'an unbuilt '}{type(old).__name__}."
         )
     if new.built and set(map(id, _keras.built_variables(new))) != set(map(id, variables)):
         raise ValueError("`new_optimizer` is built for other variables already. Pass a fresh one.")
-    trained = old._plan().variables
+    Nesting(old).settle()
+    trained = _keras.built_variables(old)
     is_shared = not set(map(id, trained)).isdisjoint(map(id, variables))
     if not (is_shared or any(tables.may_have_grown(a, b) for a in trained for b in variables)):
         raise ValueError(
             "`old_optimizer` trained none of `variables`, so there is no state to carry. "
             "Pass the variables of the same model."
         )
-    pairs = list(_paired(old, new))
+    pairs = list(_paired(Nesting(old), Nesting(new)))
     if not new_optimizer.built:
         new_optimizer.build(variables)
-    states = [(source._state, target._state) for source, target in pairs]
-    for source_state, target_state in states:
-        _check_same_slots(source_state, target_state)
-    origins = new._state.origins_in(old._state)
-    grown = [(v, origins[id(v)]) for v in variables if origins.get(id(v), v).shape != v.shape]
-    for optimizer, (table, _) in itertools.product(new._ours(), grown):
-        row_state.check_editable(optimizer, table)
-    with _training_weights(states):
-        for source, target in pairs:
-            target._take_over(source)
-        _carry_masters(old._state, new._state)
-        for table, origin in grown:
-            row_state.restart_rows(new._ours(), table, np.arange(origin.shape[0], table.shape[0]))
-    for rule in (each for each in new._ours() if restart_schedule and isinstance(each, BaseRule)):
-        calls, period = rule._state.calls, rule.gradient_accumulation_steps or 1
-        tensors.assign(calls, tensors.fetch(calls) % period)  # keep a partial accumulation
+    for source, target in pairs:
+        _check_each_variable(source, target)
+    snapshots = [(target, Snapshot.of(x).without(RATE, "gradient_norm")) for x, target in pairs]
+    restore(snapshots, by_identity, Lacking.RESET)
+    for _, target in pairs:
+        if target.average:
+            target.average.overwritten()  # so that later writes count
+        if restart_schedule and target.matcher:  # a partial accumulation is kept
+            tensors.assign(target.calls, tensors.fetch(target.calls) % (target.period or 1))
     if old is not old_optimizer and new is not new_optimizer and old_optimizer.built:
         for name in ("dynamic_scale", "step_counter"):
             tensors.assign(getattr(new_optimizer, name), tensors.read(getattr(old_optimizer, name)))
 
 
 def _without_stock_scaler(optimizer: KerasOptimizer) -> KerasOptimizer:
-    return optimizer.inner_optimizer if is_stock_scaler(optimizer) else optimizer
+    return _keras.held_by(optimizer)[0] if is_stock_scaler(optimizer) else optimizer
 
 
-def _paired(old: Optimizer, new: KerasOptimizer) -> Iterator[tuple[Optimizer, Optimizer]]:
+def _paired(old: Nesting, new: Nesting) -> Iterator[tuple[State, State]]:
     """Yields the matching (old, new) pairs: first the rules, then the wrappers."""
-    nestings = list(old._nesting()), list(new._nesting()) if isinstance(new, Optimizer) else [new]
-    if not set(map(id, nestings[0])).isdisjoint(map(id, nestings[1])):
+    if not set(map(id, old.optimizers)).isdisjoint(map(id, new.optimizers)):
         raise ValueError(
             "`new_optimizer` must not be, or hold, a part of `old_optimizer`. Create a new "
             "optimizer for every level of the nesting."
         )
-    old_rules, new_rules = ([o for o in each if not isinstance(o, Wrapper)] for each in nestings)
-    old_kinds, new_kinds = (" and ".join(map(_describe, each)) for each in (old_rules, new_rules))
+    rules = [[state for state in each.levels if state.matcher] for each in (old, new)]
+    old_kinds, new_kinds = (
+        " and ".join([*(state.kind for state in own), *(type(x).__name__ for x in each.stock)])
+        for own, each in zip(rules, (old, new), strict=True)
+    )
     if old_kinds != new_kinds:
         raise ValueError(
             f"State cannot be carried from {old_kinds} to {new_kinds}. "
             "Give `new_optimizer` the same kind of rule."
         )
-    if not all(isinstance(rule, BaseRule) for rule in old_rules):
+    if old.stock:
         raise ValueError(
             "State cannot be carried for a stock optimizer, which has one step count for all "
             f"variables. Received: {old_kinds}. Call `keras_opt.adopt` first."
         )
-    yield from zip(old_rules, new_rules, strict=True)
+    yield from zip(*rules, strict=True)
 
-    unpaired, new_wrappers = ([o for o in each if isinstance(o, Wrapper)] for each in nestings)
-    for wrapper in new_wrappers:
-        if source := next((o for o in unpaired if o._kind == wrapper._kind), None):
+    unpaired = [state for state in old.levels if state.inner]
+    for wrapper in (state for state in new.levels if state.inner):
+        if source := next((each for each in unpaired if each.kind == wrapper.kind), None):
             unpaired.remove(source)
             yield source, wrapper
 
 
-def _describe(rule: KerasOptimizer) -> str:
-    return rule._description() if isinstance(rule, BaseRule) else type(rule).__name__
-
-
-def _check_same_slots(old: State, new: State) -> None:
-    """Checks each variable, because a group can give it different slots from the others."""
-    by_id = {id(parameter.variable): parameter for parameter in old.parameters}
-    sources = {key: by_id.get(id(origin)) for key, origin in new.origins_in(old).items()}
-    for parameter in new.parameters:
+def _check_each_variable(old: State, new: State) -> None:
+    """A group can give a variable different slots from the others, and a table may have grown."""
+    for parameter, k in zip(new.parameters, by_identity(new, owners_of(old)), strict=False):
+        source = parameter if k is None else old.parameters[k]
+        if source.shape != parameter.shape:
+            rows.check_editable(new, parameter.variable)
         before, after = (
             [f"{slot.values.dtype} {name}" for name, slot in each.all_slots.items()]
-            for each in (sources.get(id(parameter.variable)) or parameter, parameter)
+            for each in (source, parameter)
         )
         if before != after:
             raise ValueError(
                 f"State cannot be carried for '{parameter.variable.path}': its slots are {before} "
-                f"in the old optimizer and {after} in the new one. Give its group the same "
-                "arguments in both optimizers."
+                f"in the old {old.kind} and {after} in the new one. Give both optimizers, and "
+                "its group in each, the same arguments."
             )
-
-
-@contextlib.contextmanager
-def _training_weights(states: Sequence[tuple[State, State]]) -> Iterator[None]:
-    """Swaps the training weights in for the block. Both optimizers then show their average."""
-    averages = [(old.average, new.average) for old, new in states]
-    shown = [(a, b, a.parked_weights()) for a, b in averages if a and b and a.is_shown()]
-    for old, _, _ in shown:
-        old.hide()
-    try:
-        yield
-    finally:
-        for old, new, parked in shown:
-            new.show()
-            old.load_parked(parked)
-            old.show_anew(except_for=new.parameters)
-
-
-def _carry_masters(old: State, new: State) -> None:
-    """Sets the new masters, even where the old one is missing or the variable was overwritten."""
-    sources = {id(parameter.variable): parameter for parameter in old.parameters}
-    for parameter in new.parameters:
-        if parameter.master is not None and (source := sources.get(id(parameter.variable))):
-            tensors.assign(parameter.master, source.current())

@@ -1,10 +1,8 @@
 """Reports on which kernels the rules use, and on the memory that their state takes."""
 
 import collections
-import math
 
 import keras
-import numpy as np
 
 from keras_opt import _backend
 from keras_opt._backend import native
@@ -12,12 +10,12 @@ from keras_opt._backend.paths import SPLIT_OVER_DEVICES
 from keras_opt._build import loader
 from keras_opt._kernels.native import loops
 from keras_opt._kernels.selection import Choice, selector
-from keras_opt._kernels.sharded.state import held
 from keras_opt._kernels.update import Update
 from keras_opt._optimizer.base_rule import PROBE_SHAPE
-from keras_opt._optimizer.optimizer import all_of_ours
+from keras_opt._optimizer.nesting import Nesting
+from keras_opt._optimizer.settings import formula_of
 from keras_opt._tools import built_in
-from keras_opt._types import KerasOptimizer, Tensor, Variable
+from keras_opt._types import KerasOptimizer
 
 
 def kernel_report() -> str:
@@ -34,7 +32,7 @@ def kernel_report() -> str:
     ]
     choices = {}
     for rule in built_in.rules():
-        update = Update(rule._formula(PROBE_SHAPE, has_decay=False), ())
+        update = Update(formula_of(rule, PROBE_SHAPE), ())
         # Checking every rule's kernel would take a minute on a GPU, so each is checked on first
         # use.
         choices[rule.name] = selector.choose([variable], [update], checks_formulas=False)
@@ -80,20 +78,8 @@ def memory_report(optimizer: KerasOptimizer) -> dict[str, int]:
             "`optimizer` must be a built optimizer: it holds no state before that. "
             "Call `optimizer.build(model.trainable_variables)` first."
         )
-    states = [each._state for each in all_of_ours(optimizer)]
-    categories = {
-        id(held(e.variable)): e.category for state in states for e in state.entries.values()
-    }
+    (nesting := Nesting(optimizer)).settle()
     report: dict[str, int] = collections.Counter()
-    for variable in optimizer.variables:
-        category = categories.get(id(variable), "stock optimizer" if variable.ndim else "counters")
-        report[category] += _size(variable)
-    for average in (state.average for state in states if state.average):
-        for weights in average.parked_weights():
-            report["parked weights"] += _size(weights)
+    for (category, _), size in nesting.sizes().items():
+        report[category] += size
     return dict(report)
-
-
-def _size(values: Variable | Tensor | np.ndarray) -> int:
-    dtype = keras.backend.standardize_dtype(values.dtype)
-    return math.prod(values.shape) * np.dtype(dtype).itemsize

@@ -1,22 +1,18 @@
 """fairseq's dynamic loss scale, and master weights for stock optimizers."""
 
-import warnings
-from collections.abc import Sequence
+from typing import Any
 
 import keras
 
-from keras_opt import _checks, _keras
-from keras_opt._arguments.declarations import argument, inner_optimizer
-from keras_opt._backend import ops, tensors
-from keras_opt._kernels.formats import NARROW, wide_dtype
-from keras_opt._kernels.parameter import Parameter
-from keras_opt._kernels.scalars import both, dtype_of, either, negated, never, real, select
-from keras_opt._optimizer.optimizer import Optimizer
-from keras_opt._optimizer.wrapper import Wrapper
+from keras_opt import _checks
+from keras_opt._arguments.declarations import inner_optimizer
+from keras_opt._arguments.schedules import first_value
+from keras_opt._kernels.scalars import both, either, negated, never, real, select
+from keras_opt._optimizer import Wrapper, argument, saved_as
 from keras_opt._step.counters import Counters
 from keras_opt._step.deferred_error import DeferredError
 from keras_opt._step.plan import ScalerPlan
-from keras_opt._types import Flag, KerasOptimizer, Tensor, Variable
+from keras_opt._types import Flag, KerasOptimizer
 
 # Gradients in bfloat16 or float32 overflow too late to stop the scale from growing, and near 2^127
 # its inverse is flushed to zero. This cap is far more than float16 needs, and leaves gradients of
@@ -25,7 +21,7 @@ _LARGEST_SCALE = 2.0**40
 _SMALLEST_SCALE = 1e-37  # its inverse must be finite, whatever `min_loss_scale` allows
 
 
-@keras.saving.register_keras_serializable("keras_opt")
+@saved_as("FP16Optimizer")
 class FP16Optimizer(Wrapper, keras.optimizers.LossScaleOptimizer):
     """Trains 16-bit and `mixed_float16` models with a dynamic loss scale, as fairseq does.
 
@@ -47,7 +43,7 @@ class FP16Optimizer(Wrapper, keras.optimizers.LossScaleOptimizer):
 
     Args:
         inner_optimizer: Any Keras optimizer with no loss scale of its own.
-        init_scale: The initial loss scale.
+        init_scale: The initial loss scale. One above 2^40 is lowered to that.
         scale_factor: The factor by which the scale grows or shrinks.
         scale_window: The scale grows after this many calls in a row without an overflow. Calls that
             only accumulate gradients count too.
@@ -68,8 +64,6 @@ class FP16Optimizer(Wrapper, keras.optimizers.LossScaleOptimizer):
         Micikevicius et al., "Mixed Precision Training" (2018).
     """
 
-    _is_scaler = True
-
     inner_optimizer: KerasOptimizer = inner_optimizer()
     init_scale: float = argument(128.0, "(0, 1e38]", fixed=True)
     scale_factor: float = argument(2.0, "(1, inf)")
@@ -80,63 +74,36 @@ class FP16Optimizer(Wrapper, keras.optimizers.LossScaleOptimizer):
     memory_efficient: bool = argument(False, fixed=True)
 
     def _check_combination(self) -> None:
-        _checks.number("min_loss_scale", self.min_loss_scale, f"[0, {self.init_scale}]")
+        _checks.number(
+            "min_loss_scale", first_value(self.min_loss_scale), f"[0, {self.init_scale}]"
+        )
 
-    def _set_up(self) -> None:
-        state = self._state
+    def _take_arguments(self, values: dict[str, Any]) -> None:
+        Wrapper._take_arguments(self, values)
+        if "init_scale" in values and "scale" in self._state:
+            self._state.entries["scale"].assign(self.init_scale)
+
+    def _declare_state(self) -> None:
+        state, first = self._state, min(self.init_scale, _LARGEST_SCALE)
         # Created here and not in `build`, since TensorFlow scales the first loss before it builds.
-        self._loss_scale = state.add_number("scale", "float32", self._first_scale())
+        self._loss_scale = state.add_number("scale", "float32", first, most=_LARGEST_SCALE)
         self._skipped = state.add_number("skipped_steps", "int")
         self._age = state.add_number("calls_since_rescale", "int")
         self._clean = state.add_number("calls_since_overflow", "int")
         self._bad = state.add_number("overflows_since_lowering", "int")
         state.add_number("gradient_norm", "float32")
         message = (
-            f"The loss scale fell to its minimum, {self.min_loss_scale}: the gradients keep "
+            "The loss scale fell to its minimum, `min_loss_scale`: the gradients keep "
             "overflowing. The model holds its last good weights. Look for inf or NaN in the data "
             "and the loss, lower the learning rate, or clip the gradients."
         )
-        state.errors.append(DeferredError(self.name, "failed", FloatingPointError, message))
-
-    def _first_scale(self) -> float:
-        if self.init_scale > _LARGEST_SCALE:
-            warnings.warn(
-                f"`init_scale={self.init_scale}` is lowered to the largest scale, 2^40.",
-                stacklevel=2,
-            )
-        return min(self.init_scale, _LARGEST_SCALE)
-
-    def _set_argument(self, name: str, value: object) -> None:
-        Wrapper._set_argument(self, name, value)
-        if name == "init_scale" and not self.built:
-            tensors.assign(self._loss_scale, self._first_scale())
-
-    def _start_afresh(self, parameters: Sequence[Parameter]) -> None:
-        """Caps the scale after a load, since a file from an older version may hold a larger one."""
-        if tensors.fetch(self._loss_scale) > _LARGEST_SCALE:
-            tensors.assign(self._loss_scale, _LARGEST_SCALE)
-
-    def _current_scale(self) -> Tensor:
-        scale = tensors.read(self._loss_scale)
-        if tensors.would_be_frozen(scale):
-            warnings.warn(
-                "`scale_loss` or `loss_scale` is used under `jax.jit`, which compiles the current "
-                "scale in as a constant, so the gradients will be wrong once the scale changes. "
-                "Pass the optimizer's state into the function, and call "
-                "`optimizer.stateless_scale_loss(state, loss)`.",
-                stacklevel=2,
-            )
-        return tensors.copy(scale)
-
-    def _scaler_plan(self) -> ScalerPlan:
-        state = self._loss_scale, self._skipped, self._age, self._clean, self._bad
-        return ScalerPlan(self._loss_scale, self._adjust_scale, self._state.errors[0], state)
-
-    def _scaled(self, loss: Tensor) -> Tensor:
-        # Scale in float32: a scaled float16 loss can overflow even when its gradients do not.
-        loss = tensors.as_tensor(loss)
-        dtype = wide_dtype(dtype_of(loss))
-        return ops.cast(loss, dtype) * ops.cast(self._current_scale(), dtype)
+        state.scaler = ScalerPlan(
+            self._loss_scale,
+            self._adjust_scale,
+            DeferredError(self.name, "failed", FloatingPointError, message),
+            (self._loss_scale, self._skipped, self._age, self._clean, self._bad),
+            lambda: not self.memory_efficient,
+        )
 
     def _adjust_scale(self, is_finite: Flag, is_admitted: Flag, counters: Counters) -> Flag:
         passes, overflows = both(is_admitted, is_finite), both(is_admitted, negated(is_finite))
@@ -149,49 +116,20 @@ class FP16Optimizer(Wrapper, keras.optimizers.LossScaleOptimizer):
         grows = both(passes, clean % self.scale_window == 0)
         shrinks = overflows
         if self.tolerance and not never(overflows):
-            shrinks = both(overflows, real(bad) / real(age) >= self.tolerance)
+            shrinks = both(overflows, real(bad) / real(age) >= self._value_of("tolerance"))
         scale = counters.get(self._loss_scale)
-        grown, shrunk = scale * self.scale_factor, scale / self.scale_factor
+        factor, threshold, least = map(
+            self._value_of, ("scale_factor", "threshold", "min_loss_scale")
+        )
+        grown, shrunk = scale * factor, scale / factor
         if self.threshold:
-            shrunk = select(shrunk < self.threshold, self.threshold, shrunk)
+            shrunk = select(shrunk < threshold, threshold, shrunk)
         moved = select(grows, grown, select(shrinks, shrunk, scale))
         moved = select(moved > _LARGEST_SCALE, _LARGEST_SCALE, moved)
-        fails = both(overflows, moved <= max(self.min_loss_scale, _SMALLEST_SCALE))
+        fails = both(overflows, moved <= select(least > _SMALLEST_SCALE, least, _SMALLEST_SCALE))
 
         counters.set(self._loss_scale, select(fails, scale, moved))
         counters.set(self._age, select(either(grows, shrinks), 0, age))
         counters.set(self._clean, clean)
         counters.set(self._bad, select(shrinks, 0, bad))
         return fails
-
-    def _measures_norm(self) -> bool:
-        return True
-
-    def _check_masters(self, optimizer: KerasOptimizer, variables: list[Variable]) -> None:
-        """Raises if `optimizer`, a rule or a stock one, cannot train `variables` in this scaler."""
-        narrow = [v for v in variables if v.dtype in NARROW and not v.overwrite_with_gradient]
-        if not narrow:
-            return
-        if isinstance(optimizer, Optimizer):
-            is_too_late = self.memory_efficient and bool(optimizer._state.owned("master"))
-        elif self.memory_efficient:
-            raise ValueError(
-                f"With memory_efficient=True, stock optimizer '{optimizer.name}' would keep its "
-                f"state for '{narrow[0].path}' in {narrow[0].dtype}. Use keras_opt.FusedAdam, or "
-                "memory_efficient=False."
-            )
-        else:
-            is_too_late = any(v is narrow[0] for v in _keras.built_variables(optimizer))
-        if is_too_late:
-            raise ValueError(
-                f"The optimizer '{optimizer.name}' is built already, so FP16Optimizer can no "
-                "longer add or remove its master weights. Wrap an optimizer that is not built yet."
-            )
-
-    def _master_for(self, variable: Variable, stock: KerasOptimizer) -> Variable | None:
-        if variable.dtype not in NARROW:
-            return None
-        number = len(self._state.owned("master"))
-        master = self._state.add_for(variable, "master", number, "masters", "float32")
-        _keras.impersonate(master, variable, stock)
-        return master

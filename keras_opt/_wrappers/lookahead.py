@@ -1,17 +1,15 @@
 """Lookahead: slow weights that pull the fast weights back every few updates."""
 
-import keras
-
-from keras_opt._arguments.declarations import argument, inner_optimizer
-from keras_opt._backend import tensors
+from keras_opt._arguments.declarations import inner_optimizer
 from keras_opt._kernels.actions import Blend
 from keras_opt._kernels.scalars import both, select
-from keras_opt._optimizer.wrapper import Wrapper
+from keras_opt._optimizer import Wrapper, argument, saved_as
+from keras_opt._state.state import Copy
 from keras_opt._step.counters import Counters
-from keras_opt._types import Flag, KerasOptimizer, Tensor
+from keras_opt._types import Flag, KerasOptimizer
 
 
-@keras.saving.register_keras_serializable("keras_opt")
+@saved_as("Lookahead")
 class Lookahead(Wrapper):
     """Every `k` updates, moves slow weights toward the trained weights and continues from there.
 
@@ -42,14 +40,13 @@ class Lookahead(Wrapper):
         Zhang et al., "Lookahead Optimizer: k steps forward, 1 step back" (2019).
     """
 
-    _keeps_slow_weights = True
-    _copy_names = ("slow",)
-    _copy_category = "slow weights"
-
     inner_optimizer: KerasOptimizer = inner_optimizer()
     alpha: float = argument(0.5, "[0, 1]")
     k: int = argument(5, "[1, inf)")
     slow_start: str = argument("before_first_step", ("before_first_step", "after_first_step"))
+
+    def _declare_state(self) -> None:
+        self._state.copies["slow"] = Copy("slow weights", pulls_weights=True)
 
     def _needs_seed(self, counters: Counters) -> Flag:
         return self.slow_start == "before_first_step" and counters.get(self._state.calls) == 0
@@ -58,17 +55,7 @@ class Lookahead(Wrapper):
         seed = both(is_update, self._needs_seed(counters))
         u = counters.advance(self._state.calls, is_update)
         pulls_back = both(is_update, u % self.k == 0)
-        weight = select(pulls_back, self.alpha, 0.0, dtype)
+        weight = select(pulls_back, self._value_of("alpha", dtype), 0.0, dtype)
         if self.slow_start == "after_first_step":
             weight = select(both(is_update, u == 1), 1.0, weight, dtype)
         return Blend(seed, weight, write_back=pulls_back)
-
-    def _slow_weights(self) -> dict[int, Tensor]:
-        has_started = self.built and tensors.fetch(self._state.calls)
-        slow = self._state.owned("slow") if has_started else {}
-        return {key: tensors.read(variable) for key, variable in slow.items()}
-
-    def _forget_old_weights(self, kept: dict[int, Tensor]) -> None:
-        for key, slow in self._state.owned("slow").items():
-            if key in kept:
-                tensors.assign(slow, kept[key])

@@ -1,17 +1,16 @@
 """Paddle's sliding-window average."""
 
 import warnings
-from collections.abc import Sequence
 
-import keras
 import numpy as np
 
-from keras_opt._arguments.declarations import argument, inner_optimizer
+from keras_opt._arguments.declarations import inner_optimizer
 from keras_opt._backend import tensors
 from keras_opt._kernels.actions import Sum
 from keras_opt._kernels.scalars import both, either, is_known, real, select
-from keras_opt._optimizer.wrapper import Wrapper
+from keras_opt._optimizer import Wrapper, argument, saved_as
 from keras_opt._state.averaging import Averages
+from keras_opt._state.state import Copy
 from keras_opt._step.counters import Counters
 from keras_opt._types import Flag, KerasOptimizer, Scalar
 
@@ -20,7 +19,7 @@ from keras_opt._types import Flag, KerasOptimizer, Scalar
 _BANK_EVERY = 16384
 
 
-@keras.saving.register_keras_serializable("keras_opt")
+@saved_as("ModelAverage")
 class ModelAverage(Wrapper):
     """Keeps the mean of the weights over the current and the previous window, as Paddle does.
 
@@ -50,7 +49,6 @@ class ModelAverage(Wrapper):
     """
 
     _action = Sum
-    _copy_names = ("recent", "banked", "closed")
 
     inner_optimizer: KerasOptimizer = inner_optimizer()
     average_window_rate: float = argument(0.15)
@@ -65,9 +63,14 @@ class ModelAverage(Wrapper):
                 f"max_average_window={self.max_average_window}."
             )
 
-    def _set_up(self) -> None:
+    def _declare_state(self) -> None:
         self._open = self._state.add_number("open_samples", "int")
         self._closed = self._state.add_number("closed_samples", "int")
+        self._state.copies |= {
+            "recent": Copy(samples=lambda: tensors.fetch(self._open)),
+            "banked": Copy(samples=lambda: 0),
+            "closed": Copy(samples=lambda: tensors.fetch(self._closed)),
+        }
         self._state.keep_average(self._values)
 
     def _decide(self, is_update: Flag, counters: Counters, dtype: str) -> Sum:
@@ -81,26 +84,27 @@ class ModelAverage(Wrapper):
 
     def _share_of(self, updates: Scalar) -> Scalar:
         """`updates * average_window_rate`, in float32 so that windows end where Paddle's do."""
-        if is_known(updates):
-            return float(np.float32(updates) * np.float32(self.average_window_rate))
-        return real(updates) * self.average_window_rate
+        rate = self._value_of("average_window_rate")
+        if is_known(updates) and is_known(rate):
+            return float(np.float32(updates) * np.float32(rate))
+        return real(updates) * rate
 
     def _repair(self) -> None:
         # The sums may now hold one more sample than their count, which would bias the average.
-        self._start_afresh(self._state.parameters)
+        self._state.restart(self._state.parameters)
         warnings.warn(
             f"A step was cut short while '{self.name}' was adding to its sums. Its average starts "
             "afresh from the present weights.",
             stacklevel=2,
         )
 
-    def _samples_in_copies(self) -> Sequence[int]:
-        return tensors.fetch(self._open), 0, tensors.fetch(self._closed)
-
     def _values(self) -> Averages:
-        count, copies = sum(self._samples_in_copies()), self._copies()
-        averages = []
-        for parameter in self._state.parameters:
-            recent, banked, closed = map(tensors.read, copies[id(parameter.variable)])
-            averages.append((recent + banked + closed) / count if count else None)
-        return averages
+        state = self._state
+        if not (count := sum(copy.samples() for copy in state.copies.values())):
+            return {}
+        recent, banked, closed = (state.owned(role) for role in state.copies)
+        read = tensors.read
+        return {
+            key: (read(recent[key]) + read(banked[key]) + read(closed[key])) / count
+            for key in recent
+        }

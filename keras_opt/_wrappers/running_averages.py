@@ -1,17 +1,14 @@
 """Averages that blend each sample into one copy of the weights."""
 
 import warnings
-from typing import Any
 
-import keras
-
-from keras_opt._arguments.declarations import argument, inner_optimizer
-from keras_opt._arguments.schedules import as_scalar, is_schedule
+from keras_opt._arguments.declarations import inner_optimizer
 from keras_opt._backend import tensors
 from keras_opt._kernels.actions import Blend
 from keras_opt._kernels.scalars import both, dtype_of, is_known, never, real, select
-from keras_opt._optimizer.wrapper import Wrapper
+from keras_opt._optimizer import Wrapper, argument, saved_as
 from keras_opt._state.averaging import Averages
+from keras_opt._state.state import Copy
 from keras_opt._step.counters import Counters
 from keras_opt._types import Flag, KerasOptimizer, Scalar
 
@@ -22,11 +19,10 @@ _SMALLEST_SOUND_WEIGHT = 2.0**-17
 class RunningAverage(Wrapper):
     """A subclass declares `every` and `start_step`, and gives the weight of a sample."""
 
-    _copy_names = ("average",)
-
-    def _set_up(self) -> None:
+    def _declare_state(self) -> None:
         self._samples = self._state.add_number("samples", "int")
-        self._state.keep_average(self._values, self._warn_if_stalled)
+        self._state.copies["average"] = Copy()
+        self._state.keep_average(self._values)
 
     def _weight_of_sample(self, n: Scalar) -> Scalar:
         """The weight of a new sample that follows `n` earlier ones, where `n` is at least 1."""
@@ -53,14 +49,12 @@ class RunningAverage(Wrapper):
             )
 
     def _values(self) -> Averages:
-        has_sample, averages = tensors.fetch(self._samples) > 0, self._state.owned("average")
-        return [
-            tensors.read(averages[id(parameter.variable)]) if has_sample else None
-            for parameter in self._state.parameters
-        ]
+        self._warn_if_stalled()
+        averages = self._state.owned("average") if tensors.fetch(self._samples) else {}
+        return {key: tensors.read(average) for key, average in averages.items()}
 
 
-@keras.saving.register_keras_serializable("keras_opt")
+@saved_as("ExponentialAverage")
 class ExponentialAverage(RunningAverage):
     """Keeps an exponential moving average of the weights, for `averaged()`.
 
@@ -94,22 +88,15 @@ class ExponentialAverage(RunningAverage):
     every: int = argument(1, "[1, inf)")
     start_step: int = argument(0, "[0, inf)")
 
-    @classmethod
-    def _takes_a_schedule(cls, argument: str) -> bool:
-        return argument == "decay"
-
     def _weight_of_sample(self, n: Scalar) -> Scalar:
-        decay: Any = self.decay
-        if is_schedule(decay):
-            decay = tensors.known(as_scalar(decay(self._schedule_count())))
-            decay = decay if is_known(n) else real(decay, dtype_of(n))
+        decay = self._value_of("decay", "float32" if is_known(n) else dtype_of(n))
         if not self.warmup:
             return 1 - decay
         early = 9 / (10 + n)  # 1 - (1 + n) / (10 + n)
         return select(early > 1 - decay, early, 1 - decay)
 
 
-@keras.saving.register_keras_serializable("keras_opt")
+@saved_as("StochasticWeightAverage")
 class StochasticWeightAverage(RunningAverage):
     """Keeps the plain mean of sampled weights, for `averaged()`.
 

@@ -1,6 +1,7 @@
 """One optimizer for the tables, another for the rest."""
 
 import dataclasses
+import gc
 import types
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
@@ -11,15 +12,14 @@ from keras_opt import _checks, _keras
 from keras_opt._arguments.declarations import (
     REQUIRED,
     Argument,
-    argument,
     inner_optimizer,
     is_optimizer,
+    number_in,
 )
-from keras_opt._keras import callers
-from keras_opt._optimizer.configurable import KerasBase
-from keras_opt._optimizer.optimizer import Optimizer, is_stock_scaler
-from keras_opt._optimizer.wrapper import Wrapper
-from keras_opt._saving.format import Identity
+from keras_opt._optimizer import Wrapper, argument, saved_as
+from keras_opt._optimizer.configurable import arguments_in
+from keras_opt._optimizer.nesting import Nesting, inside, is_stock_scaler
+from keras_opt._optimizer.optimizer import Optimizer
 from keras_opt._step import tables
 from keras_opt._step.plan import Enclosure, JointClip, Partition
 from keras_opt._types import Config, KerasOptimizer, Variable
@@ -54,7 +54,7 @@ def _one_or_one_for_each(name: str, value: object) -> object:
     return _ByTable({key: is_optimizer(f"{name}[{key!r}]", value[key]) for key in sorted(value)})
 
 
-@keras.saving.register_keras_serializable("keras_opt")
+@saved_as("SparseDense")
 class SparseDense(Wrapper):
     """Trains the tables of keras_opt's embedding layers with `sparse`, and the rest with `dense`.
 
@@ -82,13 +82,13 @@ class SparseDense(Wrapper):
         None beyond that of the inner optimizers.
     """
 
-    sparse: KerasOptimizer = Argument(REQUIRED, _one_or_one_for_each, is_fixed=True)
+    sparse: Any = Argument(REQUIRED, _one_or_one_for_each, is_fixed=True)
     dense: KerasOptimizer = inner_optimizer()
-    global_clipnorm: float | None = argument(None, "(0, inf)")
+    global_clipnorm: float | None = argument(None, number_in("(0, inf)"))
 
-    def _set_up(self) -> None:
+    def _declare_state(self) -> None:
         self._state.add_number("gradient_norm", "float32")
-        *rates, dense = map(_settable_rate, self._inner())
+        *rates, dense = map(_settable_rate, inside(self))
         ratios = [rate / dense if rate is not None and dense else None for rate in rates]
         # In a namespace, out of reach of Keras's attribute tracking.
         self._rates = types.SimpleNamespace(ratios=ratios)
@@ -100,30 +100,20 @@ class SparseDense(Wrapper):
             tables_by_id.setdefault(id(optimizer), []).append(name)
         return {_OF_TABLE + names[0]: names for names in tables_by_id.values()}
 
-    def _inner_names(self) -> list[str]:
-        return [*(self._sharing() if isinstance(self.sparse, _ByTable) else ["sparse"]), "dense"]
-
-    def _adopt_inner(self) -> None:
-        for attribute, names in (
-            self._sharing().items() if isinstance(self.sparse, _ByTable) else ()
-        ):
-            KerasBase.__setattr__(self, attribute, self.sparse[names[0]])
-        Wrapper._adopt_inner(self)
-
-    def _identity(self) -> Identity:
-        """Omits the per-table optimizers: each checks its own state, and the tables may differ."""
-        identity = Wrapper._identity(self)
-        if isinstance(self.sparse, _ByTable) and identity.inner:
-            return dataclasses.replace(identity, inner=f"a dict, {identity.inner.split(', ')[-1]}")
-        return identity
+    def _inner_optimizers(self) -> dict[str, KerasOptimizer]:
+        if not isinstance(self.sparse, _ByTable):
+            return {"sparse": self.sparse, "dense": self.dense}
+        by_table = {name: self.sparse[own[0]] for name, own in self._sharing().items()}
+        return by_table | {"dense": self.dense}
 
     def _check_combination(self) -> None:
-        nesting = list(self._nesting())
+        nesting = Nesting(self).optimizers
         if len(set(map(id, nesting))) < len(nesting):
             raise ValueError(
                 "`sparse` and `dense` must not be, or hold, the same optimizer. Make one for each."
             )
-        ends = [optimizer for optimizer in nesting if not isinstance(optimizer, Wrapper)]
+        held = (inner for state in Nesting(self).levels for inner in inside(state.optimizer))
+        ends = [optimizer for optimizer in held if not isinstance(optimizer, Wrapper)]
         for name in ("gradient_accumulation_steps", "loss_scale_factor"):
             if len(values := {getattr(end, name) for end in ends}) > 1:
                 raise ValueError(
@@ -145,14 +135,13 @@ class SparseDense(Wrapper):
 
     def _shares(self, variables: list[Variable]) -> list[list[Variable]]:
         found = [variable for variable in variables if tables.is_table(variable)]
-        model = callers.model()
-        frozen = list(filter(tables.is_table, model.non_trainable_variables if model else ()))
+        # `build` is not told of the model, so any frozen table may be the model's. Under `fit`,
+        # the link checks that it is.
+        if not found:
+            gc.collect()  # or the table of a model that is gone could count
+        frozen = tables.frozen()
         if not found and not frozen:
-            raise ValueError(
-                "SparseDense found no trainable table for `sparse`. Use keras_opt.layers."
-                "SparseEmbedding or EmbeddingTables in place of keras.layers.Embedding, or call "
-                "`keras_opt.sparsify`. If the tables are frozen, train with `dense` alone."
-            )
+            raise tables.none_found()
         others = [variable for variable in variables if not tables.is_table(variable)]
         if not isinstance(self.sparse, _ByTable):
             return [found, others]
@@ -172,9 +161,6 @@ class SparseDense(Wrapper):
             enclosure = dataclasses.replace(enclosure, joint_clip=JointClip(self.global_clipnorm))
         return Wrapper._partitions(self, enclosure)
 
-    def _measures_norm(self) -> bool:
-        return bool(self.global_clipnorm)
-
     @property
     def learning_rate(self) -> Any:
         return self.dense.learning_rate
@@ -188,23 +174,23 @@ class SparseDense(Wrapper):
                 "`optimizer.sparse.learning_rate` and `optimizer.dense.learning_rate` separately."
             )
         self.dense.learning_rate = learning_rate
-        for inner, ratio in zip(self._inner()[:-1], self._rates.ratios, strict=True):
+        for inner, ratio in zip(inside(self)[:-1], self._rates.ratios, strict=True):
             inner.learning_rate = learning_rate * ratio
 
-    def _own_config(self) -> Config:
-        own, ratios = {"dense": _keras.serialized(self.dense)}, self._rates.ratios
+    def get_config(self) -> Config:
+        config, ratios = Wrapper.get_config(self), self._rates.ratios
         if not isinstance(self.sparse, _ByTable):
-            own |= {"sparse": _keras.serialized(self.sparse), "rate_ratio": ratios[0]}
-            return Optimizer._own_config(self) | own
-        parts = zip(self._sharing().values(), self._inner(), ratios, strict=False)
+            return config | {"rate_ratio": ratios[0]}
+        parts = zip(self._sharing().values(), inside(self), ratios, strict=False)
         by_table = [
             {"tables": names, "optimizer": _keras.serialized(inner), "rate_ratio": ratio}
             for names, inner, ratio in parts
         ]
-        return Optimizer._own_config(self) | own | {"sparse": by_table}
+        return config | {"sparse": by_table}
 
     @classmethod
-    def _from_own_config(cls, config: Config) -> Self:
+    def from_config(cls, config: Config, custom_objects: Any = None) -> Self:
+        config = arguments_in(config, custom_objects)
         ratios = [config.pop("rate_ratio", None)]
         if isinstance(parts := config["sparse"], list):
             ratios = [part["rate_ratio"] for part in parts]

@@ -108,7 +108,7 @@ def test_groups_hold_where_a_wrapper_takes_a_pass_of_its_own(make_rule):
     def run(wrap):
         variables = make_variables()
         variables[1].constraint = keras.constraints.NonNeg()
-        optimizer = wrap(make_rule(0.05, groups=[{"match": "w1", "learning_rate_scale": 3.0}]))
+        optimizer = wrap(make_rule(0.05, groups=[ko.Group("w1", learning_rate_scale=3.0)]))
         train(optimizer, variables, gradients(2))
         return optimizer, variables
 

@@ -129,7 +129,7 @@ SCENARIOS = {
     "adam_l2_clipvalue": Scenario(lambda: adam(adam_w_mode=False, clipvalue=0.5)),
     "amsgrad_clipnorm": Scenario(lambda: adam(amsgrad=True, clipnorm=2.0, beta_2=0.5)),
     "adam_groups": Scenario(
-        lambda: adam(bias_correction=False, groups=[{"match": "w[17]", "learning_rate_scale": 0.1}])
+        lambda: adam(bias_correction=False, groups=[ko.Group("w[17]", learning_rate_scale=0.1)])
     ),
     "adam_dithered": Scenario(lambda: adam(master_weights=False)),
     "adam_bfloat16_moments": Scenario(lambda: adam(state_dtype="bfloat16")),

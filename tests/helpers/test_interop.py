@@ -305,7 +305,7 @@ def test_carry_state_to_another_period_of_accumulation_starts_a_new_sum():
 
 def test_carry_state_refuses_a_group_with_other_slots():
     variables = make_variables()
-    old, new = ko.FusedSGD(groups=[{"match": "w1", "momentum": 0.9}]), ko.FusedSGD()
+    old, new = ko.FusedSGD(groups=[ko.Group("w1", momentum=0.9)]), ko.FusedSGD()
     train(old, variables, gradients(1))
     with pytest.raises(ValueError, match=r"cannot be carried for 'w1'"):
         ko.carry_state(old, new, variables)

@@ -75,9 +75,11 @@ def test_a_layer_is_still_selected_if_the_model_was_saved_before_its_first_step(
     assert rates_and_decays(loaded, loaded.optimizer) == COMBINED
 
 
-def test_a_dict_sets_every_option():
-    groups = {"match": "bias", "weight_decay": 0.0}, ko.Group("inner", learning_rate_scale=0.1)
-    found = rates_and_decays(new_model(), sgd(*groups))
+def test_a_dict_in_an_old_config_still_sets_every_option():
+    config = sgd(ko.Group("inner", learning_rate_scale=0.1)).get_config()
+    config["groups"].insert(0, {"match": "bias", "weight_decay": 0.0})
+    saved_again = ko.FusedSGD.from_config(config).get_config()
+    found = rates_and_decays(new_model(), ko.FusedSGD.from_config(saved_again))
     assert (found["inner/kernel"], found["inner/bias"]) == ((0.1, 0.5), (1.0, 0.0))
 
 
@@ -179,17 +181,16 @@ def test_the_summary_shows_each_set_of_variables_and_how_it_is_treated(capsys):
 def test_printed_groups_say_what_they_select():
     body = ko.Group([keras.layers.Dense(1, name="body"), "head"], learning_rate_scale=0.1)
     assert repr(ko.FusedAdam(groups=[ko.no_decay(), body]).groups) == (
-        "[{'select': <biases and scales>, 'weight_decay': 0.0}, "
-        "{'select': ['head', <body>], 'learning_rate_scale': 0.1}]"
+        "(Group(<biases and scales>, weight_decay=0.0), "
+        "Group(['head', <body>], learning_rate_scale=0.1))"
     )
 
 
-def test_a_group_can_be_appended_until_the_build():
+def test_a_group_can_be_added_before_and_after_the_build():
     variables, optimizer = [keras.Variable([1.0], name=n) for n in "ab"], ko.FusedLion(1.0)
-    optimizer.groups.append(ko.Group("b", weight_decay=0.5))
+    optimizer.groups += (ko.Group("b", weight_decay=0.5),)
     optimizer.apply([np.zeros(1, "float32")] * 2, variables)
     assert [float(v.numpy()[0]) for v in variables] == [1.0, 0.5]
-    groups = optimizer.groups
-    with pytest.warns(UserWarning, match="has no effect"):
-        groups.append(ko.Group("a", weight_decay=0.5))
-    assert len(groups) == len(optimizer.groups) == 1
+    optimizer.groups += (ko.Group("a", weight_decay=0.25),)
+    optimizer.apply([np.zeros(1, "float32")] * 2, variables)
+    assert [float(v.numpy()[0]) for v in variables] == [0.75, 0.25]

@@ -44,7 +44,15 @@ def test_a_compiled_step_follows_the_schedules_and_skips():
     assert (int(compiled.optimizer.iterations), int(compiled.optimizer.skipped_steps)) == (5, 1)
 
 
-SCHEDULED = ("weight_decay", "beta_1", "beta_2", "beta_3", "momentum", "rho")
+def takes_a_schedule(entry, name):
+    declared = entry.cls._arguments[name]
+    is_float = isinstance(declared.default, float) and name != "learning_rate"
+    is_of_keras = declared.is_in_kwargs and name != "weight_decay"
+    is_of_the_iteration = name.startswith(("muon_", "ns_"))
+    recovers_the_average = (entry.cls, name) == (ko.ScheduleFreeAdamW, "beta_1")
+    return is_float and not any(
+        (declared.is_fixed, is_of_keras, is_of_the_iteration, recovers_the_average)
+    )
 
 
 @pytest.mark.parametrize("entry", RULES.values(), ids=RULES)
@@ -52,8 +60,8 @@ def test_a_schedule_does_what_setting_the_argument_before_each_step_does(entry):
     numbers = entry.make().get_config()
     values = {
         name: (0.75 * numbers[name], numbers[name])
-        for name in SCHEDULED
-        if numbers.get(name) and (entry.cls, name) != (ko.ScheduleFreeAdamW, "beta_1")
+        for name in entry.cls._arguments
+        if takes_a_schedule(entry, name) and numbers[name]
     }
     given = {name: schedules.PiecewiseConstantDecay([1], list(x)) for name, x in values.items()}
     scheduled, by_hand, steps = make_variables(), make_variables(), gradients(4)
@@ -79,10 +87,30 @@ def test_an_averages_decay_may_be_a_schedule():
 
 
 @pytest.mark.parametrize(
+    ("make", "name", "values"),
+    [
+        (lambda **x: ko.Lookahead(ko.FusedSGD(0.1), k=2, **x), "alpha", (0.25, 0.75)),
+        (
+            lambda **x: ko.FP16Optimizer(ko.FusedSGD(0.1), scale_window=1, **x),
+            "scale_factor",
+            (2, 4),
+        ),
+    ],
+)
+def test_a_wrappers_float_argument_may_be_a_schedule(make, name, values):
+    scheduled, by_hand, steps = make_variables(), make_variables(), gradients(4)
+    train(first := make(**{name: schedules.PiecewiseConstantDecay([1], values)}), scheduled, steps)
+    train(second := make(**{name: values[0]}), by_hand, steps[:2])
+    setattr(second, name, values[1])
+    train(second, by_hand, steps[2:])
+    assert_close([*scheduled, first.loss_scale], [*by_hand, second.loss_scale])
+
+
+@pytest.mark.parametrize(
     ("make", "message"),
     [
         (lambda s: ko.FusedAdam(beta_1=s(1.5, 4)), r"beta_1\(0\)"),
-        (lambda s: ko.FusedAdam(epsilon=s(0.1, 4)), "epsilon"),
+        (lambda s: ko.FusedMuon(muon_a=s(0.1, 4)), "muon_a"),
         (lambda s: ko.ScheduleFreeAdamW(beta_1=s(0.9, 4)), "beta_1"),
         (lambda s: ko.FusedAdam(schedule_counts="steps"), "schedule_counts"),
     ],

@@ -142,4 +142,4 @@ def test_prodigy_finds_a_rate_from_its_default_start():
 @once
 def test_prodigys_groups_cannot_differ_in_the_estimate():
     with pytest.raises(ValueError, match="not to a group"):
-        ko.Prodigy(groups=[{"match": "w1", "d_coef": 2.0}]).build(models.make_variables())
+        ko.Prodigy(groups=[ko.Group("w1", d_coef=2.0)]).build(models.make_variables())

@@ -124,7 +124,7 @@ def test_the_other_types_follow_the_formula(entry, dtype):
 @dense_rules
 def test_a_group_sets_its_own_arguments(entry):
     changed = {"weight_decay": 0.0, "learning_rate_scale": 0.5, **entry.variants[-1]}
-    groups = [{"match": "w1", **changed}]
+    groups = [ko.Group("w1", **changed)]
     pair = Pair(lambda o: o.ExponentialAverage(o.rule(entry, groups=groups)))
     pair.optimizer = type(pair.optimizer).from_config(pair.optimizer.get_config())
     pair.train(with_gaps()).check()

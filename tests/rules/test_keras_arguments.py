@@ -136,26 +136,26 @@ def test_exclude_from_weight_decay_reaches_the_rule_through_a_wrapper(by, adam_w
     optimizer, variables = ko.Lookahead(adam(**options)(ours)), make_variables()
     optimizer.exclude_from_weight_decay(**{by: variables[1:] if by == "var_list" else ["w1"]})
     train(optimizer, variables, gradients(3))
-    spared = adam(groups=[{"match": "w1", "weight_decay": 0.0}], **options)
+    spared = adam(groups=[ko.Group("w1", weight_decay=0.0)], **options)
     Loop(spared).train(gradients(3)).check(optimizer, variables)
 
 
 def test_exclusion_beats_a_group_and_matches_names_not_paths():
     model = make_model()
-    optimizer = adam(groups=[{"match": "dense/", "weight_decay": 0.3}])(ours)
+    optimizer = adam(groups=[ko.Group("dense/", weight_decay=0.3)])(ours)
     optimizer.exclude_from_weight_decay(var_names=["bias", "dense"])
     train(optimizer, model.weights, gradients(3))
-    loop = Loop(adam(groups=[{"match": "w0", "weight_decay": 0.3}]))
+    loop = Loop(adam(groups=[ko.Group("w0", weight_decay=0.3)]))
     loop.train(gradients(3)).check(optimizer, model.weights)
 
 
 @pytest.mark.parametrize(
     "groups",
     [
-        [{"match": "w1", "learning_rate_scale": 0.1}],
-        [{"match": "0$", "weight_decay": 0.0}],
-        [{"match": "w0", "learning_rate_scale": 0.0}],
-        [{"match": "w1", "weight_decay": 0.5}, {"match": "w", "learning_rate_scale": 3.0}],
+        [ko.Group("w1", learning_rate_scale=0.1)],
+        [ko.Group("0$", weight_decay=0.0)],
+        [ko.Group("w0", learning_rate_scale=0.0)],
+        [ko.Group("w1", weight_decay=0.5), ko.Group("w", learning_rate_scale=3.0)],
     ],
     ids=["rate_only", "decay_only", "frozen", "first_match_wins"],
 )
@@ -164,7 +164,7 @@ def test_groups_set_rate_and_decay_under_one_global_norm(groups):
 
 
 def test_groups_match_the_path_of_the_variable_and_not_of_its_master():
-    groups = [{"match": "^w1$", "learning_rate_scale": 4.0}]
+    groups = [ko.Group("^w1$", learning_rate_scale=4.0)]
     Pair(lambda o: o.FP16Optimizer(adam(groups=groups)(o)), "bfloat16").train(gradients(3)).check()
 
 

@@ -88,9 +88,9 @@ FOLDS = {
         ({"exclude_layers": ["head", "^conv"]}, {"head": 0, "conv": 0}),
         ({"exclude_layers": "head"}, {"head": 0}),
         ({"exclude_embeddings": False}, {"embedding": 9}),
-        ({"groups": [{"match": "head", "muon": False}]}, {"head": 0}),
-        ({"groups": [{"match": "embedding|query", "muon": True}]}, {"embedding": 9}),
-        ({"groups": [{"match": "conv", "input_axes": 1}]}, {"conv": 3}),
+        ({"groups": [ko.Group("head", muon=False)]}, {"head": 0}),
+        ({"groups": [ko.Group("embedding|query", muon=True)]}, {"embedding": 9}),
+        ({"groups": [ko.Group("conv", input_axes=1)]}, {"conv": 3}),
     ],
 )
 def test_muon_folds_each_kernel_where_its_inputs_end(arguments, changes):
@@ -131,8 +131,8 @@ def test_an_exclusion_that_is_edited_into_a_config_holds():
 def test_a_groups_decay_holds_under_muons_adam_too():
     variables = [variable([1.0], name=name) for name in ("plain", "none", "own")]
     groups = [
-        {"match": "none", "weight_decay": 0.0},
-        {"match": "own", "weight_decay": 0.0, "adam_weight_decay": 0.5},
+        ko.Group("none", weight_decay=0.0),
+        ko.Group("own", weight_decay=0.0, adam_weight_decay=0.5),
     ]
     train(ko.FusedMuon(1.0, adam_weight_decay=0.25, groups=groups), variables, [[[0.0]] * 3])
     assert np.concatenate(snapshot(variables)).tolist() == [0.75, 1, 0.5]
@@ -141,7 +141,7 @@ def test_a_groups_decay_holds_under_muons_adam_too():
 @once
 def test_muon_tells_of_a_fold_or_an_exclusion_that_cannot_be():
     with pytest.raises(ValueError, match="leaves no outputs"):
-        ko.FusedMuon(groups=[{"match": "", "input_axes": 2}]).build([variable(np.ones((2, 2)))])
+        ko.FusedMuon(groups=[ko.Group("", input_axes=2)]).build([variable(np.ones((2, 2)))])
     with pytest.warns(UserWarning, match="`exclude_layers` matches no variable"):
         ko.FusedMuon(exclude_layers=["haed"]).build([variable(np.ones((2, 2)), name="head")])
 

@@ -44,7 +44,7 @@ def test_lars_follows_its_formula():
 
 @only(path="fused")
 def test_it_nests_and_resumes_in_the_middle_of_fit(tmp_path):
-    rule = own.NAdam(0.05, 0.8, state_dtype="int8", groups=[{"match": "bias", "beta_2": 0.5}])
+    rule = own.NAdam(0.05, 0.8, state_dtype="int8", groups=[ko.Group("bias", beta_2=0.5)])
     model = models.make_model(ko.FP16Optimizer(ko.Lookahead(rule, k=3)))
     data = models.make_data(4, spoiled=[1])
     models.fit(model, *data)
@@ -120,7 +120,7 @@ def test_a_total_runs_over_groups_and_leaves_out_a_variable_with_no_gradient():
         s.seen = s.seen + ops.total(h.rate * (g + h.decay * w))
         return w + s.seen
 
-    groups = [{"match": "w1", "learning_rate_scale": 2.0, "weight_decay": 1.0}]
+    groups = [ko.Group("w1", learning_rate_scale=2.0, weight_decay=1.0)]
     optimizer = rule_of(formula, {"seen": Slot(start=8.0, shape=(), shared=True)}, groups=groups)
     variables = [variable([0.0, 0.0], name="w0"), variable([2.0], name="w1")]
     train(optimizer, variables, [[[1.0, 3.0], [2.0]], [[4.0, 0.0], None]])

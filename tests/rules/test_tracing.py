@@ -223,13 +223,16 @@ def test_an_argument_that_needs_other_state_is_refused_and_training_goes_on(
     [
         (lambda: ko.FusedSGD(nesterov=True), "needs a `momentum`"),
         (lambda: ko.FusedSGD(momentum=0.9, dampening=0.1, nesterov=True), "no `dampening`"),
-        (lambda: ko.FusedSGD(groups=[{"match": "w", "nesterov": True}]), "needs a `momentum`"),
+        (
+            lambda: ko.FusedSGD(groups=[ko.Group("w", nesterov=True)]).build(make_variables()),
+            "needs a `momentum`",
+        ),
         (lambda: ko.FusedSGD(state_dtype="int8"), "no state that can be stored in fewer bits"),
         (lambda: ko.FusedRMSprop(centered=True, state_dtype="bfloat16"), "fewer bits"),
-        (lambda: ko.FusedSGD(groups=[{"match": "w", "state_dtype": "int8"}]), r"bits.*groups\[0\]"),
+        (lambda: ko.FusedSGD(groups=[ko.Group("w", state_dtype="int8")]), r"bits.*groups\[0\]"),
         (lambda: ko.FusedRMSprop(alpha=0.9), "Use rho"),
-        (lambda: ko.Adan(groups=[{"match": "w", "beta_3": 1.0}]), r"groups\[0\]\['beta_3'\]"),
-        (lambda: ko.Adan(groups=[{"match": "w", "clipnorm": 1.0}]), "unknown key 'clipnorm'"),
+        (lambda: ko.Adan(groups=[ko.Group("w", beta_3=1.0)]), r"groups\[0\]\['beta_3'\]"),
+        (lambda: ko.Adan(groups=[ko.Group("w", clipnorm=1.0)]), "unknown key 'clipnorm'"),
     ],
 )
 def test_arguments_that_do_not_go_together_are_refused(make, complaint):
@@ -239,7 +242,7 @@ def test_arguments_that_do_not_go_together_are_refused(make, complaint):
 
 @once
 def test_small_state_may_serve_a_group_alone():
-    optimizer = ko.FusedSGD(state_dtype="bfloat16", groups=[{"match": "w1", "momentum": 0.9}])
+    optimizer = ko.FusedSGD(state_dtype="bfloat16", groups=[ko.Group("w1", momentum=0.9)])
     optimizer.build([variable(np.zeros(4096), name=f"w{i}") for i in range(2)])
     assert [v.dtype for v in optimizer.variables if v.shape == (4096,)] == ["bfloat16"]
 

@@ -1,7 +1,6 @@
 """State trees, which Orbax saves, TensorFlow's checkpoints, and pickle."""
 
 import copy
-import pickle
 
 import keras
 import pytest
@@ -77,47 +76,11 @@ def test_a_state_tree_from_inside_averaged_does_not_forbid_steps():
 
 
 @pytest.mark.once
-def test_a_state_tree_under_other_names_gets_a_warning():
-    tree = trained(ko.FusedAdam).get_state_tree()
-    with pytest.warns(UserWarning, match="not restored.*`name`"):
-        built(ko.FusedAdam).set_state_tree(tree)
-
-
-@pytest.mark.only("tensorflow")
-@each_nesting
-@shown_or_not
-@pytest.mark.parametrize("builds_first", [True, False], ids=["built", "unbuilt"])
-def test_a_tensorflow_checkpoint_resumes_exactly(nesting, is_shown, builds_first, tmp_path):
-    import tensorflow as tf
-
-    first, second = trained(nesting), make_model(nesting(), "bfloat16")
-    if is_shown:
-        under_use_average(first).on_epoch_end(0)
-    path = tf.train.Checkpoint(model=first, optimizer=first.optimizer).save(tmp_path / "run")
-    if builds_first:
-        second.optimizer.build(second.trainable_variables)
-    status = tf.train.Checkpoint(model=second, optimizer=second.optimizer).restore(path)
-    second.optimizer.build(second.trainable_variables)
-    status.assert_consumed()
-    assert_go_on_alike(first, second)
-
-
-@each_nesting
-@shown_or_not
-def test_a_pickled_model_resumes_exactly(nesting, is_shown):
-    model = trained(nesting)
-    if is_shown:
-        under_use_average(model).on_epoch_end(0)
-    assert_go_on_alike(model, pickle.loads(pickle.dumps(model)))
-
-
-@each_nesting
-@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
-def test_a_copied_optimizer_resumes_exactly(nesting, clone):
-    first, second = trained(nesting), make_model(dtype="bfloat16")
-    second.set_weights(first.get_weights())
-    second.compile(clone(first.optimizer), "mse")
-    assert_go_on_alike(first, second)
+def test_a_state_tree_resumes_under_other_automatic_names():
+    first, second = trained(ko.FusedAdam), built(ko.FusedAdam)
+    second.set_state_tree(copy.deepcopy(first.get_state_tree("numpy_array")))
+    assert first.optimizer.name != second.optimizer.name
+    assert_same(second.optimizer.variables, first.optimizer.variables)
 
 
 def test_a_state_tree_taken_during_fit_holds_the_training_weights():

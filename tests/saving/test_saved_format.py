@@ -96,6 +96,10 @@ def test_a_config_comes_back_as_it_was_recorded(name, folder):
             # Keras may add to the configs of its own objects.
             own = [k for k, v in old.items() if not (isinstance(v, dict) and "class_name" in v)]
             own.remove("format_version")
+            if name == "scheduled" and old.get("groups"):  # dicts, which are translated
+                own = [key for key in own if key not in ("groups", "matched")]
+            if isinstance(old.get("sparse"), list):  # `our_configs` goes into it
+                own.remove("sparse")
             assert {key: new[key] for key in own} == {key: old[key] for key in own}
 
 

@@ -92,7 +92,7 @@ OTHER_THAN_DEFAULTS = {
         "use_ema": True,
         "ema_momentum": 0.5,
         "ema_overwrite_frequency": 7,
-        "groups": [{"match": "w1", "learning_rate_scale": 0.5, "weight_decay": 0.0}],
+        "groups": [ko.Group("w1", learning_rate_scale=0.5, weight_decay=0.0)],
     },
     "Lookahead": {"alpha": 0.25, "k": 3, "slow_start": "after_first_step"},
     "ExponentialAverage": {"decay": 0.9, "warmup": True, "every": 2, "start_step": 3},
@@ -148,6 +148,8 @@ def test_a_config_holds_every_argument_and_the_format_version(name):
     assert isinstance(restored, getattr(ko, name))
     expected = {**OTHER_THAN_DEFAULTS[name], "name": "chosen", "format_version": 2}
     config = restored.get_config()
+    if groups := expected.pop("groups", None):
+        assert repr(restored.groups) == repr(tuple(groups))
     assert {key: config[key] for key in expected} == expected
     assert number(restored.learning_rate) == 0.25
 
@@ -289,7 +291,7 @@ def test_a_mixed_float16_model_loads_without_a_second_scaler(tmp_path):
 
 
 def kernel_group(o, pattern="w0"):
-    return o.Lookahead(adam(o, groups=[{"match": pattern, "learning_rate_scale": 0.1}]))
+    return o.Lookahead(adam(o, groups=[ko.Group(pattern, learning_rate_scale=0.1)]))
 
 
 @fused_only

@@ -78,7 +78,7 @@ def test_a_model_whose_frozen_layers_have_changed_loads_with_the_state_of_the_re
 @once
 def test_a_group_stays_with_its_variable_when_an_earlier_one_is_frozen(tmp_path):
     model = new_model()
-    groups = [{"match": f"{model.layers[1].name}/", "learning_rate_scale": 0.0}]
+    groups = [ko.Group(f"{model.layers[1].name}/", learning_rate_scale=0.0)]
     model.layers[2].trainable = False
     model.compile(ko.FusedAdam(0.05, groups=groups), "mse")
     go_on(model, EARLIER)
@@ -230,7 +230,7 @@ def test_fit_follows_the_models_order_and_not_that_of_the_build():
 
 @once
 def test_large_variables_that_differ_in_one_value_are_told_apart(monkeypatch):
-    monkeypatch.setattr("keras_opt._state.chunks.VALUES_IN_A_PIECE", 1000)
+    monkeypatch.setattr("keras_opt._state.chunks.VALUES_IN_A_CHUNK", 1000)
     tables = [keras.Variable("zeros", (5000, 2)) for _ in range(2)]
     saved, loaded, file = ko.LazyAdam(), ko.LazyAdam(), {}
     saved.apply([ko.SparseRows([4999], [[0.0, 1.0]]), None], tables)
@@ -243,13 +243,13 @@ def test_large_variables_that_differ_in_one_value_are_told_apart(monkeypatch):
 
 
 @once
-def test_another_period_of_accumulation_gets_a_warning(tmp_path):
+def test_another_period_of_accumulation_keeps_the_count_of_updates(tmp_path):
     def every(period):
         return lambda o: o.FusedAdam(gradient_accumulation_steps=period)
 
     model, path = trained(every(3)), weights_file(trained(every(2)), tmp_path)
-    with pytest.warns(UserWarning, match="gradient_accumulation_steps=2"):
-        model.load_weights(path)
+    model.load_weights(path)
+    assert number(model.optimizer.iterations) == len(EARLIER) // 2
 
 
 def test_state_may_be_handed_over_before_the_weights():
@@ -268,7 +268,7 @@ def test_a_stock_optimizer_for_other_variables_keeps_its_place_in_a_schedule(fro
     model = trained(lambda o: ko.Lookahead(keras.optimizers.Adam(0.1)))
     model.optimizer.learning_rate = 0.25
     model.layers[frozen].trainable = False
-    with pytest.warns(UserWarning, match="dropped|Skipping"):
+    with pytest.warns(UserWarning, match="saved for other variables|Skipping"):
         optimizer = reloaded(model, tmp_path).optimizer
     assert (number(optimizer.iterations), number(optimizer.learning_rate)) == (len(EARLIER), 0.25)
 
@@ -276,11 +276,8 @@ def test_a_stock_optimizer_for_other_variables_keeps_its_place_in_a_schedule(fro
 @once
 def test_a_model_whose_only_group_is_frozen_can_be_saved_again(tmp_path):
     model = new_model()
-    model.compile(
-        ko.FusedAdam(groups=[{"match": model.layers[0].name, "weight_decay": 0.1}]), "mse"
-    )
+    model.compile(ko.FusedAdam(groups=[ko.Group(model.layers[0].name, weight_decay=0.1)]), "mse")
     go_on(model, EARLIER)
     model.layers[0].trainable = False
-    with pytest.warns(UserWarning, match="dropped|matches no variable"):
-        again = reloaded(reloaded(model, tmp_path), tmp_path)
+    again = reloaded(reloaded(model, tmp_path), tmp_path)
     assert number(again.optimizer.iterations) == len(EARLIER)

@@ -178,7 +178,7 @@ def test_accumulated_gradients_that_cancel_still_touch_their_rows():
 
 
 def test_groups_set_the_rate_and_decay_of_each_variable():
-    groups = [{"match": "vector", "learning_rate_scale": 0.5, "weight_decay": 0.0}]
+    groups = [ko.Group("vector", learning_rate_scale=0.5, weight_decay=0.0)]
     gradients = [rows([1, 2, 2, 7]), TABLE[:, 1]]
     variables, _ = train(ADAGRAD.but(groups=groups), [gradients], VALUES[:2])
     table = ADAGRAD.numpy(VALUES[:1])

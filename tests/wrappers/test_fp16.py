@@ -78,8 +78,7 @@ def test_the_scale_stops_at_its_ceiling_and_training_goes_on():
 
 
 def test_a_given_scale_above_the_ceiling_is_brought_down():
-    with pytest.warns(UserWarning, match=r"init_scale.*2\^40"):
-        assert number(scaler(init_scale=2.0**126)(ours).loss_scale) == 2.0**40
+    assert number(scaler(init_scale=2.0**126)(ours).loss_scale) == 2.0**40
 
 
 @pytest.mark.parametrize("way", ["file", "set_weights"])
@@ -300,6 +299,6 @@ def test_with_no_minimum_the_scale_stops_while_its_inverse_is_finite():
 
 def test_masters_cannot_be_given_up_once_they_exist():
     pair = Pair(lambda o: o.FP16Optimizer(o.FusedAdam(0.05))).train(gradients(1))
-    with pytest.warns(UserWarning, match="`memory_efficient` cannot change"):
+    with pytest.raises(ValueError, match="`memory_efficient` cannot change"):
         pair.optimizer.memory_efficient = True
     assert pair.optimizer.get_config()["memory_efficient"] is False

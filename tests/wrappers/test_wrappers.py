@@ -191,7 +191,7 @@ def by_variable(kernel_optimizer, bias_optimizer):
 
 
 def slower_bias(o):
-    return RULES["ours"](o, groups=[{"match": "w1", "learning_rate_scale": 0.2}])
+    return RULES["ours"](o, groups=[ko.Group("w1", learning_rate_scale=0.2)])
 
 
 @fused_only

@@ -15,7 +15,7 @@ def track(optimizer: keras.Optimizer, name: str, variable: Variable) -> None:
     optimizer._track_trackable(variable, f"state_{name}", overwrite=True)
 
 
-def track_parked(
+def track_backups(
     optimizer: keras.Optimizer,
     variables: Sequence[Variable],
     get: Callable[[], Sequence[Any]],
@@ -27,8 +27,8 @@ def track_parked(
     sequence.
     """
     if variables:
-        parked = _Parked([variable.dtype for variable in variables], get, put)
-        optimizer._track_trackable(parked, "parked_weights", overwrite=True)
+        backups = _Backups([variable.dtype for variable in variables], get, put)
+        optimizer._track_trackable(backups, "parked_weights", overwrite=True)
 
 
 def track_text(
@@ -55,7 +55,7 @@ class _Text(tf.__internal__.tracking.Trackable):
             weakref.finalize(restored["text"], self._put(text.decode()))
 
 
-class _Parked(tf.__internal__.tracking.Trackable):
+class _Backups(tf.__internal__.tracking.Trackable):
     def __init__(
         self,
         dtypes: Sequence[str],

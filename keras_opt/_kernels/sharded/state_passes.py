@@ -114,9 +114,8 @@ class _Chunks:
                 x._replace(values=own[id(x.values)], block_scales=own.get(id(x.block_scales)))
                 for x in p.slots
             ]
-            parameters.append(
-                Parameter(p.index, own[id(p.variable)], own.get(id(p.master)), slots, p.group)
-            )
+            parameters.append(Parameter(p.index, own[id(p.variable)], own.get(id(p.master)), slots))
+            parameters[-1].group = p.group
         wrappers = [
             Copies(
                 each.action, [tuple(own.get(id(v), v) for v in copies) for copies in each.by_index]
