@@ -47,9 +47,11 @@ def _gpu_compilers(architectures: list[int]) -> list[nvrtc.Compiler]:
 
 def _check_kept(paths: list[Path]) -> None:
     """Without a cache to write to, a library is built for one process and then deleted."""
-    if not all(path.exists() for path in paths):
+    cached = [path for path in paths if path.parent != compiler.PREBUILT]
+    if any(compiler.cached_content(path) is None for path in cached):
         raise BuildError(
-            f"{compiler.cache_folder()} is not writable. Point KERAS_OPT_CACHE at a folder that is"
+            f"{compiler.cache_folder()} is not writable, or other users can write to it. Point "
+            "KERAS_OPT_CACHE at a folder that only you can write to"
         )
 
 

@@ -2,16 +2,15 @@
 
 import contextlib
 import hashlib
-import tempfile
-from pathlib import Path
 
 from keras_opt._build.compiler import (
     HASH_LENGTH,
-    SCRATCH,
     cache_folder,
+    cached_content,
+    can_keep_files,
     prune,
+    scratch_in,
     seal,
-    sealed_content,
 )
 
 _KEPT = 1024  # the maximum number of files of each kind
@@ -22,17 +21,18 @@ def digest(*parts: object) -> str:
 
 
 def read(name: str) -> bytes | None:
-    """The file's content, or None if it is missing or damaged."""
-    return sealed_content(cache_folder() / name)
+    """The file's content, or None if it is missing, damaged or not trusted."""
+    return cached_content(cache_folder() / name)
 
 
 def write(name: str, content: bytes) -> None:
     """Writes a file named "<kind>-...". I/O errors are ignored, as a miss only costs time."""
     folder = cache_folder()
+    if not can_keep_files(folder):
+        return
     with contextlib.suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder, prefix=SCRATCH) as scratch:
-            path = Path(scratch, name)
+        with scratch_in(folder) as scratch:
+            path = scratch / name
             path.write_bytes(content)
             seal(path)
             path.replace(folder / name)

@@ -5,6 +5,7 @@ The build hook loads this file by its path, so it imports the standard library a
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import importlib.util
 import os
@@ -12,6 +13,7 @@ import platform
 import re
 import shlex
 import shutil
+import stat
 import subprocess
 import sys
 import tempfile
@@ -38,7 +40,7 @@ _BASELINE = ("-march=x86-64",) if platform.machine() == "x86_64" else ()
 _SYMBOLS_FOUND_AT_LOAD = ("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ()
 
 HASH_LENGTH = 16
-SCRATCH = "building-"
+_SCRATCH, _SCRATCH_MARK = "building-", "made-by-keras_opt"
 # Of each library, the cache keeps enough for several releases and frameworks side by side.
 _KEPT_BUILDS, _KEPT_LOOPS = 16, 1024
 _LONGEST_BUILD_SECONDS = 24 * 60 * 60
@@ -159,29 +161,115 @@ def tensorflow_xla_handlers(binding: Library) -> Library:
 
 
 def cache_folder() -> Path:
-    if chosen := os.environ.get("KERAS_OPT_CACHE"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "keras_opt"
+    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return _real_path(os.path.expanduser(os.environ.get("KERAS_OPT_CACHE") or f"{home}/keras_opt"))
+
+
+@functools.cache  # so that a later `chdir`, or a changed link, does not move the cache
+def _real_path(path: str) -> Path:
+    return Path(os.path.realpath(path))
+
+
+def exposure(path: Path) -> str | None:
+    """How a user other than this one or root could have written `path`, with the fix, or None.
+
+    `path` is absolute and has no links. It is checked from the root down, so that nobody can swap
+    a part after its check. Raises OSError if a part is missing.
+    """
+    for part in (*reversed(path.parents), path):
+        status = part.lstat()
+        if stat.S_ISLNK(status.st_mode):
+            return f"{part} is a symbolic link. Remove it"
+        if status.st_uid not in (0, os.geteuid()):
+            return f"{part} belongs to another user. Make it yours or root's"
+        # In a sticky folder such as /tmp, others can add entries but cannot replace ours.
+        if part != path and status.st_mode & stat.S_ISVTX:
+            continue
+        by_group = status.st_mode & stat.S_IWGRP and not _has_private_group(part, status.st_gid)
+        if by_group or status.st_mode & stat.S_IWOTH:
+            fix = f"Run `chmod go-w {shlex.quote(str(part))}`"
+            return f"other users can write to {part}. {fix} if it is yours alone"
+    return None
+
+
+def _has_private_group(path: Path, group_id: int) -> bool:
+    """Whether the group is this user alone, as on systems whose default umask is 002."""
+    import grp  # Windows has neither module
+    import pwd
+
+    try:
+        user, group = pwd.getpwuid(os.geteuid()), grp.getgrgid(group_id)
+        # With an access control list, the group's bits stand for other users too.
+        has_list = "system.posix_acl_access" in os.listxattr(path)
+    except (KeyError, OSError, AttributeError):
+        return False
+    is_own = (group_id, group.gr_name) == (user.pw_gid, user.pw_name)
+    # Containers often put their users in root's group.
+    return is_own and group_id != 0 and set(group.gr_mem) <= {user.pw_name} and not has_list
+
+
+_explained: set[Path] = set()  # the caches of which the user has been told
+
+
+def _explain_once(folder: Path, problem: str) -> None:
+    if folder not in _explained:
+        _explained.add(folder)
+        _say(f"{problem}, or point KERAS_OPT_CACHE at a folder that only you can write to.")
+
+
+def _is_trusted(path: Path, folder: Path) -> bool:
+    if problem := exposure(path):
+        _explain_once(folder, f"compiling again, as it cannot trust its cache: {problem}")
+    return problem is None
+
+
+def cached_content(path: Path) -> bytes | None:
+    """The content of a file in the cache, or None if it is missing, damaged or not trusted."""
+    with contextlib.suppress(OSError):
+        if _is_trusted(path.parent, path.parent) and _is_trusted(path, path.parent):
+            return _sealed_content(path)
+    return None
+
+
+def can_keep_files(folder: Path) -> bool:
+    """Creates the cache if it is missing. Returns whether it is trusted and writable."""
+    try:
+        for part in (*reversed(folder.parents), folder):
+            if not part.exists():
+                part.mkdir(0o755, exist_ok=True)  # `parents=True` would leave them to the umask
+        if not _is_trusted(folder, folder):
+            return False
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError:
+        return False
+    return True
 
 
 def candidates(library: Library) -> Iterator[Path]:
     """Files to try in turn: the wheel's, the cache's, and last a fresh build."""
+    folder = cache_folder()
     for version in (library.built_for, *library.also_fitting):
         name = dataclasses.replace(library, built_for=version).file_name
-        paths = PREBUILT / name, cache_folder() / name
-        yield from (path for path in paths if sealed_content(path) is not None)
+        # Whoever can write the wheel's libraries can write this code too.
+        if _sealed_content(PREBUILT / name) is not None:
+            yield PREBUILT / name
+        if cached_content(folder / name) is not None:
+            yield folder / name
     command = compiler()
-    if not library.printed_source:  # a loop takes too little time to be worth a line
-        _say(f"compiling its {library.name} library. It takes up to a minute, and is done once.")
-    if _is_writable(cache_folder()):
-        built = build(library, cache_folder(), command)
+    if can_keep_files(folder):
+        if not library.printed_source:  # a loop takes too little time to be worth a line
+            _say(f"compiling its {library.name} library. It takes up to a minute, and is done once.")
+        built = build(library, folder, command)
         kept = _KEPT_LOOPS if library.printed_source else _KEPT_BUILDS
-        prune(cache_folder(), f"{library.name}-", ".so", kept)
+        prune(folder, f"{library.name}-", ".so", kept)
         yield built
         return
-    _say(f"cannot keep its {library.name} library in {cache_folder()}; set KERAS_OPT_CACHE.")
-    with tempfile.TemporaryDirectory() as folder:
-        yield build(library, Path(folder), command)
+    _explain_once(folder, f"compiling for this process alone. Make {folder} writable")
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary).resolve()
+        if problem := exposure(folder):
+            raise BuildError(f"it has no safe folder to compile in: {problem}, or set TMPDIR")
+        yield build(library, folder, command)
 
 
 def _say(message: str) -> None:
@@ -190,13 +278,14 @@ def _say(message: str) -> None:
 
 def seal(path: Path) -> None:
     """Appends a hash of the file to it. Loading a damaged library would crash rather than fail."""
+    path.chmod(path.stat().st_mode & ~(stat.S_IWGRP | stat.S_IWOTH))  # whatever the umask
     with path.open("r+b") as file:
         file.write(hashlib.sha256(file.read()).digest())
         file.flush()
         os.fsync(file.fileno())
 
 
-def sealed_content(path: Path) -> bytes | None:
+def _sealed_content(path: Path) -> bytes | None:
     """What the file held when it was sealed, or None if it is damaged."""
     try:
         sealed = path.read_bytes()
@@ -207,24 +296,27 @@ def sealed_content(path: Path) -> bytes | None:
     return content if hashlib.sha256(content).digest() == sealed[-size:] else None
 
 
+@contextlib.contextmanager
+def scratch_in(folder: Path) -> Iterator[Path]:
+    """A private folder, marked so that `prune` knows it if this process is killed."""
+    with tempfile.TemporaryDirectory(dir=folder, prefix=_SCRATCH) as scratch:
+        Path(scratch, _SCRATCH_MARK).touch()
+        yield Path(scratch)
+
+
 def prune(folder: Path, prefix: str, suffix: str, kept: int) -> None:
-    """Removes the oldest files with these around their hash, and what killed builds have left."""
+    """Removes the oldest files with these around their hash, and what killed builds have left.
+
+    The folder may hold the user's own files under any name, so only a seal or a mark counts.
+    """
     with contextlib.suppress(OSError):  # another process may be doing the same
         files = folder.glob(f"{prefix}{'[0-9a-f]' * HASH_LENGTH}{suffix}")
         for path in sorted(files, key=os.path.getmtime, reverse=True)[kept:]:
-            path.unlink()
-        for scratch in folder.glob(f"{SCRATCH}*"):
-            if time.time() - scratch.stat().st_mtime > _LONGEST_BUILD_SECONDS:
-                shutil.rmtree(scratch)
-
-
-def _is_writable(folder: Path) -> bool:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError:
-        return False
-    return True
+            if not path.is_symlink() and _sealed_content(path) is not None:
+                path.unlink()
+        for mark in list(folder.glob(f"{_SCRATCH}*/{_SCRATCH_MARK}")):
+            if time.time() - mark.stat().st_mtime > _LONGEST_BUILD_SECONDS:
+                shutil.rmtree(mark.parent)
 
 
 def _command_in(setting: str) -> list[str]:
@@ -255,7 +347,7 @@ def compile_flags(library: Library) -> list[str]:
 
 def build(library: Library, folder: Path, command: Sequence[str]) -> Path:
     """Builds aside and renames, so that no process ever sees a half-written library."""
-    with tempfile.TemporaryDirectory(dir=folder, prefix=SCRATCH) as scratch:
+    with scratch_in(folder) as scratch:
         flags, sources = compile_flags(library), library.sources
         if library.printed_source:
             sources = [Path(scratch, f"{library.name}.cc")]

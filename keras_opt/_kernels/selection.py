@@ -206,7 +206,7 @@ def _explained(path: Path, error: Exception) -> Choice:
     fault = "gives wrong numbers" if is_wrong else "does not run"
     reason = (
         f"its {path.name} {fault} here ({first_line}). Upgrade the framework and the driver, "
-        f"delete {compiler.cache_folder()}, and report this if it persists"
+        "point KERAS_OPT_CACHE at an empty folder, and report this if it persists"
     )
     return Choice(None, [reason], is_alarming=is_wrong)
 

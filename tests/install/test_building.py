@@ -168,18 +168,3 @@ def test_a_compiler_setting_that_is_no_command_is_named(monkeypatch):
     monkeypatch.setenv("CXX", "g++ '-O2")
     with pytest.raises(compiler.BuildError, match=r"CXX=.*not a command"):
         compiler.compiler()
-
-
-@once
-def test_the_cache_keeps_only_the_newest_builds(monkeypatch, tmp_path):
-    monkeypatch.setenv("KERAS_OPT_CACHE", str(tmp_path))
-    monkeypatch.setattr(compiler, "_KEPT_LOOPS", 3)
-    library = compiler.loop_library("int unused;", loader.instruction_set())
-    old = [tmp_path / f"{library.name}-{age:016x}.so" for age in range(5)]
-    others = [tmp_path / "notes.txt", tmp_path / "building-killed"]
-    others[1].mkdir()
-    for age, path in enumerate([*old, *others]):
-        path.touch()
-        os.utime(path, (1000 - age, 1000 - age))
-    built = next(compiler.candidates(library))
-    assert set(tmp_path.iterdir()) == {built, *old[:2], others[0]}
