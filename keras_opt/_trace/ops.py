@@ -18,6 +18,7 @@ from keras_opt._trace.values import (
     Value,
     as_value,
     computed,
+    is_dropped,
 )
 
 
@@ -81,11 +82,16 @@ def sum(x: Operand, axis: int | Sequence[int] | None = None) -> Value:
     Without `axis` the result is one number. With it, each summed axis is kept with length 1.
     """
     x = as_value(x)
-    if axis is None or x is NO_DECAY:
-        return x if x.is_number else Value(Source.SUM, x)
+    if axis is None:
+        return x if x.is_number else _dropped_like(x, Value(Source.SUM, x))
     shape, axes = x.tensor_shape or (), _axes(x, axis)
     kept = tuple(1 if i in axes else length for i, length in enumerate(shape))
-    return Value(Source.AXIS_SUM, x, detail=axes, shape=kept) if axes else x
+    return _dropped_like(x, Value(Source.AXIS_SUM, x, detail=axes, shape=kept)) if axes else x
+
+
+def _dropped_like(x: Value, result: Value) -> Value:
+    """The sum or mean of a dropped decay term is dropped too."""
+    return NO_DECAY * result if is_dropped(x) else result
 
 
 def _axes(x: Value, axis: int | Sequence[int]) -> tuple[int, ...]:
@@ -98,13 +104,12 @@ def _axes(x: Value, axis: int | Sequence[int]) -> tuple[int, ...]:
 def mean(x: Operand, axis: int | Sequence[int] | None = None) -> Value:
     """The mean of `x` over the whole variable, or along `axis`. Shapes are as for `sum`."""
     x = as_value(x)
-    if x is NO_DECAY:
-        return x
     # The size is an input and not a constant, so variables of all shapes share one trace.
     if axis is None and x.is_elementwise:
-        return sum(x) / Value(Source.SIZE)
+        return _dropped_like(x, sum(x) / Value(Source.SIZE))
     shape = x.tensor_shape or ()
-    return sum(x, axis) / math.prod(shape if axis is None else [shape[i] for i in _axes(x, axis)])
+    lengths = shape if axis is None else [shape[i] for i in _axes(x, axis)]
+    return _dropped_like(x, sum(x, axis) / math.prod(lengths))
 
 
 def norm(x: Operand, axis: int | Sequence[int] | None = None) -> Value:

@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 import math
 import traceback
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NoReturn
@@ -73,7 +72,7 @@ class SlotValues:
     """The `s` argument of a rule's `update`. Read and assign a slot as `s.m` or `s["m"]`."""
 
     def __init__(self, values: Mapping[str, Value], shapes: Mapping[str, Shape | None]) -> None:
-        vars(self).update(values, _shapes=shapes)
+        vars(self).update(values, _shapes=shapes, _assigned=set())
 
     def __getattr__(self, name: str) -> Value:
         raise AttributeError(
@@ -90,6 +89,7 @@ class SlotValues:
         if value.tensor_shape != shape:
             value = ops.where(as_value(0.0) == 0, value, old)
         vars(self)[name] = value
+        vars(self)["_assigned"].add(name)
 
     def __getitem__(self, name: str) -> Value:
         return getattr(self, name)
@@ -150,7 +150,7 @@ def trace(
         s = SlotValues(started, inputs.shapes)
         h = StepInfo(inputs.t, inputs.rate, decay_for(has_decay, inputs.decay), shape)
         in_loop = [_as_weights(update(inputs.w, inputs.g, s, h), shape)]
-        _warn_of_unassigned(in_loop[0], s, started, slots)
+        _check_assigned(in_loop[0], s, started, slots)
         in_loop += (s[name] for name in inputs.in_loop)
         apart = {name: s[name] for name in slots if name not in inputs.in_loop}
 
@@ -171,19 +171,18 @@ def trace(
         return dataclasses.replace(kernel, graph=graph)
 
 
-def _warn_of_unassigned(
+def _check_assigned(
     weights: Value, s: SlotValues, started: Mapping[str, Value], slots: Mapping[str, Slot]
 ) -> None:
     """Catches `m = beta * s.m + g` in place of `s.m = ...`, which would train with no momentum."""
     # A copy of the first weights is useful without ever being assigned.
-    unassigned = [n for n in slots if s[n] is started[n] and slots[n].start != "weights"]
+    unassigned = [n for n in slots if n not in vars(s)["_assigned"] and slots[n].start != "weights"]
     results = [weights, *(s[name] for name in slots if name not in unassigned)]
     used = set(map(id, needed_for(results))) if unassigned else set()
     for name in (name for name in unassigned if id(started[name]) in used):
-        warnings.warn(
-            f"The rule reads the slot '{name}' but never assigns it, so it keeps its first value. "
-            f"To update it, write `s.{name} = ...`.",
-            stacklevel=2,
+        raise ValueError(
+            f"The rule reads the slot '{name}' but never assigns it. To update it, write "
+            f"`s.{name} = ...`. If it should keep its value, write `s.{name} = s.{name}`."
         )
 
 

@@ -300,9 +300,17 @@ def _is_zero(operand: Operand) -> bool:
     return not isinstance(operand, Node) and operand == 0
 
 
-# `h.decay` for a variable without decay. A product with NO_DECAY is NO_DECAY, and adding it is a
-# no-op, so decay terms drop out of the trace. They would cost time, and 0 * inf would give NaN.
+# `h.decay` for a variable without decay. A product with it is zero, and adding that is a no-op, so
+# decay terms drop out of the trace. They would cost time, and 0 * inf would give NaN.
 NO_DECAY = Decay(Source.CONSTANT, detail=0.0)
+
+
+class _DroppedTensor(Value):
+    """A product of NO_DECAY and a tensor: zeros, in the shape that the product would have."""
+
+
+def is_dropped(value: Value) -> bool:
+    return value is NO_DECAY or isinstance(value, _DroppedTensor)
 
 
 def as_value(operand: Operand) -> Value:
@@ -320,10 +328,17 @@ def as_value(operand: Operand) -> Value:
 
 def computed(op: Op, *operands: Operand) -> Value:
     values = [as_value(operand) for operand in operands]
-    if op is Op.MULTIPLY and any(value is NO_DECAY for value in values):
-        return NO_DECAY
-    if op in (Op.ADD, Op.SUBTRACT) and values[1] is NO_DECAY:
+    result = Value(op, *values)
+    if op is Op.MULTIPLY and any(map(is_dropped, values)):
+        if result.is_number:
+            return NO_DECAY
+        return _DroppedTensor(Op.WHERE, _known(True), as_value(0.0), result)
+    if op in (Op.ADD, Op.SUBTRACT) and is_dropped(values[1]) and _is_like(values[0], result):
         return values[0]
-    if op is Op.ADD and values[0] is NO_DECAY:
+    if op is Op.ADD and is_dropped(values[0]) and _is_like(values[1], result):
         return values[1]
-    return Value(op, *values)
+    return result
+
+
+def _is_like(a: Value, b: Value) -> bool:
+    return (a.tensor_shape, a.is_elementwise) == (b.tensor_shape, b.is_elementwise)

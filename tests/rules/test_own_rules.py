@@ -402,15 +402,54 @@ def test_no_name_or_number_of_a_rule_reaches_generated_source():
 
 
 @once
-def test_a_slot_that_is_read_and_never_assigned_gets_a_warning():
+def test_a_slot_that_is_read_and_never_assigned_is_refused():
     class Forgetful(ko.Rule):
         def slots(self, shape):
-            return {"m": Slot(), "first": Slot(start="weights"), "unused": Slot()}
+            return {"first": Slot(start="weights"), "unused": Slot(), "m": Slot()}
 
         def update(self, w, g, s, h):
             m = 0.9 * s.m + g
             return w - h.rate * (m + w - s.first)
 
-    with pytest.warns(UserWarning, match="never assigns") as caught:
+    with pytest.raises(ValueError, match=r"never assigns.*`s\.m = \.\.\.`"):
         Forgetful().build(make_variables())
-    assert {re.findall(r"`s\.(\w+) =", str(each.message))[0] for each in caught} == {"m"}
+
+
+def test_a_slot_that_is_assigned_to_itself_keeps_its_value():
+    class Masked(ko.Rule):
+        def slots(self, shape):
+            return {"mask": Slot()}
+
+        def update(self, w, g, s, h):
+            s.mask = s.mask
+            return w - h.rate * s.mask * g
+
+    w, optimizer = variable([0.0, 0.0]), Masked(1.0)
+    optimizer.build([w])
+    optimizer.set_state_of(w, {"mask": np.array([0.0, 1.0])})
+    train(optimizer, [w], [[np.ones(2)]] * 2)
+    assert to_numpy(w).tolist() == [0.0, -2.0]
+
+
+DECAY_TERMS = {  # each with its value for a variable of shape (2, 3) that has no decay
+    "sum": (lambda w, h: ops.sum(abs(h.decay * w) + 1), 6),
+    "added to a number": (lambda w, h: ops.sum(h.rate + w * h.decay), 6),
+    "subtracted": (lambda w, h: ops.sum(1 - h.rate * (h.decay * w)), 6),
+    "axis": (lambda w, h: ops.sum(h.decay * w + 1, axis=1), 3),
+    "summed first": (lambda w, h: ops.sum(ops.sum(h.decay * w, axis=1) + 1), 2),
+    "mean": (lambda w, h: ops.sum(ops.mean(h.decay * w, axis=0) + 1), 3),
+    "broadcast": (lambda w, h: ops.sum(ops.mean(w, axis=0) + h.decay * w), 6),
+    "infinite factor": (lambda w, h: ops.sum(h.decay * (w / 0.0) + 1), 6),
+    "whole": (lambda w, h: ops.sum(ops.whole(keras.ops.exp, h.decay * w)), 6),
+}
+
+
+@pytest.mark.parametrize(("term", "expected"), DECAY_TERMS.values(), ids=DECAY_TERMS)
+def test_a_decay_term_keeps_its_shape_at_a_decay_of_0(term, expected):
+    class Own(ko.Rule):
+        def update(self, w, g, s, h):
+            return w - g * term(w, h)
+
+    w = variable(np.ones((2, 3)))
+    Own(1.0, weight_decay=0.0).apply([tensor(np.ones((2, 3)))], [w])
+    assert_close([w], [np.full((2, 3), 1.0 - expected)])
