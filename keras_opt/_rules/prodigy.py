@@ -90,15 +90,17 @@ class Prodigy(Rule):
         if not self.decoupled_weight_decay:
             g = g + h.decay * w
 
+        # Selected, and not multiplied by 0, since a term may have overflowed.
         def tracked(old: Value, beta: float, weight: Value, new: Value) -> Value:
-            return ops.where(is_on, beta, 1.0) * old + is_on * weight * new
+            return ops.where(is_on, beta * old + weight * new, old)
 
         s.m = tracked(s.m, self.beta_1, (1 - self.beta_1) * d, g)
         s.v = tracked(s.v, self.beta_2, (1 - self.beta_2) * d * d, g * g)
         s.s = tracked(s.s, beta_3, d / self.d0 * (d if self.safeguard_warmup else a), g)
 
-        length = ops.total(is_on * ops.sum(abs(s.s)))
-        n = beta_3 * s.n + ops.total(d / self.d0 * a * ops.sum(g * (s.w0 - w)))
+        length = ops.total(ops.where(is_on, ops.sum(abs(s.s)), 0.0))
+        share = d / self.d0 * a * ops.sum(g * (s.w0 - w))
+        n = beta_3 * s.n + ops.total(ops.where(is_on, share, 0.0))
         guess = self.d_coef * n / length
         top = d = ops.maximum(s.top, guess)
         if self.growth_rate is not None:  # the limit does not apply to the first rise above d0
@@ -109,6 +111,5 @@ class Prodigy(Rule):
             s[name] = ops.where(length == 0, s[name], new)
 
         a = ops.where(length == 0, 0.0, a)
-        if self.decoupled_weight_decay:
-            w = w - a * h.decay * w
-        return w - a * s.m / (ops.sqrt(s.v) + s.d * self.epsilon)
+        decayed = w - a * h.decay * w if self.decoupled_weight_decay else w
+        return ops.where(a == 0, w, decayed - a * s.m / (ops.sqrt(s.v) + s.d * self.epsilon))

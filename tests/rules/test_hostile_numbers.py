@@ -228,3 +228,26 @@ def test_a_clipping_factor_too_small_for_float32_does_not_erase_the_gradient():
     w = variable(np.zeros(4))
     ko.FusedLion(1.0, global_clipnorm=1e-12).apply([tensor([5e37, -5e37, 5e37, 0])], [w])
     assert_same([w], [np.array([-1.0, 1.0, -1.0, 0.0])])
+
+
+@pytest.mark.parametrize("rule", [ko.Prodigy, ko.SparseFtrl])
+def test_a_rule_that_rests_at_a_rate_of_0_ignores_a_huge_gradient(rule):
+    w, optimizer = variable([[1.0, 2.0]]), rule(1.0)
+    optimizer.apply([tensor([[1.0, -1.0]])], [w])
+    w.assign([[5.0, -5.0]])  # far from its start, so that Prodigy's sum overflows too
+    optimizer.learning_rate = 0.0
+    floats = [w, *(each for each in optimizer.variables if each.dtype == "float32")]
+    before = snapshot(floats)
+    optimizer.apply([tensor([[3e38, -3e38]])], [w])
+    assert_same(floats, before)
+
+
+def test_a_resting_group_does_not_spoil_prodigys_estimate():
+    def run(gradient):
+        w, resting = variable([1.0, 2.0], name="w"), variable([1.0, 2.0], name="resting")
+        optimizer = ko.Prodigy(groups=[ko.Group("resting", learning_rate_scale=0.0)], epsilon=0.0)
+        for _ in range(3):
+            optimizer.apply([tensor([1.0, -1.0]), tensor([gradient, -gradient])], [w, resting])
+        return [w, resting]
+
+    assert_same(run(1e20), [run(1.0)[0], np.float32([1.0, 2.0])])
