@@ -144,6 +144,7 @@ class BaseRule(RuleArguments):
             self._current_rate,
             functools.partial(self._schedules.at, self._schedule_count),
             state.calls,
+            (self.gradient_accumulation_steps or 1) * (self.ema_overwrite_frequency or 1),
             state["steps"],
             accumulator,
             self.clipnorm,

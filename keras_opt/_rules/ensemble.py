@@ -12,10 +12,17 @@ from keras_opt._rules.rowwise_adagrad import RowwiseAdagrad
 from keras_opt._state.averaging import Averages
 from keras_opt._state.state import Copy
 from keras_opt._trace import RowSlot, Slot, SlotValues, StepInfo, Sweep, Value, ops
+from keras_opt._trace.slots import LAST_COUNT, REWIND
 from keras_opt._trace.values import Condition
 
 # The integer slots that each `step_mode` keeps for every row.
 _CLOCKS = {"iteration": ("e", "p"), "counter": ("n",), "table": ()}
+
+
+def _since(clock: Value, t: Value) -> Value:
+    """The steps from a row's `clock` to `t`, which may have gone back since."""
+    steps = t - clock
+    return ops.where(steps < 0, steps + REWIND, steps)
 
 
 @saved_as("EnsembleRowwiseAdagrad")
@@ -92,12 +99,13 @@ class EnsembleRowwiseAdagrad(RowwiseAdagrad):
             return moved
         if self.step_mode == "counter":
             c = ops.where(s.n > self.step_start, self.momentum, 0.0)
-            s.n = s.n + 1
+            s.n = ops.where(s.n < LAST_COUNT, s.n, s.n - REWIND) + 1
             blends, swaps = self._events_at(s.n)
         else:
-            periods = (h.t - s.e) / self.step_ema
+            since_blend, since_swap = _since(s.e, h.t), _since(s.p, h.t)
+            periods = since_blend / self.step_ema
             c = ops.where(s.e > self.step_start, self.momentum**periods, 0.0)
-            blends, swaps = h.t - s.e >= self.step_ema, h.t - s.p >= self.step_swap
+            blends, swaps = since_blend >= self.step_ema, since_swap >= self.step_swap
             s.e, s.p = ops.where(blends, h.t, s.e), ops.where(swaps, h.t, s.p)
         blended = (1 - c) * moved + c * s.slow + (self.momentum - c) * (w - moved)
         s.slow = ops.where(blends, blended, s.slow)

@@ -31,6 +31,7 @@ class RulePlan:
     learning_rate: Callable[[], Scalar]
     schedules: Callable[[], Sequence[Scalar]]  # the values of the arguments that are schedules
     calls: Variable  # counts the calls that were not skipped
+    period: int  # of `calls`: after so many, accumulation and `use_ema` do the same again
     steps: Variable  # each variable's count of updates
     accumulator: Accumulator | None
     clipnorm: float | None

@@ -12,7 +12,7 @@ from keras_opt._kernels.rows import densified
 from keras_opt._kernels.scalars import always, both, dtype_of, entries, never, select
 from keras_opt._kernels.update import Gradient, StepInputs, Update
 from keras_opt._step import tables
-from keras_opt._step.counters import Counters
+from keras_opt._step.counters import Counters, with_room
 from keras_opt._step.partition_step import PartitionStep, only_seeding, without_seeding
 from keras_opt._step.plan import Partition
 from keras_opt._step.precompute import precompute
@@ -50,7 +50,7 @@ class RuleStep(PartitionStep):
 
     def admit(self, is_admitted: Flag, unscale: Scalar) -> None:
         super().admit(is_admitted, unscale)
-        calls = self.counters.advance(self.rule.calls, is_admitted)
+        calls = self.counters.advance(self.rule.calls, is_admitted, self.rule.period)
         if (accumulator := self.rule.accumulator) is None:
             return
         self.is_update = is_update = both(is_admitted, calls % accumulator.period == 0)
@@ -119,7 +119,7 @@ class RuleStep(PartitionStep):
 
     def _count_steps(self) -> Tensor:
         """Advances each updated variable's step count. Returns the new counts, and 0 for others."""
-        counts = tensors.read(self.rule.steps)
+        counts = with_room(tensors.read(self.rule.steps))
         updated = self.updated
         if updated is None and self.has_all_gradients:
             stepped = counts + 1

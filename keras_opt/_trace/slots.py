@@ -7,6 +7,11 @@ from typing import Literal, NamedTuple
 from keras_opt import _checks
 from keras_opt._types import Variable
 
+# An int32 count that a rule reads goes back by REWIND when it reaches LAST_COUNT. It cannot just
+# stop, since periods and the rounding noise follow it. REWIND is small beside the count, and a
+# multiple of the usual periods. Both numbers are exact in float32.
+LAST_COUNT, REWIND = 2**31 - 2**7, 2**6 * 3**2 * 5**5 * 7
+
 
 @dataclasses.dataclass(frozen=True)
 class Slot:

@@ -108,10 +108,9 @@ class FP16Optimizer(Wrapper, keras.optimizers.LossScaleOptimizer):
     def _adjust_scale(self, is_finite: Flag, is_admitted: Flag, counters: Counters) -> Flag:
         passes, overflows = both(is_admitted, is_finite), both(is_admitted, negated(is_finite))
         counters.advance(self._skipped, overflows)
-        age, clean, bad = (counters.get(count) for count in (self._age, self._clean, self._bad))
-        age = select(is_admitted, age + 1, age)
-        clean = select(overflows, 0, select(passes, clean + 1, clean))
-        bad = select(overflows, bad + 1, bad)
+        age = counters.advance(self._age, is_admitted)
+        clean = select(overflows, 0, counters.advance(self._clean, passes, self.scale_window))
+        bad = counters.advance(self._bad, overflows)
 
         grows = both(passes, clean % self.scale_window == 0)
         shrinks = overflows

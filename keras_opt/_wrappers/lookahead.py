@@ -53,7 +53,7 @@ class Lookahead(Wrapper):
 
     def _decide(self, is_update: Flag, counters: Counters, dtype: str) -> Blend:
         seed = both(is_update, self._needs_seed(counters))
-        u = counters.advance(self._state.calls, is_update)
+        u = counters.advance(self._state.calls, is_update, self.k)
         pulls_back = both(is_update, u % self.k == 0)
         weight = select(pulls_back, self._value_of("alpha", dtype), 0.0, dtype)
         if self.slow_start == "after_first_step":

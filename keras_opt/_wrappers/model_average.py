@@ -74,7 +74,7 @@ class ModelAverage(Wrapper):
         self._state.keep_average(self._values)
 
     def _decide(self, is_update: Flag, counters: Counters, dtype: str) -> Sum:
-        u = counters.advance(self._state.calls, is_update)
+        u = counters.advance(self._state.calls, is_update, _BANK_EVERY)
         n = counters.advance(self._open, is_update)
         is_long = either(n >= self.max_average_window, real(n + 1) > self._share_of(u))
         closes = both(is_update, both(n >= self.min_average_window, is_long))

@@ -29,7 +29,7 @@ class RunningAverage(Wrapper):
         raise NotImplementedError
 
     def _decide(self, is_update: Flag, counters: Counters, dtype: str) -> Blend:
-        u = counters.advance(self._state.calls, is_update)
+        u = counters.advance(self._state.calls, is_update, self.every)
         is_sample = both(is_update, u > self.start_step if self.start_step else True)
         is_sample = both(is_sample, u % self.every == 0 if self.every > 1 else True)
         count = counters.advance(self._samples, is_sample)
