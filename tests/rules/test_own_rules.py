@@ -196,8 +196,13 @@ SHAPES_KEPT = {
 
 @pytest.mark.parametrize(("formula", "slots", "expected"), SHAPES_KEPT.values(), ids=SHAPES_KEPT)
 def test_a_value_keeps_its_shape_in_an_eager_step(formula, slots, expected):
+    def update(w, g, s, h):
+        for name in slots:
+            s[name] = s[name]
+        return w * formula(w, g, s, h)
+
     w = variable(np.ones((3, 4)))
-    rule_of(lambda w, *others: w * formula(w, *others), slots).apply([tensor(np.ones((3, 4)))], [w])
+    rule_of(update, slots).apply([tensor(np.ones((3, 4)))], [w])
     assert_close([w], [np.full((3, 4), float(expected))])
 
 
