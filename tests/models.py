@@ -16,6 +16,7 @@ import keras
 import numpy as np
 
 import keras_opt as ko
+from keras_opt._optimizer.nesting import Nesting
 from tests.rules import formulas
 from tests.support import assert_close, snapshot, tensor, to_numpy, variable
 
@@ -65,6 +66,14 @@ def train(optimizer, variables, steps):
 def averages(optimizer, variables):
     with optimizer.averaged():
         return snapshot(variables)
+
+
+def training_weights(optimizer, variables):
+    """What the next step starts from, even while the variables hold an average."""
+    (nesting := Nesting(optimizer)).settle()
+    found = (state.average for state in nesting.states if state.average)
+    backups = {id(x.parameters[i].variable): w for x in found for i, w in x.backups.items()}
+    return snapshot([backups.get(id(variable), variable) for variable in variables])
 
 
 def levels(optimizer):
@@ -204,7 +213,7 @@ class PlainAverage(PlainWrapper):
 
 class PlainExponentialAverage(PlainAverage):
     def share(self):
-        cap = (1 + self.samples) / (10 + self.samples) if self.option("warmup") else 1
+        cap = (1 + self.samples) / (10 + self.samples) if self.option("warmup", True) else 1
         return 1 - min(self.option("decay", 0.999), cap)
 
 
@@ -222,7 +231,7 @@ class PlainModelAverage(PlainAverage):
         self.recent = (*self.recent, [w.copy() for w in weights])
         grown = int(np.float32(self.updates) * np.float32(self.option("average_window_rate", 0.15)))
         window = min(self.option("max_average_window", 10000), grown)
-        if len(self.recent) >= max(self.option("min_average_window", 10000), window):
+        if len(self.recent) >= max(self.option("min_average_window", 1), window):
             self.closed, self.recent = self.recent, ()
         self.copy = [np.mean(w, axis=0) for w in zip(*self.closed, *self.recent, strict=True)]
 
@@ -269,9 +278,10 @@ ours = SimpleNamespace(
     SGD=keras.optimizers.SGD,
     Lookahead=ko.Lookahead,
     ExponentialAverage=ko.ExponentialAverage,
-    StochasticWeightAverage=ko.StochasticWeightAverage,
+    StochasticWeightAverage=functools.partial(ko.StochasticWeightAverage, start_step=0),
     ModelAverage=ko.ModelAverage,
-    FP16Optimizer=ko.FP16Optimizer,
+    # The tests' gradients are near 1, which the default scale would overflow in float16.
+    FP16Optimizer=lambda inner, init_scale=128.0, **x: ko.FP16Optimizer(inner, init_scale, **x),
 )
 plain = SimpleNamespace(
     rule=lambda entry, **arguments: PlainRule(entry.formula, **entry.arguments | arguments),
@@ -300,14 +310,17 @@ class Loop:
         self.scaler = next((x for x in self.levels if isinstance(x, PlainScaler)), None)
         self.averager = next((x for x in self.levels if isinstance(x, PlainAverage)), None)
         self.weights = draw(0, shapes)
+        self.ends_with_average = False
 
     @property
     def average(self):
-        return [w.copy() for w in self.averager.average(self.weights)]
+        average, constraints = self.averager.average(self.weights), self.rule.constraints
+        return [constraints.get(i, np.copy)(w) for i, w in enumerate(average)]
 
     def train(self, steps):
         for grads in steps:
             self.levels[0].step(self.weights, grads)
+        self.ends_with_average = False
         return self
 
     def fit(self, x, y, epochs=1, batch_size=BATCH):
@@ -316,12 +329,14 @@ class Loop:
             rows = slice(start, start + batch_size)
             slope = 2 * (predict(self.weights, x[rows]) - y[rows]) / y[rows].size
             self.train([[x[rows].T @ slope, slope.sum(axis=0)]])
+        self.ends_with_average = bool(self.averager)
         return self
 
     def check(self, optimizer, variables):
         """The real optimizer and its variables show everything that this loop does."""
         dtype = variables[0].dtype
-        assert_rounded(variables, self.weights, dtype)
+        assert_rounded(variables, self.average if self.ends_with_average else self.weights, dtype)
+        assert_rounded(training_weights(optimizer, variables), self.weights, dtype)
         assert number(optimizer.iterations) == self.rule.updates
         if self.averager:
             assert_rounded(averages(optimizer, variables), self.average, dtype)

@@ -1,6 +1,6 @@
 """Short runs that hold every public class between them, and stop in the middle of everything.
 
-The files in `saved/v1` and `saved/v2` were written from these. Add runs, but change none.
+The files in `saved/v1`, `v2` and `v3` were written from these. Add runs, but change none.
 """
 
 import math
@@ -23,7 +23,7 @@ def everything():
     rest = ko.FusedAdam(0.05, amsgrad=True, state_dtype="int8", **every_two)
     pair = ko.SparseDense(tables, rest, global_clipnorm=2.0)
     average = ko.ExponentialAverage(ko.Lookahead(pair, k=4), decay=0.8, warmup=True)
-    return ko.FP16Optimizer(average, scale_window=3, tolerance=0.25)
+    return ko.FP16Optimizer(average, 128.0, scale_window=3, tolerance=0.25)
 
 
 def no_masters():
@@ -51,12 +51,14 @@ def whole_table():
 def around_stock():
     rest = keras.optimizers.SGD(0.05, momentum=0.5)
     pair = ko.SparseDense(ko.PartialRowwiseAdam(0.05, weight_decay=0.1), rest)
-    return ko.StochasticWeightAverage(ko.Lookahead(ko.FP16Optimizer(pair, scale_window=3), k=4))
+    return ko.StochasticWeightAverage(
+        ko.Lookahead(ko.FP16Optimizer(pair, 128.0, scale_window=3), k=4), start_step=0
+    )
 
 
 def parked():
     rule = ko.RowwiseAdagrad(0.1, max_norm=2.0, initial_accumulator_value=0.1)
-    return ko.ExponentialAverage(rule, decay=0.5)
+    return ko.ExponentialAverage(rule, decay=0.5, warmup=False)
 
 
 def many_tables():
@@ -64,7 +66,7 @@ def many_tables():
     decay = keras.optimizers.schedules.ExponentialDecay(0.2, decay_steps=4, decay_rate=0.5)
     groups = [ko.no_decay(), ko.Group("kernel|bias", learning_rate_scale=0.5)]
     rest = ko.FusedAdam(0.05, weight_decay=decay, groups=groups, skip_nonfinite=True)
-    return ko.ExponentialAverage(ko.SparseDense(rules, rest), decay=0.5)
+    return ko.ExponentialAverage(ko.SparseDense(rules, rest), decay=0.5, warmup=False)
 
 
 RUNS = {
@@ -133,11 +135,6 @@ def save(name, model, write):
 
 
 def go_on(model):
-    """The rest of the run. It begins as an epoch under UseAverage does."""
-    callback = ko.callbacks.UseAverage()
-    callback.set_model(model)
-    callback.on_train_begin()
-    callback.on_epoch_begin(0)
     train(model, AFTER)
     return model
 

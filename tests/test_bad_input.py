@@ -47,7 +47,7 @@ BAD_VALUES = {
     "ModelAverage": {
         "average_window_rate": [-0.1, NAN],
         "min_average_window": [-1, 10001],
-        "max_average_window": [0, 9999],
+        "max_average_window": [0],
     },
     "FP16Optimizer": {
         "init_scale": [0.0, -1.0, INF, NAN],
@@ -55,7 +55,7 @@ BAD_VALUES = {
         "scale_window": [0, 2.5],
         "tolerance": [-0.1, 1.5],
         "threshold": [-1.0, NAN],
-        "min_loss_scale": [256.0, -1.0, NAN],
+        "min_loss_scale": [2.0**16, -1.0, NAN],
     },
 }
 
@@ -94,7 +94,7 @@ def test_a_bad_value_is_refused_with_its_argument(name, argument, value):
         ("Lookahead", "alpha", 7.5, ["0", "1"]),
         ("Lookahead", "k", -7, ["1"]),
         ("ExponentialAverage", "decay", 7.5, ["0", "1"]),
-        ("FP16Optimizer", "min_loss_scale", 256.0, ["128"]),
+        ("FP16Optimizer", "min_loss_scale", 2.0**16, ["32768"]),
     ],
 )
 def test_the_error_gives_the_allowed_range(name, argument, value, bounds):

@@ -21,6 +21,12 @@ from tests.support import assert_close, tensor, variable
 
 CASES = sorted(Path(__file__).with_name("cases").glob("*.json"))
 HOMES = {"": ko, "keras": keras.optimizers, "keras.schedules": keras.optimizers.schedules}
+# The originals' defaults, where ours differ.
+RECORDED_WITH = {
+    "ExponentialAverage": {"warmup": False},
+    "StochasticWeightAverage": {"start_step": 0},
+    "FP16Optimizer": {"init_scale": 128.0},
+}
 
 
 def construct(description):
@@ -28,6 +34,7 @@ def construct(description):
         return description
     home, _, name = description["class"].rpartition(".")
     arguments = {key: construct(value) for key, value in description["args"].items()}
+    arguments = RECORDED_WITH.get(name, {}) | arguments
     if "groups" in arguments:  # as in torch, the first that matches sets every option
         rest = {"learning_rate_scale": 1.0, "weight_decay": arguments.get("weight_decay", 0.0)}
         groups = [rest | group for group in arguments["groups"]]
@@ -61,7 +68,11 @@ def replay(step, optimizer, variables, case):
         optimizer.apply(grads, variables)
 
     tolerance = case["rtol"], case["atol"]
-    if "average" in step:
+    if "average" in step and isinstance(optimizer, ko.EnsembleRowwiseAdagrad):
+        states = [optimizer.state_of(v) for v in variables]  # its average fills in unblended rows
+        slow = [x["slow"] if x["steps"] else v for x, v in zip(states, variables, strict=True)]
+        assert_close(slow, map(np.array, step["average"]), *tolerance)
+    elif "average" in step:
         assert_close(averages(optimizer, variables), map(np.array, step["average"]), *tolerance)
     if "weights" in step:
         assert_close(variables, map(np.array, step["weights"]), *tolerance)

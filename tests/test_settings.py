@@ -1,6 +1,4 @@
-"""A setting takes effect, or the user is told."""
-
-import warnings
+"""A setting takes effect, or it raises."""
 
 import keras
 import numpy as np
@@ -137,34 +135,6 @@ def test_new_groups_take_effect_and_the_old_cannot_be_edited():
 
 
 @once
-def test_an_exclusion_that_matches_nothing_gets_a_warning():
-    optimizer = ko.FusedAdam(weight_decay=0.1)
-    optimizer.exclude_from_weight_decay(var_names=["dense/bias"])
-    with pytest.warns(UserWarning, match="excludes no variable"):
-        optimizer.build(make_model().weights)
-
-
-def test_a_setting_after_fit_takes_effect_or_names_the_way():
-    model, loop, (x, y) = make_model(wrapped(ours)), Loop(wrapped), make_data(2)
-    fit(model, x, y)
-    loop.fit(x, y).rule.options["weight_decay"] = 0.5
-    if BACKEND == "torch":
-        model.optimizer.weight_decay = 0.5
-    else:
-        with pytest.warns(UserWarning, match=r"make_train_function\(force=True\)"):
-            model.optimizer.weight_decay = 0.5
-        model.make_train_function(force=True)
-    fit(model, x, y)
-    loop.fit(x, y).check(model.optimizer, model.weights)
-
-
-@pytest.mark.only("jax", "tensorflow")
-def test_a_rate_that_python_computes_gets_a_warning_in_a_compiled_step():
-    with pytest.warns(UserWarning, match="callable.*LearningRateSchedule"):
-        fit(make_model(ko.FusedAdam(lambda: 0.5)), *make_data(1))
-
-
-@once
 @pytest.mark.parametrize("hook", ["update_step", "_clip_gradients"])
 @pytest.mark.parametrize(
     ("base", "arguments"), [(ko.FusedSGD, ()), (ko.Lookahead, (keras.optimizers.SGD(),))]
@@ -181,34 +151,6 @@ def test_no_gradient_at_all_gets_a_warning():
     with pytest.warns(UserWarning, match="No variable has a gradient"):
         optimizer.apply([None, None], variables)
     assert_same(variables, before)
-
-
-@pytest.mark.only("jax")
-@pytest.mark.parametrize("is_stateless", [True, False])
-def test_the_loss_scale_under_jit_follows_the_state_or_gets_a_warning(is_stateless):
-    import jax
-
-    optimizer = ko.FP16Optimizer(ko.FusedAdam(), scale_window=1)
-    optimizer.build([variable([1.0])])
-
-    @jax.jit
-    def step(weights, state):
-        def scaled_loss(weights):
-            loss = 2 * weights[0].sum()
-            if is_stateless:
-                return optimizer.stateless_scale_loss(state, loss)
-            return optimizer.scale_loss(loss)
-
-        return optimizer.stateless_apply(state, jax.grad(scaled_loss)(weights), weights)
-
-    weights, state = [tensor([1.0])], [v.value for v in optimizer.variables]
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for _ in range(3):
-            weights, state = step(weights, state)
-    assert any("stateless_scale_loss" in str(w.message) for w in caught) != is_stateless
-    optimizer.set_weights(state)
-    assert_close([optimizer.gradient_norm], [np.float32(2.0 if is_stateless else 0.5)])
 
 
 @pytest.mark.once
@@ -239,3 +181,116 @@ def test_an_overridden_apply_inside_a_wrapper_is_refused():
 
     with pytest.raises(TypeError, match=r"overrides `apply`.*outermost"):
         ko.Lookahead(Quiet())
+
+
+@once
+@pytest.mark.parametrize(
+    ("make", "exclusion", "message"),
+    [
+        (lambda model: {}, {"var_names": ["bias", "dense"]}, r"'dense'.*Group"),
+        (lambda model: {}, {"var_list": [keras.Variable([1.0])]}, "var_list"),
+        (lambda model: {"groups": [ko.Group(lambda v: False, beta_1=0.5)]}, {}, "no variable"),
+        (lambda model: {"groups": [ko.Group(make_model(), beta_1=0.5)]}, {}, "no variable"),
+    ],
+    ids=["name", "list", "function", "other_model"],
+)
+def test_a_selection_of_nothing_is_refused(make, exclusion, message):
+    model = make_model()
+    optimizer = ko.Lookahead(ko.FusedAdam(weight_decay=0.1, **make(model)))
+    optimizer.exclude_from_weight_decay(**exclusion)
+    with pytest.raises(ValueError, match=message):
+        optimizer.build(model.weights)
+    assert not optimizer.built
+
+
+@once
+def test_frozen_layers_and_missing_biases_are_no_mistake():
+    layers = [keras.layers.Dense(2, use_bias=False) for _ in "ab"]
+    model = keras.Sequential([keras.Input((2,)), *layers])
+    layers[0].trainable = False
+    optimizer = ko.FusedAdam(groups=[ko.no_decay(), *ko.layerwise_decay(layers, 0.5)])
+    optimizer.exclude_from_weight_decay(var_names=["bias"])
+    optimizer.build(model.trainable_variables)
+    assert optimizer.built
+
+
+@pytest.mark.parametrize("steps_per_execution", [1, 2])
+def test_a_setting_from_a_callback_reaches_the_compiled_step(steps_per_execution):
+    def change(epoch, logs):
+        model.optimizer.weight_decay, model.optimizer.k = 0.5 * epoch, 2 + epoch
+
+    if steps_per_execution > 1 and BACKEND == "torch":
+        pytest.skip("torch compiles nothing")
+    model = make_model(wrapped(ours), steps_per_execution=steps_per_execution)
+    loop, (x, y) = Loop(wrapped), make_data(2)
+    fit(model, x, y, epochs=2, callbacks=[keras.callbacks.LambdaCallback(on_epoch_begin=change)])
+    loop.fit(x, y).rule.options["weight_decay"] = 0.5
+    loop.levels[1].option = {"k": 3}.get
+    loop.fit(x, y).check(model.optimizer, model.weights)
+
+
+@pytest.mark.only("jax")
+def test_a_setting_reaches_a_step_under_the_users_own_jit():
+    import jax
+
+    optimizer, weight = ko.FusedSGD(1.0), variable([1.0])
+    optimizer.build([weight])
+    step, state = jax.jit(optimizer.stateless_apply), [v.value for v in optimizer.variables]
+    assert_same(step(state, [tensor([0.0])], [weight.value])[0], [np.ones(1)])
+    optimizer.weight_decay = 0.5
+    assert_same(step(state, [tensor([0.0])], [weight.value])[0], [np.full(1, 0.5)])
+
+
+@pytest.mark.only("tensorflow")
+def test_a_setting_that_the_users_own_function_would_ignore_is_refused():
+    import tensorflow as tf
+
+    def compiled():
+        return tf.function(lambda: optimizer.apply([tensor([0.0])], [weight]))
+
+    optimizer, weight = ko.FusedSGD(1.0), variable([1.0])
+    (step := compiled())()
+    with pytest.raises(ValueError, match=r"tf\.function.*weight_decay"):
+        optimizer.weight_decay = 0.5
+    del step
+    optimizer.weight_decay = 0.5
+    compiled()()
+    assert_same([weight], [np.full(1, 0.5)])
+
+
+@pytest.mark.only("jax", "tensorflow")
+def test_a_rate_that_python_computes_is_refused_by_a_compiled_step():
+    model = make_model(ko.FusedAdam(lambda: 0.5))
+    before = snapshot(model.weights)
+    with pytest.raises(ValueError, match=r"callable.*LearningRateSchedule"):
+        fit(model, *make_data(1))
+    assert_same(model.weights, before)
+
+
+@pytest.mark.only("tensorflow")
+def test_fit_refuses_a_loss_with_no_gradient():
+    model = make_model()
+    model.compile(ko.FusedAdam(), lambda y, out: keras.ops.cast(out > y, "float32"))
+    with pytest.raises(ValueError, match="No variable has a gradient"):
+        fit(model, *make_data(1))
+
+
+@pytest.mark.only("jax")
+def test_the_loss_scale_under_jit_must_come_from_the_state():
+    import jax
+
+    optimizer = ko.FP16Optimizer(ko.FusedAdam(), scale_window=1)
+    optimizer.build([variable([1.0])])
+
+    @jax.jit
+    def step(weights, state):
+        grads = jax.grad(lambda w: optimizer.stateless_scale_loss(state, 2 * w[0].sum()))(weights)
+        return optimizer.stateless_apply(state, grads, weights)
+
+    with pytest.raises(RuntimeError, match="stateless_scale_loss"):
+        jax.jit(optimizer.scale_loss)(1.0)
+    weights, state = [tensor([1.0])], [v.value for v in optimizer.variables]
+    for _ in range(3):
+        weights, state = step(weights, state)
+    optimizer.set_weights(state)
+    assert_close([optimizer.gradient_norm], [np.float32(2.0)])

@@ -51,12 +51,12 @@ class Group:
 def no_decay() -> Group:
     """A group without weight decay, for biases and for the scales and offsets of normalization.
 
-    It selects variables by the names that Keras gives them, whatever their layers are called:
-    `bias`, `gamma`, `beta`, `scale`, and any name that ends in `_bias`.
+    It selects every vector and scalar. It also selects by the names that Keras gives, since the
+    biases of attention are matrices: `bias`, `gamma`, `beta`, `scale`, and any `..._bias`.
 
     >>> optimizer = ko.FusedAdam(weight_decay=0.1, groups=[ko.no_decay()])
     """
-    return Group(Members(is_for_biases=True), weight_decay=0.0)
+    return Group(Members(is_for_biases=True, is_for_vectors=True), weight_decay=0.0)
 
 
 def layerwise_decay(layers: Iterable[Any], decay: float) -> list[Group]:
@@ -122,7 +122,7 @@ def group_from_config(config: Config) -> Group:
     return Group(Members(**options.pop("select")), **options)
 
 
-def no_match(name: str, pattern: str, variables: Sequence[Variable]) -> ValueError:
+def no_match(name: str, pattern: object, variables: Sequence[Variable]) -> ValueError:
     paths = ", ".join(repr(variable.path) for variable in variables[:4])
     return ValueError(
         f"`{name}` matches no variable. Received: {pattern!r}. Only trainable variables count, "

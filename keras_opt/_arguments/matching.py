@@ -6,13 +6,12 @@ because an exclusion by `var_list` cannot be saved in any other way.
 
 import collections
 import re
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from keras_opt import _checks
 from keras_opt._arguments.groups import Group, group_config, no_match
-from keras_opt._arguments.members import Index, endings
+from keras_opt._arguments.members import USUAL_NAMES, Index, endings
 from keras_opt._backend import tensors
 from keras_opt._types import Config, Variable
 
@@ -47,7 +46,8 @@ class Matcher:
         self.variables: Sequence[Variable] = ()  # these two are known from the build on
         self.memberships: list[Membership] = []
         self.saved: list[_Outcome] = []  # kept until a loaded file matches them to variables
-        self._excluded: dict[int, object] = {}  # by id
+        self.is_from_config = False  # then it must open, whichever layers are frozen now
+        self._excluded: dict[int, Any] = {}  # by id
         self._excluded_names: list[str] = []
 
     def options(self, membership: Membership) -> dict[str, Any]:
@@ -58,10 +58,6 @@ class Matcher:
     def exclude(self, variables: Sequence[object], names: Sequence[str]) -> None:
         self._excluded_names = [_checks.pattern("var_names", name) for name in names]
         self._excluded = {id(variable): variable for variable in variables}
-
-    def excludes_in_vain(self, variables: Sequence[Variable]) -> bool:
-        has_exclusions = self._excluded or self._excluded_names
-        return bool(has_exclusions) and all(map(self._decays, variables))
 
     def _decays(self, variable: Variable) -> bool:
         is_listed = any(
@@ -116,21 +112,38 @@ class Matcher:
                 if not index.matching(pattern):
                     raise no_match(f"groups[{k}]", pattern, variables)
 
-    def warn_of_idle_groups(self) -> None:
-        selecting, acting = set(), set()
-        for membership in set(self.memberships):
-            taken: set[str] = set()
-            for k in membership.groups:
-                selecting.add(k)
-                if not taken.issuperset(self.groups[k].options):
-                    acting.add(k)
-                taken.update(self.groups[k].options)
+    def check_all_apply(self, variables: Sequence[Variable]) -> None:
+        """Raises for a group or an exclusion that a nesting for `variables` would ignore."""
+        if self.is_from_config or self.variables or not variables:
+            return
+        for name in self._excluded_names:
+            # Shared code lists the usual names, whether or not a model has each.
+            if not any(re.search(name, x) for x in (*USUAL_NAMES, *(v.name for v in variables))):
+                raise ValueError(
+                    f"`exclude_from_weight_decay` finds no variable for {name!r}. `var_names` are "
+                    "matched against `variable.name`, such as 'bias'. To match a layer or a path, "
+                    f"use `groups=[keras_opt.Group({name!r}, weight_decay=0.0)]`."
+                )
+        is_trainable = any(getattr(x, "trainable", True) for x in self._excluded.values())
+        if is_trainable and all(map(self._decays, variables)):
+            raise ValueError(
+                "`exclude_from_weight_decay` has none of the optimizer's variables in its "
+                "`var_list`. Pass those of the model that it trains."
+            )
+        selecting, acting = set[int](), set[int]()
+        for membership in set(self.selected(variables)):
+            options = self.options(membership).items()
+            selecting.update(membership.groups)
+            acting.update(k for k in membership.groups if _agree(self.groups[k], options))
         for k in sorted(set(range(len(self.groups))) - acting):
-            reason = "it selects no variable that the optimizer trains. Are its layers frozen?"
-            if k in selecting:
-                reason = "earlier groups set its options for all its variables. Move it up."
-            if self.memberships and not (self.saved or self.groups[k].select.is_exclusive):
-                warnings.warn(f"`groups[{k}]` can never apply: {reason}", stacklevel=2)
+            select = self.groups[k].select
+            if k in selecting and not select.is_for_biases:
+                raise ValueError(
+                    f"`groups[{k}]` can never apply: earlier groups set its options for all its "
+                    "variables. Move it up."
+                )
+            if k not in selecting and select.expects_variables():
+                raise no_match(f"groups[{k}]", select, variables)
 
     def correct(self, positions: Sequence[int | None]) -> None:
         """Reassigns the config's outcomes, now that a file gives each variable's saved index."""
@@ -155,19 +168,20 @@ class Matcher:
             if self.variables:
                 self._check_patterns(self.variables, self.memberships)
 
-    def get_config(self, is_built: bool) -> Config:
-        config: Config = {"groups": [group_config(x, self.variables) for x in self.groups] or None}
-        pairs = zip(self.variables, self.memberships, strict=True)
-        outcomes = [_Outcome([*v.shape], v.path, m) for v, m in pairs] if is_built else self.saved
-        if not is_built and (
-            self._excluded or any(x.select.needs_variables() for x in self.groups)
-        ):
-            what = "The `var_list` of `exclude_from_weight_decay`" if self._excluded else "A Group"
-            warnings.warn(
-                f"{what} is saved only once the optimizer is built. "
-                "Call `optimizer.build(model.trainable_variables)` first.",
-                stacklevel=2,
-            )
+    def get_config(self, is_built: bool, expected: Sequence[Variable]) -> Config:
+        """`expected` are the variables of its model, if it has one and is not built."""
+        variables, memberships = self.variables, self.memberships
+        if not (is_built or self.saved):
+            if not expected and any(group.select.needs_variables() for group in self.groups):
+                raise ValueError(
+                    "A Group of a function, or of a layer that is not built, can be saved only "
+                    "with the variables. Call `optimizer.build(model.trainable_variables)` first."
+                )
+            variables = expected or [x for x in self._excluded.values() if hasattr(x, "path")]
+            memberships = self.selected(variables) if self._excluded else []
+        config: Config = {"groups": [group_config(x, variables) for x in self.groups] or None}
+        pairs = zip(variables, memberships, strict=False)
+        outcomes = [_Outcome([*v.shape], v.path, m) for v, m in pairs] or self.saved
         is_special = (self.groups or each.membership != Membership() for each in outcomes)
         if self._excluded_names or any(is_special):
             config["matched"] = {
@@ -188,6 +202,11 @@ class Matcher:
             paths = matched.get("paths") or [None] * len(matched["shapes"])
             rows = zip(matched["shapes"], paths, matched["outcomes"], strict=True)
             self.saved = [_Outcome([*shape], path, _from_list(*m)) for shape, path, m in rows]
+
+
+def _agree(group: Group, options: Iterable[tuple[str, object]]) -> bool:
+    """Whether any of the group's options has its way."""
+    return any(name in group.options and group.options[name] == x for name, x in options)
 
 
 def _as_list(membership: Membership) -> list[object]:

@@ -11,7 +11,7 @@ import keras
 from keras_opt import _checks
 from keras_opt._types import Config, Variable
 
-_BIASES_AND_SCALES = re.compile(r"(.*_)?bias|gamma|beta|scale")
+USUAL_NAMES = ("bias", "gamma", "beta", "scale")  # of the variables that take no weight decay
 
 
 def endings(path: str) -> Iterator[str]:
@@ -41,6 +41,7 @@ class Members:
     # A config cannot hold `objects` and `functions`, so it stores the paths that they selected.
     paths: Sequence[str] = ()
     is_for_biases: bool = False
+    is_for_vectors: bool = False
     is_exclusive: bool = False  # whether later groups leave them alone, as after an old file's dict
     objects: Sequence[keras.Layer | Variable] = ()
     functions: Sequence[Callable[[Variable], object]] = ()
@@ -76,7 +77,8 @@ class Members:
         found = {index.by_id[id(v)] for v in self._owned() if id(v) in index.by_id}
         found.update(i for path in self.paths for i in index.by_ending.get(path, ()))
         found.update(i for pattern in self.patterns for i in index.matching(pattern))
-        for selects in (*self.functions, *[_is_bias_or_scale] * self.is_for_biases):
+        built_in = [_is_bias_or_scale] * self.is_for_biases + [_is_vector] * self.is_for_vectors
+        for selects in (*self.functions, *built_in):
             found.update(i for i, variable in enumerate(index.variables) if selects(variable))
         return found
 
@@ -85,7 +87,11 @@ class Members:
         picked = [v for function in self.functions for v in variables if function(v)]
         paths = dict.fromkeys([*self.paths, *(v.path for v in (*self._owned(), *picked))])
         own = {"patterns": [*self.patterns], "paths": [*paths], "is_for_biases": self.is_for_biases}
-        return own | ({"is_exclusive": True} if self.is_exclusive else {})
+        return own | {name: True for name in ("is_for_vectors", "is_exclusive") if vars(self)[name]}
+
+    def expects_variables(self) -> bool:
+        """Whether selecting nothing is a mistake. It is none for frozen layers."""
+        return bool(self.functions) or any(variable.trainable for variable in self._owned())
 
     def needs_variables(self) -> bool:
         """Whether its config is complete only once the optimizer is built."""
@@ -93,4 +99,8 @@ class Members:
 
 
 def _is_bias_or_scale(variable: Variable) -> bool:
-    return bool(_BIASES_AND_SCALES.fullmatch(variable.name))
+    return variable.name in USUAL_NAMES or variable.name.endswith("_bias")
+
+
+def _is_vector(variable: Variable) -> bool:
+    return len(variable.shape) <= 1

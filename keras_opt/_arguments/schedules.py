@@ -57,3 +57,10 @@ class Schedules:
 
     def at(self, count: Callable[[], Tensor]) -> list[Scalar]:
         return [tensors.known(as_scalar(schedule(count()))) for schedule in self._all]
+
+
+def frozen_rate() -> ValueError:
+    return ValueError(
+        "`learning_rate` is a callable, which a compiled step would call only once. Use a "
+        "LearningRateSchedule, or a number that you set between steps, or `run_eagerly=True`."
+    )

@@ -11,3 +11,7 @@ def track_backups(*arguments: object) -> None:
 
 def track_text(*arguments: object) -> None:
     pass
+
+
+def untrack_weights(*arguments: object) -> None:
+    pass

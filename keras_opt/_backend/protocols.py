@@ -55,6 +55,18 @@ class Tensors(Protocol):
         """Whether the current trace would capture `value` as a constant."""
         return False
 
+    def current_trace(self) -> Callable[[], object]:
+        """A reference to the step that is being traced. It gives None once that cannot run."""
+        return lambda: True
+
+    def discard_traces(self, traces: Sequence[Callable[[], object]]) -> bool:
+        """Makes sure that none of `traces` runs again. False if it cannot."""
+        return True
+
+    def has_value(self, variable: Variable) -> bool:
+        """False if a step was given the variable's buffer to overwrite."""
+        return True
+
     def with_derivative_of(
         self,
         exact: Callable[[list[Tensor]], Output],

@@ -55,7 +55,7 @@ def load_torch_state(
             checkpoint has state for.
         transpose: A regular expression for the paths of the matrices that torch stores transposed,
             such as the weights of `Linear`. Pass "" if there are none. With None, a square matrix
-            causes a warning, because its shape cannot show which way it is stored. For other
+            is refused, because its shape cannot show which way it is stored. For other
             shapes, such as a convolution's kernel, permute the moments yourself.
     """
     variables = list(variables)
@@ -70,10 +70,9 @@ def load_torch_state(
     ]
     square = [v.path for v in variables if len(v.shape) == 2 and v.shape[0] == v.shape[1] > 1]
     if square and transpose is None:
-        warnings.warn(
+        raise ValueError(
             f"'{square[0]}' is square, so its shape cannot show whether torch transposed it, "
-            "as Linear does. Pass `transpose`: a pattern for such matrices, or '' for none.",
-            stacklevel=2,
+            "as Linear does. Pass `transpose`: a pattern for such matrices, or '' for none."
         )
     if not optimizer.built:
         optimizer.build(variables)
@@ -139,11 +138,6 @@ def _without_frozen(
 ) -> tuple[list[Variable], list[tuple[Any, int]]]:
     known = {id(parameter.variable) for parameter in rule.parameters}
     is_kept = [variable.trainable or id(variable) in known for variable in variables]
-    rows = zip(variables, entries, is_kept, strict=True)
-    if dropped := [variable.path for variable, (entry, _), kept in rows if entry and not kept]:
-        warnings.warn(
-            f"'{dropped[0]}' is frozen, so the checkpoint's state for it is dropped.", stacklevel=3
-        )
     return list(compress(variables, is_kept)), list(compress(entries, is_kept))
 
 

@@ -108,6 +108,7 @@ def layout_of(variable: Any) -> Any:
 def stand_in(variable: Variable, value: Tensor) -> Variable:
     """An untracked shallow copy of `variable` that holds `value`, without copying the tensor."""
     own = copy.copy(variable)
+    vars(own).pop("assign", None)  # which would write to the original
     _overwrite(own, _value=value, _shape=tuple(value.shape), _ndim=value.ndim, _layout=None)
     return own
 

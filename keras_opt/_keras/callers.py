@@ -1,6 +1,7 @@
 """Inspects the call stack to learn what Keras is doing, where Keras offers no hook for that."""
 
 import dataclasses
+import itertools
 import sys
 from collections.abc import Callable, Collection, Iterator
 from types import FrameType
@@ -47,12 +48,16 @@ def file_load(is_expected: bool = False) -> FileLoad | None:
     """The load that is under way. With `is_expected`, a call from Keras must be part of one."""
     visits = [frame for frame in _frames() if frame.f_code is saving_lib._load_state.__code__]
     if not visits:
-        if is_expected and _is_called_from("keras.src.saving"):
+        if is_expected and is_loading():
             raise changed("`saving_lib._load_state` for loading")
         return None
     root = visits[-1].f_locals
     failed = root["failed_saveables"]
     return FileLoad(root["skip_mismatch"], root["weights_store"], () if failed is None else failed)
+
+
+def is_loading() -> bool:
+    return _is_called_from("keras.src.saving")
 
 
 def is_in_fit() -> bool:
@@ -78,3 +83,13 @@ def is_exporting() -> bool:
         "jax._src.export",
         "jax.experimental.jax2tf",
     )
+
+
+def is_compiled_by_trainer(model: object) -> bool:
+    """Whether the step being traced is compiled by Keras alone, and by no decorator of a user's."""
+    modules = (frame.f_globals.get("__name__", "") for frame in _frames())
+    compilers = "jax._src.pjit", "tensorflow.python.eager.polymorphic_function"
+    outside = itertools.dropwhile(lambda name: not name.startswith(compilers), modules)
+    caller = next((name for name in outside if not name.startswith(("jax.", "tensorflow."))), "")
+    is_decorated = hasattr(getattr(model, "train_step", None), "python_function")
+    return caller.startswith("keras.src.") and not is_decorated

@@ -32,3 +32,9 @@ def saved_array(store: Any, key: str) -> Any:
 def rows_of(saved: Any, rows: slice) -> np.ndarray:
     is_bfloat16 = getattr(saved, "attrs", {}).get("dtype") == "bfloat16"
     return saved[rows].view("bfloat16") if is_bfloat16 else saved[rows]
+
+
+def is_hollow(saved: Any) -> bool:
+    """Whether an array is far larger than compression could explain. Keras allows gigabytes."""
+    is_dataset = hasattr(saved, "id")
+    return is_dataset and saved.nbytes > 2**20 + 1100 * saved.id.get_storage_size()

@@ -26,6 +26,7 @@ class Parameter:
         # A slot of shape () is stored in a variable that it shares with the other parameters.
         self.shaped_slots = tuple(x for x in slots if not x.slot.is_elementwise)
         self.group = 0  # an index into `Update.groups`, which each new plan sets
+        self.constrained_slots: Sequence[tuple[str, float]] = ()  # likewise; see `Storage`
         self.sharding = sharding  # under `shard_state`, how its state is divided among the devices
 
         self.weights = (variable,) if master is None else (variable, master)

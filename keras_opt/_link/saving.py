@@ -3,27 +3,55 @@
 import functools
 
 import keras
-import numpy as np
 
 from keras_opt import _keras
+from keras_opt._keras import callers
 from keras_opt._link.training import Method
 from keras_opt._optimizer.nesting import Nesting, inside, link, state_of
+from keras_opt._saving.loading import entries_of
 from keras_opt._state import stock
-from keras_opt._types import Config, KerasOptimizer, Store
+from keras_opt._types import Config, KerasOptimizer, Store, Variable
+
+_TRAINABLE = "trainable"  # a key beside the optimizer's config
 
 
 def get_compile_config(model: keras.Model, plain: Method) -> Config:
     """Keras would save the optimizer that was passed to `compile`, not the one that trains."""
+    link(model)
     config = plain()
     if config and Nesting(model.optimizer).states:
-        link(model)
-        config["optimizer"] = _keras.serialized(model.optimizer)
+        config["optimizer"] = _keras.serialized(model.optimizer) | {_TRAINABLE: _trainable(model)}
     return config
 
 
 def compile_from_config(model: keras.Model, plain: Method, config: Config) -> None:
+    optimizer = config.get("optimizer")
+    if isinstance(optimizer, dict) and _TRAINABLE in optimizer and callers.is_loading():
+        _freeze_again(model, optimizer[_TRAINABLE])
     plain(config)
     _prepare_to_load(model)
+
+
+def _parts(model: keras.Model) -> list[keras.Layer | Variable]:
+    """Outer layers come first, since setting a layer's `trainable` sets that of all inside it."""
+    return [*_keras.sublayers(model), *model.weights]
+
+
+def _trainable(model: keras.Model) -> str:
+    return "".join(str(int(part.trainable)) for part in _parts(model))
+
+
+def _freeze_again(model: keras.Model, flags: str) -> None:
+    """Keras forgets `trainable` of a variable, and of a layer that another makes in its `build`."""
+    if len(parts := _parts(model)) == len(flags):
+        for part, flag in zip(parts, flags, strict=True):
+            if part.trainable != (flag == "1"):
+                part.trainable = flag == "1"
+
+
+def save_weights(model: keras.Model, plain: Method, *args: object, **kwargs: object) -> None:
+    link(model)
+    plain(*args, **kwargs)
 
 
 def load_weights(model: keras.Model, plain: Method, *args: object, **kwargs: object) -> None:
@@ -43,7 +71,7 @@ def _prepare_to_load(model: keras.Model) -> None:
 
 def _load_own(model: keras.Model, optimizer: KerasOptimizer, store: Store) -> None:
     _keras.divert_loading(optimizer, None)
-    entries = {name: np.asarray(store[name]) for name in store.keys()}  # noqa: SIM118
+    entries = entries_of(store)
     # Keras's scaler has no variable for its scale until it is built.
     if (
         optimizer is model.optimizer

@@ -2,7 +2,6 @@
 
 import collections
 import re
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
@@ -41,14 +40,12 @@ def set_state_tree(model: keras.Model, plain: Method, state_tree: Tree) -> None:
     others = {name: part for name, part in state_tree.items() if name != _OF_OPTIMIZER}
     trained = _flattened(state_tree.get("trainable_variables", {}))
     if trained and trained.keys() != {variable.path for variable in model.trainable_variables}:
-        warnings.warn(
-            "The state tree's trainable variables differ from the model's, so its optimizer state "
-            "is not restored, and slow weights and averages start afresh. Give the layers the "
-            "names that they had when the tree was made, and freeze the same layers.",
-            stacklevel=3,
+        paths = sorted(trained.keys() ^ {variable.path for variable in model.trainable_variables})
+        raise ValueError(
+            f"Only one of the model and the state tree trains {_checks.listed(paths)}. Give the "
+            "layers the names that they had when the tree was made, and freeze the same layers. "
+            f"To set only the weights whose paths match, leave '{_OF_OPTIMIZER}' out of the tree."
         )
-        plain(others)
-        return nesting.restart(p for state in nesting.states for p in state.parameters)
 
     saved = _under_our_names(_flattened(state_tree[_OF_OPTIMIZER]), nesting)
     was_built = any(len(keras.ops.shape(value)) for value in saved.values())
@@ -70,8 +67,8 @@ def set_state_tree(model: keras.Model, plain: Method, state_tree: Tree) -> None:
             keys = {i: f"{state.optimizer.name}/{BACKUP}{i}" for i in range(len(state.parameters))}
             own = {i: tensors.as_tensor(saved[key]) for i, key in keys.items() if key in saved}
             average.set_backups({i: tensors.copy(backup) for i, backup in own.items()})
-            if trained:
-                average.overwritten()  # the weights are set, so later writes count
+        if trained:
+            state.take_weights_as_they_are()
 
 
 def _flattened(tree: Mapping[str, Any], prefix: str = "") -> Tree:

@@ -2,56 +2,110 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import keras
 
 from keras_opt import _backend, _keras
-from keras_opt._callbacks.monitor import Monitor
-from keras_opt._callbacks.use_average import UseAverage
+from keras_opt._arguments.schedules import frozen_rate, is_schedule
 from keras_opt._keras.link import arguments_of
+from keras_opt._kernels.scalars import is_known
+from keras_opt._link import callbacks
+from keras_opt._optimizer import skips
 from keras_opt._optimizer.nesting import Nesting, link, models_in_training
+from keras_opt._saving import adapters
+from keras_opt._state.watch import own_writes
 from keras_opt._step import tables
+from keras_opt._tools.batch_norm import guarded_statistics
+from keras_opt._tools.training_inputs import Sample
 
 Method = functools.partial[Any]  # Keras's own, bound to the model
 
 
 def fit(model: keras.Model, plain: Method, *args: object, **kwargs: object) -> object:
-    with _in_training(model):
-        return infer(model, plain, *args, **kwargs)
+    arguments = arguments_of(plain, *args, **kwargs)
+    with _in_training(model) as nestings:
+        for nesting in nestings:
+            adapters.revive(nesting.states[0].owners)  # a part of the model may have been loaded
+        sample, given = Sample(model, arguments), _callbacks_in(arguments)
+        own = callbacks.for_fit(model, nestings, given, sample)
+        if any(nesting.averages for nesting in nestings):
+            sample.set_aside()
+        with callbacks.saving_averages(own):
+            history = _call_with(model, plain, arguments, own)
+        for nesting in nestings:
+            nesting.rest()
+        return history
 
 
 def train_on_batch(model: keras.Model, plain: Method, *args: object, **kwargs: object) -> object:
-    with _in_training(model):
-        return plain(*args, **kwargs)
+    with _in_training(model) as nestings:
+        for nesting in (each for each in nestings if not all(x.is_ready for x in each.states)):
+            callbacks.prepare(model, nesting)
+        with own_writes:  # JAX's trainer writes its results back
+            logs = plain(*args, **kwargs)
+        for nesting in filter(callbacks.can_skip, nestings):
+            skips.check(nesting)
+        return logs
 
 
 def infer(model: keras.Model, plain: Method, *args: object, **kwargs: object) -> object:
     link(model)
     arguments = arguments_of(plain, *args, **kwargs)
+    return _call_with(model, plain, arguments, callbacks.in_order(_callbacks_in(arguments)))
+
+
+def infer_on_batch(model: keras.Model, plain: Method, *args: object, **kwargs: object) -> object:
+    link(model)
+    with own_writes:
+        return plain(*args, **kwargs)
+
+
+def _callbacks_in(arguments: dict[str, Any]) -> list[keras.callbacks.Callback]:
     given: Any = arguments.get("callbacks")
     is_list = isinstance(given, keras.callbacks.CallbackList)
-    callbacks = given.callbacks if is_list else keras.tree.flatten(given or [])
-    # Other callbacks must see the averaged weights, and the figures in the logs.
-    first = [each for each in callbacks if isinstance(each, UseAverage | Monitor)]
-    if not first:
-        return plain(*args, **kwargs)
-    callbacks[:] = [*first, *(each for each in callbacks if each not in first)]
-    with _saving_averages(callbacks):
-        return plain(**arguments | {"callbacks": given if is_list else callbacks})
+    return list(given.callbacks) if is_list else keras.tree.flatten(given or [])
+
+
+def _call_with(
+    model: keras.Model, plain: Method, arguments: dict[str, Any], own: list[Any]
+) -> object:
+    given: Any = arguments.get("callbacks")
+    if own == (before := _callbacks_in(arguments)):
+        return plain(**arguments)
+    if not isinstance(given, keras.callbacks.CallbackList):
+        return plain(**arguments | {"callbacks": own})
+    for callback in (each for each in own if each not in before):
+        callback.set_model(model)
+    given.callbacks = own
+    try:
+        return plain(**arguments)
+    finally:
+        given.callbacks = before
 
 
 @contextlib.contextmanager
-def _in_training(model: keras.Model) -> Iterator[None]:
+def _in_training(model: keras.Model) -> Iterator[list[Nesting]]:
     models_in_training.append(model)
     try:
-        for nesting in link(model):
+        nestings = link(model)
+        for nesting in nestings:
             _check_variables(model, nesting)
-        yield
+            _check_rates(model, nesting)
+        is_guarded = any(map(callbacks.can_skip, nestings))
+        with guarded_statistics(model) if is_guarded else contextlib.nullcontext():
+            yield nestings
     finally:
         models_in_training.remove(model)
         link(model)
+
+
+def _check_rates(model: keras.Model, nesting: Nesting) -> None:
+    if _backend.FIT_IS_STATELESS and model.jit_compile and not model.run_eagerly:
+        for rate in (_keras.rate_source(x.optimizer) for x in nesting.states if x.matcher):
+            if callable(rate) and not is_schedule(rate) and is_known(rate()):
+                raise frozen_rate()
 
 
 def _check_variables(model: keras.Model, nesting: Nesting) -> None:
@@ -69,15 +123,3 @@ def _check_variables(model: keras.Model, nesting: Nesting) -> None:
                 "Compile the model with a new optimizer, and keep the state with "
                 "`keras_opt.carry_state`."
             )
-
-
-@contextlib.contextmanager
-def _saving_averages(callbacks: Sequence[keras.callbacks.Callback]) -> Iterator[None]:
-    """A checkpoint in the middle of an epoch gets the average, as validation does."""
-    with contextlib.ExitStack() as stack:
-        for checkpoint in (x for x in callbacks if isinstance(x, keras.callbacks.ModelCheckpoint)):
-            for use in (x for x in callbacks if isinstance(x, UseAverage)):
-                if checkpoint.save_freq != "epoch":
-                    around = use.on_test_begin, use.on_test_end
-                    stack.enter_context(_keras.around_saving(checkpoint, *around))
-        yield

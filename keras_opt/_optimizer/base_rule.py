@@ -2,7 +2,6 @@
 
 import functools
 import math
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -15,9 +14,11 @@ from keras_opt._kernels.scalars import both, select
 from keras_opt._kernels.sharded.state import Sharding
 from keras_opt._kernels.update import Formula, GroupOptions, Update
 from keras_opt._optimizer.configurable import cannot_change
+from keras_opt._optimizer.nesting import skips_nonfinite
 from keras_opt._optimizer.rule_arguments import RuleArguments
 from keras_opt._state import slots
-from keras_opt._state.state import Copy, State
+from keras_opt._state.copies import Copy
+from keras_opt._state.state import State
 from keras_opt._step.accumulation import Accumulator
 from keras_opt._step.counters import Counters
 from keras_opt._step.plan import Enclosure, Partition, RulePlan, WrapperPlan
@@ -40,6 +41,8 @@ class Storage(NamedTuple):
     has_master: bool = False  # applies only to a 16-bit variable
     rounds_stochastically: bool = False  # applies only to a 16-bit variable without a master
     is_row_wise: bool = False
+    # The slots that a constraint also applies to, each with its share in the weights.
+    constrained: tuple[tuple[str, float], ...] = ()
 
 
 class BaseRule(RuleArguments):
@@ -66,7 +69,7 @@ class BaseRule(RuleArguments):
         return self._as_seen_by(membership)._decay() if membership.decays else 0.0
 
     def _cases(self, variables: Sequence[Variable]) -> list[Case]:
-        if variables and not self._matcher.saved:
+        if variables and not self._matcher.is_from_config:
             self._check_paths(variables)
         pairs = zip(self._matcher.match(variables), variables, strict=True)
         return [(membership, tuple(variable.shape)) for membership, variable in pairs]
@@ -81,19 +84,8 @@ class BaseRule(RuleArguments):
         trained = [v for v in variables if not v.overwrite_with_gradient]
         cases = self._cases(trained)
         matcher.variables, matcher.memberships = trained, [membership for membership, _ in cases]
-        matcher.warn_of_idle_groups()
-        # A wrapper that passes its exclusions to several rules need not find any in each.
-        is_shared = any(len(holder.inner) > 1 for holder in state.with_holders())
-        if matcher.excludes_in_vain(trained) and not is_shared:
-            warnings.warn(
-                "`exclude_from_weight_decay` excludes no variable. Its `var_names` are matched "
-                "against `variable.name`, such as 'bias'. To match a path, use `groups`.",
-                stacklevel=2,
-            )
-
         state.add_vector("steps", trained)
-        if self.skip_nonfinite:
-            state.add_number("skipped_steps", "int")
+        self._count_skips()
         devices = data_parallel.devices() if vars(self).get("shard_state") else None
         allows_masters = not (scaler and scaler.scaler) or scaler.scaler.allows_masters()
         for i, (variable, (membership, shape)) in enumerate(zip(trained, cases, strict=True)):
@@ -115,8 +107,12 @@ class BaseRule(RuleArguments):
         if self.gradient_accumulation_steps:
             self._add_sums()
         if self.use_ema:
-            state.copies["ema"] = Copy()
+            state.copies["ema"] = Copy(follows_writes=False)  # as Keras's own does not
             state.add_copies(["ema"])
+
+    def _count_skips(self) -> None:
+        if skips_nonfinite(self._state) and "skipped_steps" not in self._state:
+            self._state.add_number("skipped_steps", "int")
 
     def _add_sums(self) -> None:
         state = self._state
@@ -134,6 +130,7 @@ class BaseRule(RuleArguments):
 
     def _partitions(self, enclosure: Enclosure) -> list[Partition]:
         state, accumulator = self._state, None
+        self._count_skips()  # a clip may have been set since the build
         if state.period:
             sums = ([*state.owned(role).values()] for role in ("sum", "touches", "peak"))
             counts = state["accumulated_calls"]
@@ -193,6 +190,7 @@ class BaseRule(RuleArguments):
             group = GroupOptions(scale, 0.0 if isinstance(decay, Decay) else decay)
             for parameter in alike[membership, shape]:
                 _check_same_state(parameter, storage)
+                parameter.constrained_slots = storage.constrained
                 parameter.group = options.setdefault(group, len(options))
                 sharing.setdefault((formula, storage.rounds_stochastically), []).append(parameter)
         groups = list(options)

@@ -1,6 +1,5 @@
 """Builds an optimizer's constructor, checks and config from the arguments that it declares."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -21,6 +20,8 @@ KerasBase: Any = keras.optimizers.Optimizer
 
 MOST_WRAPPERS = 32  # around one another
 BUILT_IN: dict[str, type["Configurable"]] = {}  # the package's own optimizers, by kind
+
+_BEFORE_FORMAT_3 = {"use_average": False, "skip_nonfinite": False}
 
 _Class = TypeVar("_Class", bound=type["Configurable"])
 
@@ -112,7 +113,7 @@ class Configurable(KerasBase):
             return
         if self._arguments[name].is_fixed and self.built:
             raise cannot_change(f"`{name}`")
-        self._check_not_compiled(name)
+        self._state.compiled.discard(name)
         try:
             self._take_arguments({name: new})
             Nesting(self).replan()
@@ -120,16 +121,6 @@ class Configurable(KerasBase):
             self._take_arguments({name: old})
             Nesting(self).replan()
             raise
-
-    def _check_not_compiled(self, name: str) -> None:
-        if self._state.is_in_compiled_step:
-            warnings.warn(
-                f"A step that is already compiled keeps the old `{name}`: only a numeric "
-                "`learning_rate` can change in a compiled step. With `fit`, call "
-                "`model.make_train_function(force=True)`. In your own loop, compile the step "
-                "again.",
-                stacklevel=4,
-            )
 
     # The config.
 
@@ -141,10 +132,17 @@ class Configurable(KerasBase):
 
     @classmethod
     def from_config(cls, config: Config, custom_objects: Any = None) -> Self:
-        return cls(**arguments_in(config, custom_objects))
+        return cls(**cls._arguments_in(config, custom_objects))
+
+    @classmethod
+    def _arguments_in(cls, config: Config, custom_objects: Any) -> Config:
+        """A run keeps the defaults that it was saved with."""
+        is_old = config.get("format_version", FORMAT_VERSION) < 3
+        old = {name: x for name, x in _BEFORE_FORMAT_3.items() if is_old and name in cls._arguments}
+        return old | _arguments_in(config, custom_objects)
 
 
-def arguments_in(config: Config, custom_objects: Any) -> Config:
+def _arguments_in(config: Config, custom_objects: Any) -> Config:
     """A constructor's arguments, from a config of any format."""
     config = dict(config)
     check_version(config.pop("format_version", FORMAT_VERSION), "config")

@@ -11,6 +11,7 @@ import numpy as np
 
 from keras_opt import _keras
 from keras_opt._backend import tensors
+from keras_opt._keras import callers
 from keras_opt._kernels.parameter import Parameter
 from keras_opt._kernels.sharded.state import held
 from keras_opt._state.averaging import Average, Values
@@ -19,7 +20,8 @@ from keras_opt._step.deferred_error import DeferredError
 from keras_opt._step.plan import Enclosure, Plan
 from keras_opt._types import KerasOptimizer, Variable
 
-_NEED_THE_NORM = ("clipnorm", "global_clipnorm", "skip_nonfinite")
+_CLIPS = ("clipnorm", "global_clipnorm")
+_NEED_THE_NORM = (*_CLIPS, "skip_nonfinite")
 
 models_in_training: list[keras.Model] = []  # those that are in `fit` or `train_on_batch`
 
@@ -28,6 +30,15 @@ def state_of(optimizer: object) -> State | None:
     """None for a stock optimizer."""
     state = getattr(optimizer, "_state", None)
     return state if isinstance(state, State) else None
+
+
+def skips_nonfinite(state: State) -> bool:
+    """By default a rule skips if it is clipped by a norm, which shows what is not finite."""
+    if not state.matcher or (chosen := vars(state.optimizer)["skip_nonfinite"]) is not None:
+        return bool(state.matcher and chosen)
+    around = state.with_holders()
+    is_clipped = any(vars(each.optimizer).get(name) for each in around for name in _CLIPS)
+    return is_clipped and not any(each.scaler for each in around)
 
 
 def is_stock_scaler(optimizer: object) -> bool:
@@ -79,6 +90,18 @@ class Nesting:
             return [state.average]
         return [x for inner in inside(self.outermost) for x in Nesting(inner).averages]
 
+    @property
+    def averages_in_use(self) -> list[Average]:
+        """Those that `fit` validates and ends with."""
+        state = state_of(self.outermost)
+        if state and state.average and vars(self.outermost).get("use_average", True):
+            return [state.average]
+        return [x for inner in inside(self.outermost) for x in Nesting(inner).averages_in_use]
+
+    @property
+    def skips_nonfinite(self) -> bool:
+        return any(map(skips_nonfinite, self.states))
+
     # What one step covers. These leave out the inside of a stock wrapper, which steps by itself.
 
     @property
@@ -105,8 +128,8 @@ class Nesting:
 
     @property
     def skip_counts(self) -> list[Variable]:
-        """That of the loss scaler, or else those of the rules with `skip_nonfinite`."""
-        states = [self.scaler] if self.scaler else self.levels
+        """That of the loss scaler, or else those of the rules that skip."""
+        states = [self.scaler] if self.scaler else filter(skips_nonfinite, self.levels)
         return [state["skipped_steps"] for state in states if "skipped_steps" in state]
 
     def plan(self) -> Plan:
@@ -166,15 +189,57 @@ class Nesting:
         with tensors.creating_state(None):
             for state in self.states:
                 if state.average:
-                    self.restart(state.average.overwritten())
+                    written = state.average.overwritten()
+                    self.restart(p for p in written if not state.writes.is_restored(p.variable))
+            if not self._is_swapped_briefly():
+                for state in self.states:
+                    state.writes.look_for_unseen()
+                    state.writes.follow()
 
-    def built_averages(self) -> list[Average]:
+    def _is_swapped_briefly(self) -> bool:
+        """If so, what is written to the variables will be undone."""
+        return any(state.average.is_brief for state in self.states if state.average)
+
+    def follow_writes(self) -> None:
+        """The part of `settle` that is safe whenever someone reads the optimizer's variables."""
+        noted = [x for x in self.states if x.writes.old and not x.writes.are_from_a_load]
+        if not noted or _keras.stateless_scope() or callers.file_load():
+            return
+        with tensors.creating_state(None):
+            for state in noted:
+                is_readable = tensors.has_value(state.calls) and not self._is_swapped_briefly()
+                if is_readable and not tensors.would_be_frozen(tensors.read(state.calls)):
+                    state.writes.follow()
+
+    def prepare(self) -> None:
+        """Readies the weights and the state for a step, unless `averaged()` forbids one."""
+        averages = [state.average for state in self.states if state.average]
+        if any(average.error.forbids_steps for average in averages):
+            return
+        self.settle()
+        with tensors.creating_state(None):
+            for average in (each for each in averages if each.backups):
+                average.swap_out()
+        for state in self.states:
+            state.writes.clear()
+            state.is_ready = True
+
+    def rest(self) -> None:
+        """Called when a run ends. A swapped-in average already looks out for any write."""
+        if not any(state.average.backups for state in self.states if state.average):
+            self.follow_writes()
+            for state in (each for each in self.states if each.copies):
+                state.writes.rest()
+                state.needs_settling()
+
+    def built_averages(self, only_in_use: bool = False) -> list[Average]:
         """The `averages`, up to date. None before the build, when they equal the weights."""
         self.settle()
         for part in self.parts:
             if part.levels[0].pending:
                 part.plan()  # raises, or the loaded average would look empty
-        return [average for average in self.averages if average.parameters]
+        averages = self.averages_in_use if only_in_use else self.averages
+        return [average for average in averages if average.parameters]
 
     def restart(self, parameters: Iterable[Parameter], only_pulling: bool = False) -> None:
         """Restarts the copies of these weights, or only those that training pulls toward."""
@@ -185,7 +250,10 @@ class Nesting:
             roles = [
                 role for role, x in state.copies.items() if x.pulls_weights or not only_pulling
             ]
-            state.restart((p for p in state.parameters if id(p.variable) in ids), roles)
+            own = [parameter for parameter in state.parameters if id(parameter.variable) in ids]
+            state.restart(own, roles)
+            for parameter in own:
+                state.writes.old.pop(id(parameter.variable), None)
 
     def sizes(self) -> dict[tuple[str, int], int]:
         """The bytes of state, by category and by the id of the variable that they are for."""
@@ -209,21 +277,25 @@ def _size(values: Variable | Values) -> int:
     )
 
 
-def nestings_of(model: keras.Model) -> list[Nesting]:
-    """Those of the model's optimizers that hold one of ours. A GAN keeps several as attributes."""
-    found = {}
+def optimizers_of(model: keras.Model) -> dict[str, KerasOptimizer]:
+    """A model's outermost optimizers, by the name of their attribute. A GAN keeps several."""
+    found: dict[int, tuple[str, KerasOptimizer]] = {}
     for name, value in vars(model).items():
-        held = [value]
+        held = {name: value}
         if isinstance(value, list | tuple | dict) and not name.startswith("_"):
-            held = list(value.values() if isinstance(value, dict) else value)
-        found.update({id(x): Nesting(x) for x in held if isinstance(x, keras.optimizers.Optimizer)})
-    inner = {id(x) for nesting in found.values() for x in nesting.optimizers[1:]}
-    return [nesting for key, nesting in found.items() if nesting.states and key not in inner]
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            held = {f"{name}_{key}": item for key, item in items}
+        for key, item in held.items():
+            if isinstance(item, keras.optimizers.Optimizer):
+                found.setdefault(id(item), (key, item))
+    inner = {id(x) for _, each in found.values() for x in Nesting(each).optimizers[1:]}
+    return dict(pair for key, pair in found.items() if key not in inner)
 
 
 def link(model: keras.Model) -> list[Nesting]:
     """Gives the model's optimizers their model, and returns their nestings."""
-    nestings, is_in_fit = nestings_of(model), any(x is model for x in models_in_training)
+    nestings = [each for each in map(Nesting, optimizers_of(model).values()) if each.states]
+    is_in_fit = any(each is model for each in models_in_training)
     for state in (state for nesting in nestings for state in nesting.states):
         state.model, state.is_in_fit = weakref.ref(model), is_in_fit
     return nestings

@@ -13,20 +13,26 @@ from keras_opt._backend import sparse, tensors
 from keras_opt._backend.sparse_rows import Rows
 from keras_opt._keras import callers
 from keras_opt._kernels.parameter import Parameter
-from keras_opt._optimizer import summary, variable_lists
+from keras_opt._optimizer import skips, summary, variable_lists
 from keras_opt._optimizer.configurable import Configurable
 from keras_opt._optimizer.nesting import Nesting, inside, is_stock_scaler
-from keras_opt._saving import checkpoints, loading
+from keras_opt._saving import adapters, checkpoints, loading
 from keras_opt._saving.restore import Lacking, restore
 from keras_opt._saving.snapshot import Snapshot
 from keras_opt._state import slot_values
 from keras_opt._state.averaging import Average, swapped_in
 from keras_opt._state.state import Entry, State
+from keras_opt._state.watch import own_writes
 from keras_opt._step import step, tables
 from keras_opt._step.gradients import gather
 from keras_opt._step.interrupts import uninterrupted
 from keras_opt._step.plan import Enclosure, Partition, Plan
 from keras_opt._types import Store, Tensor, Variable
+
+_NO_GRADIENT = (
+    "No variable has a gradient, so this step trains nothing. Check that the loss depends on the "
+    "variables, through operations that have gradients."
+)
 
 
 class Optimizer(Configurable):
@@ -54,8 +60,13 @@ class Optimizer(Configurable):
             variables = variable_lists.as_trainable(variables, self._state.foreign)
             nesting.check_arguments()
             self._check_variables(variables, nesting.scaler)
+            for matcher in (state.matcher for state in nesting.levels if state.matcher):
+                matcher.check_all_apply(variables)
             self._build(variables, nesting.scaler)
-            self._plan().choose_paths()
+            nesting.plan().choose_paths()
+            adapters.revive(variables)
+            if not any(state.average and state.average.backups for state in nesting.states):
+                nesting.prepare()  # so that a compiler which reads `apply` need not read this
         elif variable_lists.is_reordered(
             variables := list(variables), _keras.built_variables(self)
         ):
@@ -66,6 +77,7 @@ class Optimizer(Configurable):
         self._create_state(variables, scaler)
         self._take_order(variables)
         tables.note_user(variables, self)
+        self._state.watch_writes()
         checkpoints.track(self._state, replan=self._plan_after_checkpoint)
 
     def _take_order(self, variables: list[Variable]) -> None:
@@ -79,7 +91,7 @@ class Optimizer(Configurable):
     def _plan_after_checkpoint(self) -> None:
         """A step that is already traced runs no Python, so it cannot wait for the next use."""
         for state in self._state.with_holders():
-            if state.is_in_compiled_step:
+            if state.compiled:
                 Nesting(state.optimizer).plan()
 
     def _finish_loading(self) -> None:
@@ -90,6 +102,8 @@ class Optimizer(Configurable):
     def variables(self) -> list[Variable]:
         """All of the optimizer's state variables, including those of inner optimizers."""
         self._finish_loading()
+        if not self._state.is_ready:  # a stateless step starts from what this returns
+            Nesting(self).follow_writes()
         inner = (variable for each in inside(self) for variable in each.variables)
         found = _keras.tracked_variables(self)
         found += (
@@ -110,21 +124,20 @@ class Optimizer(Configurable):
                 return
             if not self.built:
                 self.build(variables)
-        plan = self._plan()
+        state, plan = self._state, self._plan()
         for error in plan.errors:
             if error.forbids_steps:
                 raise error.error()
         grads = variable_lists.in_plan_order(plan, grads, variables)
         if grads and all(gradient is None for gradient in grads):
-            warnings.warn(
-                "No variable has a gradient, so this step trains nothing. Check that the loss "
-                "depends on the variables, through operations that have gradients.",
-                stacklevel=2,
-            )
-        is_traced = tensors.is_traced(tensors.read(self._state.calls))
+            if state.is_in_fit:
+                raise ValueError(_NO_GRADIENT)
+            warnings.warn(_NO_GRADIENT, stacklevel=2)
+        if not (state.is_ready or _keras.stateless_scope()):
+            Nesting(self).prepare()
+        is_traced = tensors.is_traced(tensors.read(state.calls))
         if is_traced and not tensors.RETRACES_BY_ITSELF:
-            for state in Nesting(self).levels:
-                state.is_in_compiled_step = True
+            self._note_compiled_step()
         is_plain = tensors.is_plain_gradient
         examined: list[Tensor] = []
         for i, (gradient, shape) in enumerate(zip(grads, plan.shapes, strict=True)):
@@ -132,14 +145,24 @@ class Optimizer(Configurable):
                 grads[i] = gather(gradient, plan.variables[i])
                 examined += grads[i][:2] if isinstance(grads[i], Rows) else [grads[i]]
         # A graph checks some gradients only when it runs, and no state may change before that.
-        with tensors.after(examined), contextlib.nullcontext() if is_traced else uninterrupted():
-            step.run(plan, grads, self.loss_scale_factor or 1.0)
+        with tensors.after(examined):
+            if is_traced:
+                step.run(plan, grads, self.loss_scale_factor or 1.0)
+                return
+            with uninterrupted(), own_writes:
+                is_taken = step.run(plan, grads, self.loss_scale_factor or 1.0)
+        if is_taken is False and not (state.is_in_fit or _keras.stateless_scope()):
+            skips.check(Nesting(self))
+
+    def _note_compiled_step(self) -> None:
+        model = self._state.model() if self._state.is_in_fit else None
+        model = model if model and callers.is_compiled_by_trainer(model) else None
+        for state in Nesting(self).levels:
+            state.compiled.note(model, is_stateless=bool(_keras.stateless_scope()))
 
     def _plan(self) -> Plan:
         state = self._state
-        if not (state.is_ready and state.plan):
-            state.plan, state.is_ready = Nesting(self).plan(), True
-        return state.plan
+        return state.plan if state.is_ready and state.plan else Nesting(self).plan()
 
     @tensors.step_function
     def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Variable]]) -> Tensor:
@@ -181,10 +204,13 @@ class Optimizer(Configurable):
         nesting = Nesting(self)
         if callers.is_in_fit() and not self._state.is_in_fit:
             raise _keras.changed("a `fit` that goes through `keras.Model.fit`")
-        for state in nesting.levels:
-            _overwrite_with_ema(state)
-            for stock in state.stock.values():
-                stock.finalize()
+        if any(vars(optimizer).get("use_ema") for optimizer in nesting.optimizers):
+            nesting.prepare()  # that average replaces the training weights, and not one of ours
+        with own_writes:
+            for state in nesting.levels:
+                _overwrite_with_ema(state)
+                for stock in state.stock.values():
+                    stock.finalize()
         sparse.warn_of_dropped_ids()
         for error in nesting.errors:
             error.raise_if_failed()
@@ -198,12 +224,10 @@ class Optimizer(Configurable):
         nesting = Nesting(self)
         if nesting.scaler:
             if tensors.would_be_frozen(scale := tensors.read(nesting.scaler["scale"])):
-                warnings.warn(
-                    "`scale_loss` or `loss_scale` is used under `jax.jit`, which compiles the "
-                    "current scale in as a constant, so the gradients will be wrong once the scale "
-                    "changes. Pass the optimizer's state into the function, and call "
-                    "`optimizer.stateless_scale_loss(state, loss)`.",
-                    stacklevel=2,
+                raise RuntimeError(
+                    "Under `jax.jit`, `scale_loss` and `loss_scale` would compile the current "
+                    "scale in as a constant. Pass the optimizer's state into the function, and "
+                    "call `optimizer.stateless_scale_loss(state, loss)`."
                 )
             return tensors.copy(scale)
         for optimizer in filter(is_stock_scaler, nesting.stock):
@@ -212,7 +236,7 @@ class Optimizer(Configurable):
 
     @property
     def skipped_steps(self) -> Tensor:
-        """How many calls `FP16Optimizer` or `skip_nonfinite` has skipped."""
+        """How many calls were skipped because their gradients were not finite."""
         self._finish_loading()
         if counts := Nesting(self).skip_counts:
             return tensors.copy(tensors.read(counts[0]))
@@ -254,6 +278,7 @@ class Optimizer(Configurable):
 
     def _rule_of(self, variable: Variable) -> tuple[State, Parameter]:
         plan = (nesting := Nesting(self)).plan()
+        nesting.follow_writes()
         if id(variable) in plan.positions:
             variable = plan.variables[plan.positions[id(variable)]]
         for state in (each for each in nesting.levels if not each.inner):
@@ -293,13 +318,16 @@ class Optimizer(Configurable):
             for average in averages:
                 average.keep()
                 Nesting(self).restart(average.parameters, only_pulling=True)
+            for state in Nesting(self).states:
+                state.writes.clear()
 
     # Saving.
 
     def save_own_variables(self, store: Store) -> None:
-        if self._state.average:
+        if self._state.average or not self._state.holders:  # Keras saves the outermost first
             Nesting(self).settle()
         self._finish_loading()
+        Nesting(self).follow_writes()
         loading.save(self._state, store)
 
     def load_own_variables(self, store: Store) -> None:
@@ -321,6 +349,9 @@ class Optimizer(Configurable):
         with uninterrupted():
             for variable, weight in converted:
                 entries.get(id(variable), Entry(variable, "")).assign(weight)
+        for state in nesting.states:
+            for parameter in state.parameters:
+                state.writes.note_copies_assigned(id(parameter.variable))
 
 
 def _overwrite_with_ema(state: State) -> None:

@@ -79,6 +79,8 @@ class Rule(BaseRule):
     # How the base class uses those methods.
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
+        if "average" in vars(cls) and "use_average" not in {*vars(cls), *cls._arguments}:
+            cls.use_average = in_kwargs(argument(True))
         super().__init_subclass__(**kwargs)
         for name in cls._arguments.keys() - Rule._arguments.keys():
             if name in _TAKEN_NAMES or name[0] == "_" or hasattr(Rule, name):

@@ -2,7 +2,6 @@
 
 import functools
 import types
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
@@ -12,11 +11,18 @@ from keras_opt import _checks, _keras
 from keras_opt._arguments.declarations import argument, in_kwargs, number_in
 from keras_opt._arguments.groups import Group, checked_groups, group_from_config
 from keras_opt._arguments.matching import Matcher, Membership
-from keras_opt._arguments.schedules import Check, OrSchedule, Schedules, as_scalar, is_schedule
+from keras_opt._arguments.schedules import (
+    Check,
+    OrSchedule,
+    Schedules,
+    as_scalar,
+    frozen_rate,
+    is_schedule,
+)
 from keras_opt._backend import tensors
 from keras_opt._kernels import formats
 from keras_opt._kernels.scalars import is_known
-from keras_opt._optimizer.configurable import KerasBase, arguments_in
+from keras_opt._optimizer.configurable import KerasBase
 from keras_opt._optimizer.optimizer import Optimizer
 from keras_opt._trace import values
 from keras_opt._types import Config, LearningRate, Scalar, Tensor, Variable
@@ -55,7 +61,7 @@ class RuleArguments(Optimizer):
         argument(None, functools.partial(_checks.integer, interval="[2, inf)"), fixed=True)
     )
     schedule_counts: str = in_kwargs(argument("calls", ("calls", "updates")))
-    skip_nonfinite: bool = in_kwargs(argument(False, fixed=True))
+    skip_nonfinite: bool | None = in_kwargs(argument(None, _checks.flag))
     name: str = in_kwargs(argument(None, _checks.anything))
 
     # What subclasses supply.
@@ -67,7 +73,7 @@ class RuleArguments(Optimizer):
     def _group_options(self) -> dict[str, Check]:
         """What a group may set."""
         own = {name: each.check for name, each in self._arguments.items() if not each.is_in_kwargs}
-        del own["learning_rate"]
+        own = {name: own[name] for name in own if name not in ("learning_rate", "use_average")}
         decay = OrSchedule(_checks.number)
         return own | {"learning_rate_scale": _checks.number, "weight_decay": decay}
 
@@ -116,7 +122,7 @@ class RuleArguments(Optimizer):
     def learning_rate(self, learning_rate: LearningRate) -> None:
         self._finish_loading()
         if callable(learning_rate):
-            self._check_not_compiled("learning_rate")
+            self._state.compiled.discard("learning_rate")
             self._state.entries.pop("learning_rate", None)
         elif not isinstance(_keras.rate_source(self), keras.Variable):
             raise TypeError(
@@ -132,23 +138,12 @@ class RuleArguments(Optimizer):
         rate = source if isinstance(source, keras.Variable) else self.learning_rate
         if isinstance(rate, keras.Variable):
             rate = tensors.read(rate)
-        if callable(source) and self._state.is_in_compiled_step:
-            self._warn_if_frozen(source, rate)
+        is_plain_callable = callable(source) and not is_schedule(source)
+        if is_plain_callable and not tensors.RETRACES_BY_ITSELF:
+            is_constant = is_known(rate) or not tensors.is_traced(rate)
+            if is_constant and tensors.is_traced(tensors.read(self._state.calls)):
+                raise frozen_rate()
         return as_scalar(rate)
-
-    def _warn_if_frozen(self, source: object, rate: Scalar) -> None:
-        is_traced = tensors.is_traced(tensors.read(self._state.calls))
-        if (
-            is_traced
-            and not is_schedule(source)
-            and (is_known(rate) or not tensors.is_traced(rate))
-        ):
-            warnings.warn(
-                "`learning_rate` is a callable, but a compiled step calls it only while compiling "
-                "and then keeps that value. Use a LearningRateSchedule, or a number that you set "
-                "between steps.",
-                stacklevel=2,
-            )
 
     # Groups.
 
@@ -199,11 +194,13 @@ class RuleArguments(Optimizer):
 
     def get_config(self) -> Config:
         rate = {"learning_rate": KerasBase.get_config(self)["learning_rate"]}
-        return rate | Optimizer.get_config(self) | self._matcher.get_config(self.built)
+        model = self._state.model()
+        expected = model.trainable_variables if model and model.built and not self.built else ()
+        return rate | Optimizer.get_config(self) | self._matcher.get_config(self.built, expected)
 
     @classmethod
     def from_config(cls, config: Config, custom_objects: Any = None) -> Self:
-        arguments = arguments_in(config, custom_objects)
+        arguments = cls._arguments_in(config, custom_objects)
         matched, groups = arguments.pop("matched", None), arguments.get("groups") or ()
         arguments["groups"] = [x if isinstance(x, Group) else group_from_config(x) for x in groups]
         # Release 0.1 let a run clip by value beside a norm, if the two were set one at a time.
@@ -212,6 +209,7 @@ class RuleArguments(Optimizer):
         rule = cls(**arguments | ({"clipvalue": None} if is_both else {}))
         if is_both:
             rule.__dict__.update(clips, _saved_clips=clips)
+        rule._matcher.is_from_config = True
         if matched:
             rule._matcher.load_config(matched)
         return rule

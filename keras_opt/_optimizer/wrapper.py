@@ -115,7 +115,7 @@ class Wrapper(Optimizer):
         for inner in (each for each in takers if not state_of(each)):
             if inner.built and name in _NEED_STATE and value != getattr(inner, name):
                 raise cannot_change(f"`{name}`")
-            self._check_not_compiled(name)
+            self._state.compiled.discard(name)
         for inner in takers:
             setattr(inner, name, value)
 
@@ -123,7 +123,7 @@ class Wrapper(Optimizer):
         if "_is_constructed" in vars(self) and not name.startswith("_"):
             for inner in reversed(_having_setting(self, name)):
                 return getattr(inner, name)
-        return object.__getattribute__(self, name)  # raises the usual AttributeError
+        raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'")
 
     @property
     def learning_rate(self) -> LearningRate:

@@ -1,16 +1,14 @@
 """Row-wise Adagrad with a moving average of the weights, which periodically replaces them."""
 
-import warnings
-
-import keras
-
+from keras_opt._arguments.declarations import keyword_only
 from keras_opt._arguments.schedules import Check
 from keras_opt._backend import tensors
-from keras_opt._kernels.scalars import both, never
+from keras_opt._kernels.parameter import Parameter
+from keras_opt._kernels.scalars import select
 from keras_opt._optimizer import argument, saved_as
 from keras_opt._rules.rowwise_adagrad import RowwiseAdagrad
 from keras_opt._state.averaging import Averages
-from keras_opt._state.state import Copy
+from keras_opt._state.copies import Copy
 from keras_opt._trace import RowSlot, Slot, SlotValues, StepInfo, Sweep, Value, ops
 from keras_opt._trace.slots import LAST_COUNT, REWIND
 from keras_opt._trace.values import Condition
@@ -31,8 +29,8 @@ class EnsembleRowwiseAdagrad(RowwiseAdagrad):
 
     Every `step_ema` steps the weights are blended into `s`, and every `step_swap` steps `s` is
     copied to the weights (a swap). Until `step_start`, a blend discards the old `s`, so that early
-    swaps cause no bump in the loss. `averaged()` puts `s` in the variables. `s` starts at the
-    weights, whereas FBGEMM starts it at zero.
+    swaps cause no bump in the loss. `s` starts at the weights, whereas FBGEMM starts it at zero.
+    The average, which `fit` ends with, is `s` for the rows that were blended and `w` for the rest.
 
     After the Adagrad step has subtracted `delta` from a row:
 
@@ -55,7 +53,7 @@ class EnsembleRowwiseAdagrad(RowwiseAdagrad):
     >>> optimizer.apply([ko.SparseRows([1], [[2.0]])], [table])
     >>> with optimizer.averaged():
     ...     table.numpy().tolist()
-    [[1.0], [1.0]]
+    [[1.0], [0.5]]
 
     Args:
         momentum: The weight of the old `s` in a blend.
@@ -66,6 +64,7 @@ class EnsembleRowwiseAdagrad(RowwiseAdagrad):
             a row catches up when it is next touched. With "counter", only updates that touch the
             row count. With "table", every update counts, and all rows are blended or swapped at
             once, in a pass over the whole table.
+        use_average: Whether `fit` validates, saves and ends with the average.
         **kwargs: The arguments that all rules share, such as `groups` and `global_clipnorm`. It
             also takes the arguments of `RowwiseAdagrad`, which come first in the signature.
 
@@ -79,6 +78,7 @@ class EnsembleRowwiseAdagrad(RowwiseAdagrad):
     step_swap: int = argument(10000, "[1, inf)")
     step_start: int = argument(0, "(-inf, inf)")
     step_mode: str = argument("iteration", ("iteration", "counter", "table"))
+    use_average: bool = keyword_only(argument(True))
 
     def _declare_state(self) -> None:
         self._state.copies["slow"] = Copy("slow weights", pulls_weights=True)
@@ -136,23 +136,20 @@ class EnsembleRowwiseAdagrad(RowwiseAdagrad):
         return Sweep(is_due, blend_and_swap) if self.step_mode == "table" else None
 
     def _slow_copies(self) -> Averages:
-        self._warn_of_rows_never_blended()
-        keys = (id(parameter.variable) for parameter in self._state.started())
-        return {key: tensors.read(self._state.owned("slow")[key]) for key in keys}
-
-    def _warn_of_rows_never_blended(self) -> None:
-        steps = tensors.fetch(self._state["steps"])
-        for parameter, t in zip(self._state.parameters, steps, strict=True):
-            a, _, *clocks = (tensors.read(slot.values) for slot in parameter.slots)
+        """The slow copy of a row that was never blended holds nothing that was learned."""
+        average = self._state.average
+        assert average
+        steps, values = tensors.fetch(self._state["steps"]), {}
+        for parameter in self._state.started():
+            _, slow, *clocks = (tensors.read(slot.values) for slot in parameter.slots)
             if self.step_mode == "table":
-                is_unblended = t + 1 < self.step_ema
+                is_blended = steps[parameter.index] + 1 >= self._step_ema_of(parameter)
             else:
-                is_unblended = clocks[0] < (self.step_ema if self.step_mode == "counter" else 1)
-            is_lost = both(a != self.initial_accumulator_value, is_unblended)
-            if not never(is_lost) and bool(keras.ops.any(is_lost)):
-                warnings.warn(
-                    f"Some trained rows of '{parameter.variable.path}' have never been blended "
-                    "into the slow copy, so the average holds their initial values. Lower "
-                    f"`step_ema`, which is {self.step_ema}, or use the training weights.",
-                    stacklevel=2,
-                )
+                least = self._step_ema_of(parameter) if self.step_mode == "counter" else 1
+                is_blended = tensors.ops.reshape(clocks[0] >= least, (-1, *[1] * (slow.ndim - 1)))
+            chosen = select(is_blended, slow, average.training_weights(parameter))
+            values[id(parameter.variable)] = tensors.ops.reshape(chosen, parameter.shape)
+        return values
+
+    def _step_ema_of(self, parameter: Parameter) -> int:
+        return self._as_seen_by(self._matcher.memberships[parameter.index]).step_ema

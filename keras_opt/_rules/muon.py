@@ -3,7 +3,6 @@
 import json
 import math
 import re
-import warnings
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -163,10 +162,9 @@ class FusedMuon(Rule):
         return options | {"muon": _checks.flag, "input_axes": _checks.integer}
 
     def _check_paths(self, variables: Sequence[Variable]) -> None:
-        # Only warn, because the pattern may name a frozen layer.
         for pattern in self.exclude_layers or ():
             if not any(re.search(pattern, variable.path) for variable in variables):
-                warnings.warn(str(no_match("exclude_layers", pattern, variables)), stacklevel=2)
+                raise no_match("exclude_layers", pattern, variables)
 
     # A config stores each variable's variant, which depends on the `exclude_*` arguments. Store
     # those too, and discard the variants if someone has edited the arguments in the config.

@@ -1,6 +1,8 @@
 """Schedule-free AdamW, which averages the weights instead of decaying the learning rate."""
 
+from keras_opt._arguments.declarations import keyword_only, number_in
 from keras_opt._optimizer import LearningRate, Rule, argument, saved_as
+from keras_opt._optimizer.base_rule import Storage
 from keras_opt._rules.adam import adam_step
 from keras_opt._trace import Slot, SlotValues, StepInfo, Value, ops
 
@@ -9,14 +11,9 @@ from keras_opt._trace import Slot, SlotValues, StepInfo, Value, ops
 class ScheduleFreeAdamW(Rule):
     """AdamW that needs no schedule and no fixed run length. Matches the schedulefree package.
 
-    During training, a variable holds the point at which gradients are taken. **Evaluate and ship
-    the average**, with `callbacks.UseAverage`, `averaged()` or `assign_average()`. Batch
-    normalization collects its statistics with the training weights, so refresh them for the
-    average.
-
-    If new weights are assigned while the average is in the variables, as `EarlyStopping` does, the
-    average restarts from them. Any other write to a trained variable, including a constraint's,
-    does not update `z` and so corrupts the average.
+    During training, a variable holds the point at which gradients are taken. The result is the
+    average, which `fit` validates, saves and ends with. In a loop of your own, use `averaged()` or
+    `assign_average()`. A variable's constraint also applies to `z`.
 
         a = rate * min(1, t / warmup_steps)
         p = t^weight_step_power * (the largest a so far)^weight_lr_power
@@ -47,6 +44,7 @@ class ScheduleFreeAdamW(Rule):
         weight_lr_power: Above 0, the warm-up steps count less in the average.
         state_dtype: How `v` is stored: "float32", "bfloat16" or "int8".
         master_weights: Whether to keep a float32 master copy of each 16-bit variable.
+        use_average: Whether `fit` validates, saves and ends with the average.
         **kwargs: The arguments that all rules share, such as `groups` and `global_clipnorm`.
 
     State:
@@ -57,13 +55,14 @@ class ScheduleFreeAdamW(Rule):
     """
 
     learning_rate: LearningRate = argument(0.0025)
-    beta_1: float = argument(0.9, "(0, 1)")
+    beta_1: float = argument(0.9, number_in("(0, 1)"))  # the average is recovered with it
     beta_2: float = argument(0.999, "[0, 1)")
     epsilon: float = argument(1e-8)
     weight_decay: float = argument(0.0)
     warmup_steps: int = argument(0)
     weight_step_power: float = argument(0.0, "(-inf, inf)")
     weight_lr_power: float = argument(2.0)
+    use_average: bool = keyword_only(argument(True))
 
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
         numbers = {"top": Slot(shape=()), "total": Slot(shape=())}
@@ -83,3 +82,6 @@ class ScheduleFreeAdamW(Rule):
 
     def average(self, w: Value, s: SlotValues) -> Value:
         return w + (1 - 1 / self.beta_1) * (s.z - w)
+
+    def _storage(self, shape: tuple[int, ...]) -> Storage:
+        return super()._storage(shape)._replace(constrained=(("z", 1 - self.beta_1),))

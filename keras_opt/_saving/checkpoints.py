@@ -28,6 +28,7 @@ def track(state: State, replan: Callable[[], None]) -> None:
 
     with tensors.creating_state(None):
         for name, stock in state.stock.items():
+            checkpoints.untrack_weights(stock.optimizer)
             for i, variable in enumerate(stock.optimizer.variables):
                 checkpoints.track(optimizer, f"{name}_{i}", variable)
         if state.is_for_variables:

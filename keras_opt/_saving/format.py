@@ -6,11 +6,12 @@ from collections.abc import Sequence
 import keras
 import numpy as np
 
+from keras_opt._saving import adapters
 from keras_opt._saving.snapshot import Owner, Snapshot
 from keras_opt._state import chunks
 from keras_opt._types import Store
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 BACKUP = "parked_"  # the prefix of an entry with training weights; the owner's position follows
 _OWNER = "owner_"
 
@@ -38,6 +39,7 @@ def check_version(version: int, what: str) -> None:
 def write(snapshot: Snapshot, store: Store) -> None:
     entries = {**snapshot.values, **{f"{BACKUP}{i}": x for i, x in snapshot.backups.items()}}
     entries |= {
+        **snapshot.adapters,
         "format_version": np.array(FORMAT_VERSION),
         "kind": _as_bytes(snapshot.kind),
         "is_built": np.array(int(snapshot.is_built)),
@@ -74,18 +76,27 @@ def read(entries: dict[str, np.ndarray], kind: str) -> Snapshot:
             "optimizer, call `keras.config.set_dtype_policy('mixed_float16')` before you load"
         )
         raise Mismatch(kind, problem)
-    check_version(int(entries.pop("format_version")), "file")
+    try:
+        return _read(entries, kind)
+    except (KeyError, TypeError, RecursionError, UnicodeError, json.JSONDecodeError) as error:
+        raise Mismatch(kind, f"the file is damaged ({error!r:.100})") from None
+
+
+def _read(entries: dict[str, np.ndarray], kind: str) -> Snapshot:
+    check_version(_as_count(entries.pop("format_version")), "file")
     if (saved_kind := _as_text(entries.pop("kind"))) != kind:
-        raise Mismatch(kind, f"the file holds the state of a {saved_kind}")
-    is_built, period = bool(entries.pop("is_built")), int(entries.pop("accumulation_steps", 0))
+        raise Mismatch(kind, f"the file holds the state of a {saved_kind:.100}")
+    is_built = bool(_as_count(entries.pop("is_built")))
+    period = _as_count(entries.pop("accumulation_steps", np.array(0)))
     inner = _as_text(entries.pop("inner", _as_bytes("")))
     owners = None  # format 1 has none
     if "owners" in entries:
-        texts = (_as_text(entries.pop(f"{_OWNER}{i}")) for i in range(int(entries.pop("owners"))))
-        owners = [Owner(*json.loads(text)) for text in texts]
+        count = _as_count(entries.pop("owners"))
+        owners = [_as_owner(entries.pop(f"{_OWNER}{i}")) for i in range(count)]
     names = [name for name in entries if name.startswith(BACKUP)]
     backups = {int(name.removeprefix(BACKUP)): entries.pop(name) for name in names}
-    return Snapshot(entries, owners, backups, {}, kind, is_built, inner, period or None)
+    lora = {name: entries.pop(name) for name in [*entries] if name.startswith(adapters.PREFIX)}
+    return Snapshot(entries, owners, backups, {}, lora, kind, is_built, inner, period or None)
 
 
 def _as_bytes(text: str) -> np.ndarray:
@@ -94,4 +105,21 @@ def _as_bytes(text: str) -> np.ndarray:
 
 
 def _as_text(entry: np.ndarray) -> str:
-    return bytes(entry).decode()
+    if entry.dtype != "uint8" or entry.ndim != 1:
+        raise TypeError(f"{entry.dtype} values of shape {entry.shape} in place of text")
+    return entry.tobytes().decode()
+
+
+def _as_count(entry: np.ndarray) -> int:
+    if entry.dtype.kind not in "iu" or entry.ndim or entry < 0:
+        raise TypeError(f"{entry.dtype} values of shape {entry.shape} in place of a count")
+    return int(entry)
+
+
+def _as_owner(entry: np.ndarray) -> Owner:
+    owner = Owner(*json.loads(_as_text(entry)))
+    names = dict.values(owner.entries)
+    is_text = all(isinstance(x, str) for x in (owner.key, owner.path, *names))
+    if not (is_text and isinstance(owner.position, int | None)):
+        raise TypeError("another text in place of a variable's description")
+    return owner

@@ -15,12 +15,13 @@ import numpy as np
 
 from keras_opt import _checks, _keras
 from keras_opt._backend import tensors
-from keras_opt._keras import callers
-from keras_opt._saving import format
+from keras_opt._keras import callers, files
+from keras_opt._saving import adapters, format
 from keras_opt._saving.matching import Match, Positions, by_fingerprint
 from keras_opt._saving.restore import RATE, Change, restore
 from keras_opt._saving.snapshot import Owner, Snapshot
 from keras_opt._state.state import State
+from keras_opt._state.watch import own_writes
 from keras_opt._types import KerasOptimizer, Store
 
 
@@ -31,7 +32,7 @@ def save(state: State, store: Store) -> None:
         rate = {RATE: state[RATE]} if RATE in state else {}
         snapshot = dataclasses.replace(waiting, values={**waiting.values, **rate})
     with tensors.creating_state(None):
-        format.write(snapshot, store)
+        format.write(dataclasses.replace(snapshot, adapters=adapters.entries_of(state)), store)
 
 
 def receive(states: Sequence[State], stock: Sequence[KerasOptimizer], store: Store) -> None:
@@ -65,7 +66,7 @@ class Load:
         # What was pending before. It comes back if this load is refused.
         self._earlier = {state: state.pending for state in states}
         for state in states:
-            state.pending = self
+            state.pending, state.writes.are_from_a_load = self, True
             state.needs_settling()
 
     def expect(self, keras_load: callers.FileLoad, stock: Sequence[KerasOptimizer]) -> None:
@@ -76,7 +77,7 @@ class Load:
 
     def take(self, state: State, store: Store) -> None:
         try:
-            entries = _entries_of(store)
+            entries = entries_of(store)
             snapshot = format.read(entries, state.kind) if entries else None
         except ValueError as error:
             self._error = self._error or error
@@ -86,7 +87,7 @@ class Load:
 
     def _take_stock(self, optimizer: KerasOptimizer, store: Store) -> None:
         _keras.divert_loading(optimizer, None)
-        self._stock_entries[id(optimizer)] = _entries_of(store)
+        self._stock_entries[id(optimizer)] = entries_of(store)
 
     def _hurry(self, has_succeeded: bool) -> None:
         if has_succeeded:
@@ -134,16 +135,22 @@ class Load:
     def _restore(self, states: Sequence[State]) -> None:
         pairs = [(state, x) for state in states if (x := self.snapshots[state])]
         stateless = {x: bool(self._earlier[x]) for x in states if not self.snapshots[x]}
+        if self._match is by_fingerprint:
+            with tensors.creating_state(None), own_writes:
+                for state, snapshot in pairs:
+                    adapters.restore(state, snapshot.adapters)
+                for state in states:
+                    adapters.revive(state.owners)
         restore(pairs, self._match, review=functools.partial(_warn_of_gaps, stateless))
         for state, had_pending in stateless.items():
             _go_on_without(state, resets=had_pending)
         for state, snapshot in pairs:
-            if state.average and self._match is by_fingerprint:
-                state.average.overwritten()  # the weights are loaded, so later writes count
+            if self._match is by_fingerprint:
+                state.take_weights_as_they_are()
             if state.optimizer.built or not snapshot.is_built:
                 state.pending = None
             else:  # the rest must not undo a rate that the user sets before the build
-                self.snapshots[state] = snapshot.without(RATE)
+                self.snapshots[state] = dataclasses.replace(snapshot.without(RATE), adapters={})
         for optimizer in (each for each in self._diverted if not each.built):
             own = enumerate(_keras.tracked_variables(optimizer))
             self._stock_entries.get(id(optimizer), {}).update((str(i), v) for i, v in own)
@@ -163,12 +170,25 @@ class RestoredCheckpoint:
             state.pending = None
             if not is_right:
                 snapshot = dataclasses.replace(Snapshot.of(state), owners=self.owners)
-                review = functools.partial(_warn_of_gaps, {})
-                restore([(state, snapshot)], by_fingerprint, review=review)
+                restore([(state, snapshot)], by_fingerprint, review=self._review)
+            state.take_weights_as_they_are()
+
+    def _review(self, changes: Sequence[Change]) -> None:
+        if stock := changes[0].reordered:
+            self.state.pending = self  # so that no later step uses those moments
+            raise ValueError(
+                f"The checkpoint has given the stock optimizer '{stock[0].name}' the state of "
+                "other variables. Freeze the same layers as when it was saved, or use a keras_opt "
+                "rule. To go on from the weights alone, make a new optimizer."
+            )
+        _warn_of_gaps({}, changes)
 
 
-def _entries_of(store: Store) -> dict[str, np.ndarray]:
-    return {name: np.asarray(store[name]) for name in list(store.keys())}
+def entries_of(store: Store) -> dict[str, np.ndarray]:
+    names = list(store.keys())
+    for name in (name for name in names if files.is_hollow(files.saved_array(store, name))):
+        raise ValueError(f"The file is damaged: its entry '{name}' has a size but no values.")
+    return {name: np.asarray(store[name]) for name in names}
 
 
 def _by_fingerprint_or_position(state: State, owners: Sequence[Owner]) -> Positions:
@@ -187,6 +207,7 @@ def _go_on_without(state: State, resets: bool) -> None:
         if state.average:
             state.average.set_backups({})
         state.restart(state.parameters)
+        state.take_weights_as_they_are()
 
 
 def _warn_of_gaps(stateless: dict[State, bool], changes: Sequence[Change]) -> None:
@@ -202,9 +223,8 @@ def _warn_of_gaps(stateless: dict[State, bool], changes: Sequence[Change]) -> No
         notes.append(
             "The file has no optimizer state that matches the current values of "
             f"{_checks.listed(new)}, so their state starts afresh. This happens to variables that "
-            "were frozen or absent when the file was saved, to variables that were not loaded or "
-            "have changed since, and to LoRA's adapters, which Keras merges when it saves. These "
-            "variables will be trained; if they should be frozen, freeze their layers again."
+            "were frozen or absent when the file was saved, and to those that were not loaded or "
+            "have changed since. They will be trained; if they should not be, freeze their layers."
         )
     notes += (
         f"The stock optimizer '{each.name}' was saved for other variables, so only its step count "

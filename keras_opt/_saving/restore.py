@@ -10,12 +10,14 @@ import keras
 import numpy as np
 
 from keras_opt import _keras
+from keras_opt._arguments.schedules import is_schedule
 from keras_opt._backend import tensors
-from keras_opt._saving.format import Mismatch
+from keras_opt._saving.format import BACKUP, Mismatch
 from keras_opt._saving.matching import Match, by_identity
 from keras_opt._saving.snapshot import Snapshot, describe_inner, owners_of
 from keras_opt._state import rows, stock
 from keras_opt._state.state import State
+from keras_opt._state.watch import own_writes
 from keras_opt._step.interrupts import uninterrupted
 from keras_opt._types import KerasOptimizer
 
@@ -43,7 +45,7 @@ def restore(
     with tensors.creating_state(None):
         changes = [Change(state, snapshot, match, lacking) for state, snapshot in pairs]
         review(changes)
-        with uninterrupted():
+        with uninterrupted(), own_writes:
             for change in changes:
                 change.apply()
 
@@ -91,10 +93,19 @@ class Change:
             self._refuse("has extra {}", unused - _OPTIONAL)
         self._values = {name: self._value(name, source) for name, source in found.items()}
         if has_new_period:
+            if lacking is Lacking.REFUSE and self._has_schedule_of_calls():
+                raise ValueError(
+                    f"The run was saved with gradient_accumulation_steps={self._period}, and a "
+                    f"schedule that counts calls would jump with {state.period}. Keep the saved "
+                    'value, or write the schedule in updates and pass schedule_counts="updates".'
+                )
             updates = _as_numpy(self._values["iterations"]) // (self._period or 1)
             self._values["iterations"] = updates * (state.period or 1)
         at = {k: i for i, (_, k) in enumerate(pairs)}
         self._backups = {at[k]: backup for k, backup in snapshot.backups.items() if k in at}
+        for i, backup in self._backups.items():
+            if lacking is Lacking.REFUSE and tuple(backup.shape) != state.parameters[i].shape:
+                self._refuse("has {} in another shape", [f"{BACKUP}{pairs[i][1]}"])
         # A stock optimizer saves by position, so it needs the same variables in the same order.
         where = {id(parameter): k for parameter, k in pairs}
         self.reordered = [
@@ -106,6 +117,14 @@ class Change:
             x.optimizer for x in state.stock.values() if x.optimizer not in self.reordered
         ):
             self._check_stock(each)
+
+    def _has_schedule_of_calls(self) -> bool:
+        arguments = vars(self.state.optimizer)
+        groups = (x.options for x in self.state.matcher.groups) if self.state.matcher else ()
+        values = (value for each in (arguments, *groups) for value in each.values())
+        counts_calls = arguments.get("schedule_counts") == "calls"
+        has_steps = bool(_as_numpy(self._values["iterations"]))
+        return has_steps and counts_calls and any(map(is_schedule, values))
 
     def _refuse(self, problem: str, names: Collection[str]) -> None:
         if names:
@@ -136,7 +155,9 @@ class Change:
         shape, dtype = tuple(entry.variable.shape), entry.variable.dtype
         if entry.is_per_parameter and self.snapshot.owners is not None:
             vector, positions = _as_numpy(value), self.positions[: len(self.state.parameters)]
-            return np.array([0 if k is None else vector[k] for k in positions], vector.dtype)
+            if vector.ndim != 1 or any(k is not None and k >= len(vector) for k in positions):
+                self._refuse(f"has {{}} in the shape {vector.shape}", [name])
+            value = np.array([0 if k is None else vector[k] for k in positions], vector.dtype)
         if not isinstance(value, np.ndarray):  # from an optimizer of this process
             is_live = hasattr(value, "path")
             is_grown = is_live and tuple(value.shape) != shape
@@ -145,12 +166,17 @@ class Change:
             self._refuse(f"has {{}} in the shape {value.shape} and not {shape}", [name])
         if (value.dtype.name == "int8") != (dtype == "int8"):
             self._refuse(f"has {{}} as {value.dtype.name}", [name])
+        if dtype == "int32" and value.size and value.max() >= 2**31:
+            self._refuse("has {} past 2^31, which only TensorFlow's counts can hold", [name])
         return value
 
     def apply(self) -> None:
         state = self.state
         for name, value in self._values.items():
             state.entries[name].assign(value)
+        assigned = (state.entries[name] for name in self._values)
+        for key in {id(entry.owner) for entry in assigned if entry.role in state.copies}:
+            state.writes.note_copies_assigned(key)
         if self._lacking is Lacking.KEEP:
             return
         parameters = {id(parameter.variable): parameter for parameter in state.parameters}

@@ -18,6 +18,7 @@ class Owner(NamedTuple):
     key: Any  # what `restore` recognizes it by: a fingerprint, or the variable itself
     path: str
     entries: dict[str, str]  # the role of each entry, such as "m" -> its name, such as "m_3"
+    position: int | None = None  # among the model's weights, if the model is known
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +30,8 @@ class Snapshot:
     backups: Mapping[int, Values] = dataclasses.field(default_factory=dict)
     # The numbered entries of each stock optimizer inside, by its id.
     stock: dict[int, dict[str, np.ndarray]] = dataclasses.field(default_factory=dict)
+
+    adapters: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # see adapters.py
 
     # What an optimizer must agree with, besides the names and shapes of the entries.
     kind: str = ""
@@ -59,8 +62,12 @@ def owners_of(state: State) -> list[Owner]:
     names: dict[int, dict[str, str]] = collections.defaultdict(dict)
     for name, entry in state.entries.items():
         names[id(entry.owner)][entry.role] = name
-    variables: list[Variable] = state.owners
-    return [Owner(variable, variable.path, names[id(variable)]) for variable in variables]
+    positions = {id(variable): i for i, variable in enumerate(weights_of_model(state))}
+    return [Owner(v, v.path, names[id(v)], positions.get(id(v))) for v in state.owners]
+
+
+def weights_of_model(state: State) -> list[Variable]:
+    return model.weights if (model := state.model()) else []
 
 
 def describe_inner(state: State) -> str:

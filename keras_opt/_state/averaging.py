@@ -9,6 +9,7 @@ import numpy as np
 
 from keras_opt._backend import ops, tensors
 from keras_opt._kernels.parameter import Parameter
+from keras_opt._state import watch
 from keras_opt._state.chunks import fingerprint
 from keras_opt._step.deferred_error import DeferredError
 from keras_opt._step.interrupts import uninterrupted
@@ -33,15 +34,17 @@ class Average:
         calls: Variable,
         parameters: Sequence[Parameter],
         values: Callable[[], Averages],
+        on_swap: Callable[[], None],
     ) -> None:
         """`calls` advances with every update. The optimizer's build fills `parameters`."""
-        self.parameters, self._calls, self._values = parameters, calls, values
+        self.parameters, self._calls, self.values = parameters, calls, values
+        self._on_swap = on_swap
         self.backups: dict[int, Values] = {}  # the training weights, by the parameter's position
         # The normalization statistics as training left them, by the id of each.
         self._statistics: dict[int, tuple[Variable, Tensor]] = {}
         # What the counter and the variables held when it was left swapped in.
         self._left_at: tuple[int, dict[int, str]] | None = None
-        self._is_brief = False
+        self.is_brief = False
         self.error = DeferredError(
             name,
             "averaged",
@@ -54,14 +57,15 @@ class Average:
     def set_backups(self, backups: Mapping[int, Values]) -> None:
         """Records that the variables hold the average, or with no `backups` that they do not."""
         self.backups, self._statistics = dict(backups), {}
-        self._left_at, self._is_brief = None, False
+        self._left_at, self.is_brief = None, False
+        self._on_swap()
 
     def overwritten(self) -> list[Parameter]:
         """Drops the backups of the variables that were written to, and returns their parameters.
 
         The first call after a swap only records what the variables hold.
         """
-        if not self.backups or self._is_brief:
+        if not self.backups or self.is_brief:
             return []
         calls = tensors.fetch(self._calls)
         now = {i: fingerprint(self.parameters[i].variable) for i in self.backups}
@@ -74,15 +78,23 @@ class Average:
             self._statistics = {}
         return [self.parameters[i] for i in written]
 
+    def _allowed_values(self) -> Averages:
+        """A mean of weights that obey a constraint, such as a unit norm, need not obey it."""
+        values = dict(self.values())
+        for variable in (parameter.variable for parameter in self.parameters):
+            if variable.constraint is not None and id(variable) in values:
+                values[id(variable)] = variable.constraint(values[id(variable)])
+        return values
+
     def swap_in(self, is_brief: bool = False) -> bool:
         """Returns False if it was swapped in already. A brief swap does not watch for writes."""
         if self.backups:
             return False
-        values = self._values()
-        with uninterrupted():
+        values = self._allowed_values()
+        with uninterrupted(), watch.own_writes:
             weights = (tensors.copy(tensors.read(p.variable)) for p in self.parameters)
             self.set_backups(dict(enumerate(weights)))
-            self._is_brief = is_brief
+            self.is_brief = is_brief
             for parameter in (each for each in self.parameters if id(each.variable) in values):
                 value = values[id(parameter.variable)]
                 tensors.assign(parameter.variable, ops.cast(value, parameter.dtype))
@@ -95,17 +107,19 @@ class Average:
 
     def swap_out(self) -> None:
         weights = [(self.parameters[i].variable, value) for i, value in self.backups.items()]
-        with uninterrupted():
+        with uninterrupted(), watch.own_writes:
             for variable, value in (*weights, *self._statistics.values()):
                 tensors.assign(variable, value)
+                watch.note_undone(variable)
             self.set_backups({})
 
     def keep(self) -> None:
         """Makes the average the training weights."""
-        values = self._values()
+        values = self._allowed_values()
         self.set_backups({})
-        for parameter in self.parameters:
-            parameter.assign(values.get(id(parameter.variable), parameter.current()))
+        with watch.own_writes:
+            for parameter in self.parameters:
+                parameter.assign(values.get(id(parameter.variable), parameter.current()))
 
     def training_weights(self, parameter: Parameter) -> Tensor:
         """The training weights of a rule's `parameter`, even while the average is swapped in."""

@@ -1,8 +1,9 @@
 """Reads, saves and loads a large variable in chunks of rows, to avoid a full copy in memory."""
 
+import itertools
 import math
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -10,6 +11,7 @@ import numpy as np
 
 from keras_opt._backend import sparse, storage, tensors
 from keras_opt._keras import files
+from keras_opt._state import watch
 from keras_opt._step import tables
 from keras_opt._types import Store, Tensor, Variable
 
@@ -43,10 +45,14 @@ def of(variable: Variable) -> Iterator[Tensor]:
             yield whole[rows.start : rows.stop]
 
 
-def fingerprint(variable: Variable) -> str:
-    """A checksum of the variable's shape and values. It is part of the saved format."""
-    checksum = zlib.crc32(repr(tuple(map(int, variable.shape))).encode())
-    for chunk in of(variable):
+def fingerprint(variable: Variable, most: int | None = None) -> str:
+    """A checksum of the shape and values, or of the first `most` chunks. Saved files hold it."""
+    return fingerprint_of(variable.shape, itertools.islice(of(variable), most))
+
+
+def fingerprint_of(shape: Sequence[int], chunks: Iterable[Tensor]) -> str:
+    checksum = zlib.crc32(repr(tuple(map(int, shape))).encode())
+    for chunk in chunks:
         with np.errstate(over="ignore"):
             on_host = np.ascontiguousarray(keras.ops.convert_to_numpy(chunk), "<f4")
         checksum = zlib.crc32(on_host.reshape(-1).data, checksum)
@@ -72,8 +78,9 @@ def load(saved: Any, variable: Variable) -> None:
     if not is_large(variable):
         tensors.assign(variable, files.rows_of(saved, slice(None)))
         return
-    for rows in ranges(tuple(variable.shape)):
-        chunk = files.rows_of(saved, slice(rows.start, rows.stop))
-        storage.overwrite_rows(
-            variable, as_ids(rows), keras.ops.convert_to_tensor(chunk, variable.dtype)
-        )
+    with watch.own_writes:  # or it would be copied, to compare the old values with the new
+        for rows in ranges(tuple(variable.shape)):
+            chunk = files.rows_of(saved, slice(rows.start, rows.stop))
+            values = keras.ops.convert_to_tensor(chunk, variable.dtype)
+            storage.overwrite_rows(variable, as_ids(rows), values)
+    watch.note_replaced(variable)

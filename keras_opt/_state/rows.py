@@ -7,6 +7,7 @@ import keras
 import numpy as np
 
 from keras_opt._backend import ops, sparse, storage, tensors
+from keras_opt._kernels.sharded.state import held
 from keras_opt._state import chunks
 from keras_opt._state.state import Entry, State
 from keras_opt._types import Tensor, Variable
@@ -47,12 +48,16 @@ def _first_values(state: State, entry: Entry, ids: np.ndarray) -> Tensor:
     return keras.ops.full((len(ids), *variable.shape[1:]), start, variable.dtype)
 
 
-def restart_rows(states: Sequence[State], table: Variable, ids: np.ndarray) -> None:
+def restart_rows(
+    states: Sequence[State], table: Variable, ids: np.ndarray, only_copies: bool = False
+) -> None:
     for state in states:
         # The accumulated sum of a row that is marked untouched is never read, so it needs no reset.
         is_marked = id(table) in state.owned("touches")
         for entry in (x for x in _entries(state, table) if not (is_marked and x.role == "sum")):
-            storage.overwrite_rows(entry.variable, ids, _first_values(state, entry, ids))
+            is_copy = entry.role in state.copies and held(entry.variable) is entry.variable
+            if is_copy or not only_copies:
+                storage.overwrite_rows(entry.variable, ids, _first_values(state, entry, ids))
 
 
 def grown(state: State, entry: Entry, old: Variable) -> Tensor:

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 
 from keras_opt._kernels import formats
 from keras_opt._kernels.sharded.state import Sharding
-from keras_opt._state.state import Copy, State
+from keras_opt._state.copies import Copy
+from keras_opt._state.state import State
 from keras_opt._trace.slots import RowSlot, Slot, StoredSlot
 from keras_opt._types import Variable
 

@@ -17,7 +17,10 @@ from keras_opt._kernels.parameter import Parameter
 from keras_opt._kernels.sharded.state import ShardedVariable, Sharding
 from keras_opt._state import chunks
 from keras_opt._state.averaging import Average, Averages
+from keras_opt._state.compiled import CompiledSteps
+from keras_opt._state.copies import Copy, Writes
 from keras_opt._state.stock import Stock
+from keras_opt._state.watch import own_writes
 from keras_opt._step.plan import Plan, ScalerPlan
 from keras_opt._types import KerasOptimizer, Variable
 
@@ -35,25 +38,12 @@ class Entry:
     most: float | None = None  # a larger value, as from an old file, is lowered to this
 
     def assign(self, value: object) -> None:
-        tensors.assign(
-            self.variable, ops.minimum(tensors.as_tensor(value), self.most) if self.most else value
-        )
+        value = ops.minimum(tensors.as_tensor(value), self.most) if self.most else value
+        with own_writes:
+            tensors.assign(self.variable, value)
 
     def reset(self) -> None:
         self.assign(keras.ops.full(self.variable.shape, self.initial_value, self.variable.dtype))
-
-
-@dataclasses.dataclass(frozen=True)
-class Copy:
-    """Declares that a role is a copy of the weights.
-
-    Restarting, loading, resizing and counting it all follow from that.
-    """
-
-    category: str = "averages"  # in the memory report
-    # Whether training pulls the weights toward it. If so, it must follow `assign_average`.
-    pulls_weights: bool = False
-    samples: Callable[[], int] = lambda: 1  # it holds the sum of this many values of the weights
 
 
 class Pending(Protocol):
@@ -89,7 +79,9 @@ class State:
         self.pending: Pending | None = None
         self.is_ready = False  # whether a step may use `plan` without asking its `Nesting`
         self.always_measures = False  # whether `Monitor` has asked for each update's norm
-        self.is_in_compiled_step = False  # whether one holds the arguments as constants
+        self.compiled = CompiledSteps()
+        self.writes = Writes(self.calls, self._note_write)
+        self.last_update: tuple[int, float] | None = None  # the counts of calls and of skips
         # The model that last ran with this optimizer, and whether it is training right now.
         self.model: Callable[[], keras.Model | None] = lambda: None
         self.is_in_fit = False
@@ -138,11 +130,31 @@ class State:
         for role in self.copies if roles is None else roles:
             copies, samples = self.owned(role), self.copies[role].samples()
             for parameter in (each for each in parameters if id(each.variable) in copies):
-                tensors.assign(copies[id(parameter.variable)], parameter.current() * samples)
+                with own_writes:
+                    tensors.assign(copies[id(parameter.variable)], parameter.current() * samples)
+
+    def watch_writes(self) -> None:
+        followers = [(self.owned(role), x) for role, x in self.copies.items() if x.follows_writes]
+        for parameter in self.parameters:
+            key = id(parameter.variable)
+            if copies := [(own[key], copy) for own, copy in followers if key in own]:
+                self.writes.watch(parameter, copies)
+
+    def _note_write(self) -> None:
+        self.needs_settling()
+        if self.compiled.may_run_unseen and not (self.is_in_fit or self.pending):
+            self.writes.follow()
+
+    def take_weights_as_they_are(self) -> None:
+        """The weights and the state belong together now, so only later writes count."""
+        self.writes.clear()
+        if self.average:
+            self.average.overwritten()
 
     def keep_average(self, values: Callable[[], Averages]) -> None:
         """Declares what `averaged()` swaps in."""
-        self.average = Average(self.optimizer.name, self.calls, self.parameters, values)
+        name, parameters = self.optimizer.name, self.parameters
+        self.average = Average(name, self.calls, parameters, values, self.needs_settling)
 
     def started(self) -> list[Parameter]:
         """The parameters that have had an update, before which a copy may hold nothing."""

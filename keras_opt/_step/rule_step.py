@@ -147,6 +147,12 @@ class RuleStep(PartitionStep):
 def _apply_constraint(parameter: Parameter, has_step: Flag) -> None:
     assert parameter.variable.constraint is not None
     most_exact = ops.cast(tensors.read(parameter.weights[-1]), parameter.wide_dtype)
+    for name, share in parameter.constrained_slots:
+        slot = parameter.all_slots[name].values
+        old = tensors.read(slot)
+        new = select(has_step, parameter.variable.constraint(old), old)
+        most_exact = most_exact + share * (new - old)
+        tensors.write(slot, new)
     w = parameter.variable.constraint(most_exact)
     for variable in reversed(parameter.weights):
         # A select and not a branch, because to branch torch would have to wait for the device.

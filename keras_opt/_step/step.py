@@ -18,8 +18,8 @@ from keras_opt._step.rule_step import RuleStep
 from keras_opt._types import Flag, Scalar
 
 
-def run(plan: Plan, gradients: list[Gradient], static_scale: float) -> None:
-    """Takes one step. `gradients` are already checked, and in the order of `plan.variables`."""
+def run(plan: Plan, gradients: list[Gradient], static_scale: float) -> Flag:
+    """Takes one step, unless it returns False. `gradients` are checked, and in the plan's order."""
     gradients = data_parallel.sum_over_replicas(gradients, list(plan.variables))
     counters = Counters()
     steps: list[PartitionStep] = []
@@ -57,6 +57,7 @@ def run(plan: Plan, gradients: list[Gradient], static_scale: float) -> None:
     for error in plan.errors:
         fails = scale_fails if plan.scaler and error is plan.scaler.error else False
         error.finish_step(fails, plan.scaler.state if plan.scaler else ())
+    return is_admitted
 
 
 def _clip(steps: Sequence[PartitionStep]) -> None:

@@ -16,6 +16,7 @@ from keras_opt._optimizer.nesting import Nesting
 from keras_opt._state import averaging, chunks
 from keras_opt._state import rows as row_state
 from keras_opt._state.state import State
+from keras_opt._state.watch import own_writes
 from keras_opt._step import tables as marks
 from keras_opt._step.interrupts import uninterrupted
 from keras_opt._tables.base import TableLayer
@@ -64,7 +65,7 @@ def resize_table(
         grown = storage.assembled(
             (rows, width), table.dtype, itertools.chain(chunks.of(table), new)
         )
-        with uninterrupted():
+        with uninterrupted(), own_writes:
             storage.replace_value(table, grown)
             tables._note_rows(name, rows)
             for state in trainers:
@@ -95,7 +96,8 @@ def reset_rows(
         tables: An `EmbeddingTables` layer, or a `SparseEmbedding`.
         name: The name of the table, or of the `SparseEmbedding`.
         ids: The indices of the rows to reset.
-        optimizer: If given, its state for these rows is reset too, including any averages.
+        optimizer: If given, its state for these rows is reset too. Averages and slow weights
+            restart in any case.
     """
     stored = _table_of(tables, name)
     table, ids = (
@@ -112,9 +114,11 @@ def reset_rows(
         return
     ids, seed = ids.astype("int32"), int(np.random.randint(1, 2**31))
     new = stored.initializer.rows(tuple(table.shape), table.dtype, ids, seed)
-    with _training_weights(table), uninterrupted():
+    users = [Nesting(each).states[0] for each in marks.users_of(table)]
+    with _training_weights(table), uninterrupted(), own_writes:
         storage.overwrite_rows(table, ids, new)
         row_state.restart_rows(trainers, table, ids)
+        row_state.restart_rows(users, table, ids, only_copies=True)
 
 
 def _table_of(layer: Any, name: str) -> StoredTable:
@@ -158,5 +162,7 @@ def _training_weights(table: Variable) -> Iterator[None]:
     try:
         yield
     finally:
+        for optimizer in marks.users_of(table):
+            Nesting(optimizer).states[0].writes.clear()
         for average in averages:
             average.swap_in()

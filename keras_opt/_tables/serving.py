@@ -12,10 +12,12 @@ from keras_opt import _checks, _keras
 from keras_opt._backend import ops, tensors
 from keras_opt._optimizer.nesting import Nesting
 from keras_opt._state.averaging import swapped_in
+from keras_opt._state.watch import own_writes
 from keras_opt._tables.base import TableLayer
 from keras_opt._tables.copying import copy_of
 from keras_opt._tables.embedding import as_sparse_embedding
 from keras_opt._tables.stored import StoredTable, serving_mode
+from keras_opt._types import Tensor
 
 
 def for_serving(
@@ -71,11 +73,10 @@ def _averaged(model: keras.Model) -> Iterator[None]:
         )
     averages = nesting.built_averages()
     if _keras.statistics_of(model) and not any(average.backups for average in averages):
-        warnings.warn(
-            "The batch normalization statistics were collected with the training weights, not the "
-            "averaged ones. To refresh them: inside `with optimizer.averaged():`, call "
-            "`keras_opt.refresh_batch_norm(model, x)` and then `for_serving`.",
-            stacklevel=2,
+        raise ValueError(
+            "The statistics of batch normalization belong to the training weights, and not to the "
+            "average. Inside `with optimizer.averaged():`, call "
+            "`keras_opt.refresh_batch_norm(model, x)` and then `for_serving`."
         )
     with swapped_in(averages, ()):
         yield
@@ -84,27 +85,26 @@ def _averaged(model: keras.Model) -> Iterator[None]:
 @contextlib.contextmanager
 def _slow(model: keras.Model, has_halves: bool) -> Iterator[None]:
     """Temporarily assigns the slow weights. An outer optimizer's override an inner one's."""
-    states = Nesting(getattr(model, "optimizer", None)).states
-    keepers = [x for x in reversed(states) if "slow" in x.copies]
-    slow = {
-        id(parameter.variable): tensors.read(state.owned("slow")[id(parameter.variable)])
-        for state in keepers
-        if state.parameters
-        for parameter in state.started()
-    }
+    (nesting := Nesting(getattr(model, "optimizer", None))).settle()
+    keepers, slow = [x for x in reversed(nesting.states) if "slow" in x.copies], dict[int, Tensor]()
+    for state in (each for each in keepers if each.parameters):
+        keys = (id(parameter.variable) for parameter in state.started())
+        own = {key: tensors.read(state.owned("slow")[key]) for key in keys}
+        slow |= state.average.values() if state.average else own
     if not (has_halves or keepers):
         raise ValueError(
             f"weights='slow' needs a table with a slow half, Lookahead or EnsembleRowwiseAdagrad, "
             f"and '{model.name}' has none. Pass weights='current' or 'average'."
         )
     before = [(v, tensors.copy(tensors.read(v))) for v in model.variables if id(v) in slow]
-    try:
-        for variable, _ in before:
-            tensors.assign(variable, ops.cast(slow[id(variable)], variable.dtype))
-        yield
-    finally:
-        for variable, value in before:
-            tensors.assign(variable, value)
+    with own_writes:
+        try:
+            for variable, _ in before:
+                tensors.assign(variable, ops.cast(slow[id(variable)], variable.dtype))
+            yield
+        finally:
+            for variable, value in before:
+                tensors.assign(variable, value)
 
 
 def _slow_halves(table: StoredTable) -> Iterable[np.ndarray]:

@@ -55,11 +55,6 @@ _SHARED_ARGUMENTS = (
     *("weight_decay", "clipnorm", "clipvalue", "global_clipnorm", "loss_scale_factor"),
     *("use_ema", "ema_momentum", "ema_overwrite_frequency", "gradient_accumulation_steps"),
 )
-_LOST_EXCLUSIONS = (
-    "It decays every variable. Keras does not save `exclude_from_weight_decay`, so if this run was "
-    "loaded from a file and had exclusions, load it again and give them as groups: "
-    "`adopt(model, groups=[keras_opt.no_decay()])`."
-)
 
 
 def adopt(model: keras.Model, **changes: Any) -> KerasOptimizer:
@@ -107,10 +102,7 @@ def adopt(model: keras.Model, **changes: Any) -> KerasOptimizer:
     updates = calls // (stock.gradient_accumulation_steps or 1)
     if stock.built:
         _take_state(stock, rule, match, calls, updates)
-    differences = _differences(stock, rule, updates)
-    if stock.weight_decay and updates and not (excluded or rule.groups or model.train_function):
-        differences.append(_LOST_EXCLUSIONS)
-    if differences:
+    if differences := _differences(stock, rule, updates):
         message = f"{type(stock).__name__} is now {match.rule.__name__}. {' '.join(differences)}"
         warnings.warn(message, stacklevel=2)
     model.optimizer = optimizer  # `compile` would reset the metrics, and cannot be used in `fit`

@@ -1,15 +1,19 @@
-"""Recomputes the statistics of batch normalization, which a weight average does not cover."""
+"""The statistics of batch normalization, which neither an average nor a skipped step covers."""
 
 import contextlib
 import functools
-from collections.abc import Iterator
+import math
+import types
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 import numpy as np
 
 from keras_opt import _checks, _keras
-from keras_opt._backend import tensors
+from keras_opt._backend import ops, tensors
+from keras_opt._kernels.formats import wide_dtype
+from keras_opt._kernels.scalars import always, dtype_of, select
 from keras_opt._state import averaging
 from keras_opt._types import Tensor
 
@@ -25,37 +29,74 @@ class _Moments:
     def add(
         self, layer: keras.layers.BatchNormalization, inputs: Tensor, mask: Tensor | None
     ) -> None:
-        x = keras.ops.convert_to_numpy(inputs).astype("float64")
-        is_kept = True if mask is None else keras.ops.convert_to_numpy(mask).astype(bool)[..., None]
-        is_kept = np.broadcast_to(is_kept, x.shape)
-        axes = tuple(axis for axis in range(x.ndim) if axis != layer.axis % x.ndim)
-        count = is_kept.sum() / x.shape[layer.axis]
-        if count:
-            mean, variance = x.mean(axes, where=is_kept), x.var(axes, where=is_kept)
+        # The sums are taken on the device, and only a number for each channel comes back.
+        x = keras.ops.cast(inputs, wide_dtype(dtype_of(inputs)))
+        axes = [axis for axis in range(len(x.shape)) if axis != layer.axis % len(x.shape)]
+        is_kept = True if mask is None else keras.ops.cast(mask, "bool")[..., None]
+        share = 1.0 if mask is None else float(keras.ops.mean(keras.ops.cast(mask, "float32")))
+        if count := round(share * math.prod(x.shape) / x.shape[layer.axis]):
+            first = keras.ops.sum(select(is_kept, x, 0.0), axes, keepdims=True) / count
+            gaps = select(is_kept, x - first, 0.0)
+            sums = first, keras.ops.sum(gaps, axes), keras.ops.sum(gaps * gaps, axes)
+            mean, rest, squares = (np.float64(keras.ops.convert_to_numpy(x)).ravel() for x in sums)
+            mean, variance = mean + rest / count, squares / count - (rest / count) ** 2
+            if not np.isfinite(variance).all():  # training skips such a batch, too
+                return
             shift, total = mean - self.mean, self.count + count
             self.squares = self.squares + variance * count + shift**2 * self.count * count / total
             self.mean, self.count = self.mean + shift * count / total, total
 
 
 @contextlib.contextmanager
-def _observing(layer: keras.layers.BatchNormalization, moments: _Moments) -> Iterator[None]:
-    def call(inputs: Tensor, training: bool | None = None, mask: Tensor | None = None) -> Tensor:
-        if training:
-            moments.add(layer, inputs, mask)
-        return type(layer).call(layer, inputs, training=training, mask=mask)
-
-    vars(layer)["call"] = call
+def _calling(layer: keras.Layer, call: Callable[..., Tensor]) -> Iterator[None]:
+    """In this context, `call` takes the place of the layer's own."""
+    own, outer = vars(layer), vars(layer).get("call")
+    own["call"] = types.MethodType(call, layer)
     try:
         yield
     finally:
-        del vars(layer)["call"]
+        del own["call"]
+        own.update({"call": outer} if outer else {})
+
+
+def _observing(moments: _Moments) -> Callable[..., Tensor]:
+    def call(layer: keras.Layer, inputs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if kwargs.get("training", args and args[0]):
+            moments.add(layer, inputs, kwargs.get("mask"))
+        return type(layer).call(layer, inputs, *args, **kwargs)
+
+    return call
+
+
+def _guarded_call(layer: keras.Layer, *args: Any, **kwargs: Any) -> Tensor:
+    if not (layer.trainable and kwargs.get("training", args[1:2] == (True,))):
+        return type(layer).call(layer, *args, **kwargs)
+    statistics = [v for v in layer.weights if "moving" in v.name or "renorm" in v.name]
+    before = [tensors.copy(tensors.read(variable)) for variable in statistics]
+    outputs = type(layer).call(layer, *args, **kwargs)
+    # A mean that is not finite makes the variance so too.
+    is_finite = tensors.known(ops.sum(tensors.read(layer.moving_variance) * 0) == 0)
+    if not always(is_finite):
+        for variable, old in zip(statistics, before, strict=True):
+            tensors.write(variable, select(is_finite, tensors.read(variable), old))
+    return outputs
+
+
+@contextlib.contextmanager
+def guarded_statistics(model: keras.Model) -> Iterator[None]:
+    """In this context, a batch whose statistics are not finite leaves the old ones as they are."""
+    with contextlib.ExitStack() as stack:
+        for layer in _keras.sublayers(model):
+            if isinstance(layer, keras.layers.BatchNormalization):
+                stack.enter_context(_calling(layer, _guarded_call))
+        yield
 
 
 def refresh_batch_norm(model: keras.Model, x: Any, batch_size: int = 32) -> None:
     """Recomputes the statistics of batch normalization for the current weights.
 
-    Averaged weights need this, since the stored statistics belong to the training weights. The new
-    statistics are the mean and variance over all of `x`, and replace the old ones completely.
+    Averaged weights need this in a loop of your own; `fit` does it by itself. The new statistics
+    are the mean and variance over all of `x`, apart from batches in which they are not finite.
     Frozen layers and all other state, such as dropout's seeds, are not changed. If the model
     currently holds an average, as inside `averaged()`, the old statistics are restored together
     with the training weights.
@@ -85,7 +126,7 @@ def refresh_batch_norm(model: keras.Model, x: Any, batch_size: int = 32) -> None
     batches = 0
     with contextlib.ExitStack() as observers:
         for layer, moments in found:
-            observers.enter_context(_observing(layer, moments))
+            observers.enter_context(_calling(layer, _observing(moments)))
         # This scope discards the layers' own updates, so an error leaves the model unchanged.
         observers.enter_context(keras.StatelessScope())
         for batch in _batches(x, batch_size, model):

@@ -80,8 +80,7 @@ def carry_state(
     snapshots = [(target, Snapshot.of(x).without(RATE, "gradient_norm")) for x, target in pairs]
     restore(snapshots, by_identity, Lacking.RESET)
     for _, target in pairs:
-        if target.average:
-            target.average.overwritten()  # so that later writes count
+        target.take_weights_as_they_are()
         if restart_schedule and target.matcher:  # a partial accumulation is kept
             tensors.assign(target.calls, tensors.fetch(target.calls) % (target.period or 1))
     if old is not old_optimizer and new is not new_optimizer and old_optimizer.built:

@@ -39,7 +39,7 @@ class FP16Optimizer(Wrapper, keras.optimizers.LossScaleOptimizer):
     >>> optimizer = ko.FP16Optimizer(ko.FusedAdam())
     >>> optimizer.apply([np.array([np.inf], "float16")], [w])
     >>> w.numpy().tolist(), float(optimizer.loss_scale), int(optimizer.skipped_steps)
-    ([1.0], 64.0, 1)
+    ([1.0], 16384.0, 1)
 
     Args:
         inner_optimizer: Any Keras optimizer with no loss scale of its own.
@@ -65,7 +65,7 @@ class FP16Optimizer(Wrapper, keras.optimizers.LossScaleOptimizer):
     """
 
     inner_optimizer: KerasOptimizer = inner_optimizer()
-    init_scale: float = argument(128.0, "(0, 1e38]", fixed=True)
+    init_scale: float = argument(2.0**15, "(0, 1e38]", fixed=True)
     scale_factor: float = argument(2.0, "(1, inf)")
     scale_window: int = argument(2000, "[1, inf)")
     tolerance: float = argument(0.0, "[0, 1]")

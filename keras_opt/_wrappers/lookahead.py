@@ -4,7 +4,7 @@ from keras_opt._arguments.declarations import inner_optimizer
 from keras_opt._kernels.actions import Blend
 from keras_opt._kernels.scalars import both, select
 from keras_opt._optimizer import Wrapper, argument, saved_as
-from keras_opt._state.state import Copy
+from keras_opt._state.copies import Copy
 from keras_opt._step.counters import Counters
 from keras_opt._types import Flag, KerasOptimizer
 

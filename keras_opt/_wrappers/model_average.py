@@ -4,13 +4,13 @@ import warnings
 
 import numpy as np
 
-from keras_opt._arguments.declarations import inner_optimizer
+from keras_opt._arguments.declarations import inner_optimizer, keyword_only
 from keras_opt._backend import tensors
 from keras_opt._kernels.actions import Sum
 from keras_opt._kernels.scalars import both, either, is_known, real, select
 from keras_opt._optimizer import Wrapper, argument, saved_as
 from keras_opt._state.averaging import Averages
-from keras_opt._state.state import Copy
+from keras_opt._state.copies import Copy
 from keras_opt._step.counters import Counters
 from keras_opt._types import Flag, KerasOptimizer, Scalar
 
@@ -39,9 +39,11 @@ class ModelAverage(Wrapper):
     Args:
         inner_optimizer: Any Keras optimizer.
         average_window_rate: The window's length as a fraction of all updates so far.
-        min_average_window: The shortest window, in updates.
+        min_average_window: The shortest window, in updates. Paddle's default is 10,000, with which
+            a shorter run averages in its untrained start.
         max_average_window: The longest window, in updates.
         name: The optimizer's name.
+        use_average: Whether `fit` validates, saves and ends with the average.
 
     State:
         12 bytes a parameter: the previous window's sum, and the current window's sum, which is kept
@@ -52,8 +54,9 @@ class ModelAverage(Wrapper):
 
     inner_optimizer: KerasOptimizer = inner_optimizer()
     average_window_rate: float = argument(0.15)
-    min_average_window: int = argument(10000, "[0, inf)")
+    min_average_window: int = argument(1, "[0, inf)")
     max_average_window: int = argument(10000, "[1, inf)")
+    use_average: bool = keyword_only(argument(True))
 
     def _check_combination(self) -> None:
         if self.min_average_window > self.max_average_window:

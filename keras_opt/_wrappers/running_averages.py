@@ -1,23 +1,28 @@
 """Averages that blend each sample into one copy of the weights."""
 
-import warnings
+import functools
 
-from keras_opt._arguments.declarations import inner_optimizer
+from keras_opt import _checks
+from keras_opt._arguments.declarations import inner_optimizer, keyword_only
+from keras_opt._arguments.schedules import is_schedule
 from keras_opt._backend import tensors
 from keras_opt._kernels.actions import Blend
 from keras_opt._kernels.scalars import both, dtype_of, is_known, never, real, select
 from keras_opt._optimizer import Wrapper, argument, saved_as
 from keras_opt._state.averaging import Averages
-from keras_opt._state.state import Copy
+from keras_opt._state.copies import Copy
 from keras_opt._step.counters import Counters
 from keras_opt._types import Flag, KerasOptimizer, Scalar
 
-# At this weight, float32 rounds away a sample that is within about 1% of the average.
-_SMALLEST_SOUND_WEIGHT = 2.0**-17
+# float32 would round most of a lighter sample away. So below each weight, only one sample in so
+# many is taken, with the weight of them all. The strides are primes, to miss the data's period.
+_STRIDES = {2.0**-14: 67, 2.0**-18: 1031, 2.0**-22: 16411, 2.0**-26: 262147}
 
 
 class RunningAverage(Wrapper):
     """A subclass declares `every` and `start_step`, and gives the weight of a sample."""
+
+    use_average: bool = keyword_only(argument(True))
 
     def _declare_state(self) -> None:
         self._samples = self._state.add_number("samples", "int")
@@ -35,35 +40,32 @@ class RunningAverage(Wrapper):
         count = counters.advance(self._samples, is_sample)
         if never(is_sample):
             return Blend()
-        weight = select(count == 1, 1.0, self._weight_of_sample(real(count - 1, dtype)), dtype)
-        return Blend(weight=select(is_sample, weight, 0.0, dtype))
+        weight = self._weight_of_sample(real(count - 1, dtype))
+        if self._may_be_light():
+            light = weight
+            for limit, stride in _STRIDES.items():
+                heavy = select(count % stride == 0, light * stride, 0.0, dtype)
+                weight = select(light < limit, heavy, weight, dtype)
+        return Blend(weight=select(is_sample, select(count == 1, 1.0, weight, dtype), 0.0, dtype))
 
-    def _warn_if_stalled(self) -> None:
-        samples = tensors.fetch(self._samples)
-        if samples and 0 < self._weight_of_sample(float(samples)) < _SMALLEST_SOUND_WEIGHT:
-            warnings.warn(
-                f"Each new sample of '{self.name}' weighs less than {_SMALLEST_SOUND_WEIGHT:.0e}, "
-                "so float32 rounds most of it away and the average lags. Take fewer, heavier "
-                "samples with `every`, or use ModelAverage.",
-                stacklevel=2,
-            )
+    def _may_be_light(self) -> bool:
+        return True
 
     def _values(self) -> Averages:
-        self._warn_if_stalled()
         averages = self._state.owned("average") if tensors.fetch(self._samples) else {}
         return {key: tensors.read(average) for key, average in averages.items()}
 
 
 @saved_as("ExponentialAverage")
 class ExponentialAverage(RunningAverage):
-    """Keeps an exponential moving average of the weights, for `averaged()`.
+    """Keeps an exponential moving average of the weights, which `fit` validates and ends with.
 
         a += (1 - decay) * (w - a)      if u > start_step and every divides u
 
     The first sample replaces `a`, so the initial weights are not part of the average.
 
     >>> w = keras.Variable(0.0)
-    >>> optimizer = ko.ExponentialAverage(keras.optimizers.SGD(1.0), decay=0.5)
+    >>> optimizer = ko.ExponentialAverage(keras.optimizers.SGD(1.0), 0.5, warmup=False)
     >>> for _ in range(2):
     ...     optimizer.apply([-1.0], [w])
     >>> with optimizer.averaged():
@@ -73,10 +75,12 @@ class ExponentialAverage(RunningAverage):
     Args:
         inner_optimizer: Any Keras optimizer.
         decay: The weight of the old average: a number in [0, 1], or a schedule.
-        warmup: Whether to cap the decay at `(1 + n) / (10 + n)` after `n` samples.
+        warmup: Whether to cap the decay at `(1 + n) / (10 + n)` after `n` samples, so that the
+            average of a short run forgets its start.
         every: A sample is taken once in this many updates.
         start_step: Samples are taken only after this many updates.
         name: The optimizer's name.
+        use_average: Whether `fit` validates, saves and ends with the average.
 
     State:
         4 bytes a parameter.
@@ -84,9 +88,12 @@ class ExponentialAverage(RunningAverage):
 
     inner_optimizer: KerasOptimizer = inner_optimizer()
     decay: float = argument(0.999, "[0, 1]")
-    warmup: bool = argument(False)
+    warmup: bool = argument(True)
     every: int = argument(1, "[1, inf)")
     start_step: int = argument(0, "[0, inf)")
+
+    def _may_be_light(self) -> bool:
+        return is_schedule(self.decay) or 1 - self.decay < max(_STRIDES)
 
     def _weight_of_sample(self, n: Scalar) -> Scalar:
         decay = self._value_of("decay", "float32" if is_known(n) else dtype_of(n))
@@ -98,7 +105,7 @@ class ExponentialAverage(RunningAverage):
 
 @saved_as("StochasticWeightAverage")
 class StochasticWeightAverage(RunningAverage):
-    """Keeps the plain mean of sampled weights, for `averaged()`.
+    """Keeps the plain mean of sampled weights, which `fit` validates and ends with.
 
     With `n` samples before this one:
 
@@ -115,8 +122,10 @@ class StochasticWeightAverage(RunningAverage):
     Args:
         inner_optimizer: Any Keras optimizer.
         every: A sample is taken once in this many updates.
-        start_step: Samples are taken only after this many updates.
+        start_step: Samples are taken only after this many updates. It is required; three quarters
+            of the run is usual.
         name: The optimizer's name.
+        use_average: Whether `fit` validates, saves and ends with the average.
 
     State:
         4 bytes a parameter.
@@ -127,7 +136,15 @@ class StochasticWeightAverage(RunningAverage):
 
     inner_optimizer: KerasOptimizer = inner_optimizer()
     every: int = argument(1, "[1, inf)")
-    start_step: int = argument(0, "[0, inf)")
+    start_step: int = argument(None, functools.partial(_checks.integer, interval="[0, inf)"))
+
+    def _check_combination(self) -> None:
+        if self.start_step is None:
+            raise TypeError(
+                "StochasticWeightAverage needs `start_step`, since a mean from the first update "
+                "is mostly of untrained weights. Pass about three quarters of the run's updates, "
+                "or use ExponentialAverage."
+            )
 
     def _weight_of_sample(self, n: Scalar) -> Scalar:
         return 1 / (n + 1)

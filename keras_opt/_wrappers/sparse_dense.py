@@ -17,7 +17,6 @@ from keras_opt._arguments.declarations import (
     number_in,
 )
 from keras_opt._optimizer import Wrapper, argument, saved_as
-from keras_opt._optimizer.configurable import arguments_in
 from keras_opt._optimizer.nesting import Nesting, inside, is_stock_scaler
 from keras_opt._optimizer.optimizer import Optimizer
 from keras_opt._step import tables
@@ -75,7 +74,7 @@ class SparseDense(Wrapper):
             of its `SparseEmbedding` layer.
         dense: The optimizer of the other variables.
         global_clipnorm: If set, clips the global norm of all gradients, sparse and dense together,
-            before each optimizer's own clipping.
+            before each optimizer's own clipping. A step that is not finite is then skipped.
         name: The optimizer's name.
 
     State:
@@ -190,7 +189,7 @@ class SparseDense(Wrapper):
 
     @classmethod
     def from_config(cls, config: Config, custom_objects: Any = None) -> Self:
-        config = arguments_in(config, custom_objects)
+        config = cls._arguments_in(config, custom_objects)
         ratios = [config.pop("rate_ratio", None)]
         if isinstance(parts := config["sparse"], list):
             ratios = [part["rate_ratio"] for part in parts]

@@ -38,7 +38,9 @@ def with_clocks(o):
 
 
 def around_stock(o):
-    return o.StochasticWeightAverage(o.FP16Optimizer(o.Lookahead(o.SGD(0.1, momentum=0.5), k=2)))
+    return o.StochasticWeightAverage(
+        o.FP16Optimizer(o.Lookahead(o.SGD(0.1, momentum=0.5), k=2)), start_step=0
+    )
 
 
 def eventful_steps():

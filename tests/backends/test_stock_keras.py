@@ -20,6 +20,7 @@ from tests.models import (
     number,
     ours,
     train,
+    training_weights,
 )
 from tests.support import BACKEND, assert_close, assert_same, snapshot, tensor
 
@@ -55,7 +56,8 @@ def test_the_stock_scaler_skips_overflows_and_resumes(place, tmp_path):
     fit(model, x, y)
     loop = Loop(lambda o: o.FP16Optimizer(averaging(o))).fit(x, y, epochs=2)
     averager = model.optimizer.inner_optimizer if place == "outside" else model.optimizer
-    assert_close(model.weights, loop.weights)
+    assert_close(model.weights, loop.average)
+    assert_close(training_weights(model.optimizer, model.weights), loop.weights)
     assert_close(averages(averager, model.weights), loop.average)
     assert number(model.optimizer.scale_loss(1.0)) == 16
 
@@ -209,6 +211,6 @@ def test_lora_trains_its_factors_as_a_stock_optimizer_does_and_nothing_frozen():
 
     # The two add epsilon in different places, and stock Keras's bias correction has four digits.
     options = {"learning_rate": 0.05, "weight_decay": 0.1, "epsilon": 1e-12}
-    model = run(ko.ExponentialAverage(ko.FusedAdam(**options)))
+    model = run(ko.ExponentialAverage(ko.FusedAdam(**options), use_average=False))
     assert_close(model.weights, run(keras.optimizers.AdamW(**options)).weights, rtol=1e-4)
     assert ko.memory_report(model.optimizer)["averages"] == 4 * (3 * 2 + 2 * 4)

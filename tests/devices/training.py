@@ -26,7 +26,7 @@ def ours():
 def accumulating():
     shared = {"clipnorm": 0.02, "gradient_accumulation_steps": 2}
     halves = ko.SparseDense(ko.LazyAdam(0.01, **shared), ko.FusedAdam(0.01, **shared))
-    return ko.FP16Optimizer(ko.StochasticWeightAverage(ko.Lookahead(halves, k=2)))
+    return ko.FP16Optimizer(ko.StochasticWeightAverage(ko.Lookahead(halves, k=2), start_step=0))
 
 
 def stock():

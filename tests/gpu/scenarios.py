@@ -172,7 +172,9 @@ SCENARIOS = {
     "full_stack_dithered": Scenario(lambda: full_stack(adam(master_weights=False))),
     "deep_stack": Scenario(deep_stack, [(5,), (131,), (70,)]),
     "stack_on_stock_sgd": Scenario(
-        lambda: ko.FP16Optimizer(ko.StochasticWeightAverage(keras.optimizers.SGD(0.1)), 4.0)
+        lambda: ko.FP16Optimizer(
+            ko.StochasticWeightAverage(keras.optimizers.SGD(0.1), start_step=0), 4.0
+        )
     ),
     "float64_adam": Scenario(lambda: full_stack(adam(clipnorm=2.0)), dtypes=["float64"]),
     "float64_amsgrad_accumulation": Scenario(

@@ -136,7 +136,10 @@ def test_backup_and_restore_resumes_from_the_training_weights(position, tmp_path
 
 def test_the_average_is_found_behind_the_scaler_that_compile_adds():
     keras.config.set_dtype_policy("mixed_float16")
-    model, (x, y) = make_model(ko.StochasticWeightAverage(ko.FusedAdam(0.05))), make_data()
+    model, (x, y) = (
+        make_model(ko.StochasticWeightAverage(ko.FusedAdam(0.05), start_step=0)),
+        make_data(),
+    )
     assert not hasattr(model.optimizer, "averaged")
     samples = []
 

@@ -177,12 +177,11 @@ def test_transpose_names_the_matrices_that_torch_stores_the_other_way_round(shap
 
 
 @fused_only
-def test_a_square_matrix_without_transpose_gets_a_warning():
+def test_a_square_matrix_without_transpose_is_refused():
     shapes = ((4, 4), (4,))
     state, variables = checkpoint_of(torch_adamw(draw(0, shapes)).train(gradients(1, shapes)))
-    with pytest.warns(UserWarning, match="w0") as caught:
+    with pytest.raises(ValueError, match=r"w0.*transpose"):
         ko.interop.load_torch_state(adamw(), state, variables)
-    assert "transpose" in str(caught[0].message)
 
 
 @fused_only

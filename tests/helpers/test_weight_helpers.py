@@ -47,7 +47,7 @@ def statistics_of_data(model, x):
 
 def test_refreshed_statistics_are_those_of_the_data_under_the_average():
     model, (x, y) = normalized_model(0), make_data()
-    model.compile(optimizer=ko.StochasticWeightAverage(ko.FusedAdam(0.1)), loss="mse")
+    model.compile(optimizer=ko.StochasticWeightAverage(ko.FusedAdam(0.1), start_step=0), loss="mse")
     fit(model, x, y)
     model.optimizer.assign_average()
     trained = snapshot(model.trainable_weights)
@@ -184,7 +184,7 @@ def test_refreshing_refuses_an_empty_batch_size_and_keeps_the_statistics():
 @pytest.mark.parametrize("way", ["refresh", "forward pass"])
 def test_leaving_averaged_brings_back_the_statistics(way):
     model, (x, y) = normalized_model(0), make_data()
-    model.compile(optimizer=ko.StochasticWeightAverage(ko.FusedAdam(0.1)), loss="mse")
+    model.compile(ko.ExponentialAverage(ko.FusedAdam(0.1), use_average=False), "mse")
     fit(model, x, y)
     before = snapshot(model.weights)
     with model.optimizer.averaged():

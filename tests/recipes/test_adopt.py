@@ -125,13 +125,3 @@ def test_a_stock_optimizers_file_points_to_adopt(tmp_path):
     ours.optimizer.build(ours.weights)
     with pytest.raises(ValueError, match="adopt"):
         ours.load_weights(tmp_path / "run.weights.h5")
-
-
-def test_a_loaded_run_is_told_that_its_exclusions_are_lost(tmp_path):
-    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
-    model.compile(stock.Lion(weight_decay=0.1), "mse")
-    model.train_on_batch(np.ones((4, 2)), np.ones((4, 1)))
-    model.save(path := tmp_path / "run.keras")
-    assert "groups=" in adopted(keras.saving.load_model(path))
-    assert "groups=" not in adopted(keras.saving.load_model(path), groups=[ko.no_decay()])
-    assert "groups=" not in adopted(model)

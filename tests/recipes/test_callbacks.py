@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import keras_opt as ko
-from tests.models import BATCH, fit, make_data, make_model
+from tests.models import fit, make_data, make_model
 from tests.support import assert_close, assert_same, snapshot
 
 FIGURES = {"learning_rate", "gradient_norm", "loss_scale", "skipped_steps"}
@@ -43,15 +43,6 @@ def normalized(optimizer):
     return model
 
 
-def test_monitor_names_the_repair_for_statistics_that_a_skipped_batch_spoiled():
-    model, (x, y) = normalized(ko.FusedAdam(skip_nonfinite=True)), make_data()
-    x[0, 0] = np.nan
-    with pytest.warns(UserWarning, match="refresh_batch_norm"):
-        fit(model, x, y, callbacks=[ko.callbacks.Monitor()])
-    ko.refresh_batch_norm(model, x[BATCH:])
-    assert np.isfinite(model.predict(x[BATCH:], verbose=0)).all()
-
-
 def averaged_adam():
     return ko.ExponentialAverage(ko.FusedAdam(0.1), 0.9)
 
@@ -64,17 +55,13 @@ def test_the_average_is_validated_with_statistics_of_its_own_and_training_keeps_
     )
     callbacks = [ko.callbacks.UseAverage(refresh_on=data[0]), spy]
     history = fit(refreshed, *data, epochs=2, validation_data=data, callbacks=callbacks)
+    plain.optimizer.use_average = False
     fit(plain, *data, epochs=2)
     assert_same(seen[-1], plain.weights)
     plain.optimizer.assign_average()
     ko.refresh_batch_norm(plain, data[0])
     assert_close(refreshed.weights, plain.weights)
     assert history["val_loss"][-1] == pytest.approx(plain.evaluate(*data, verbose=0), 1e-5)
-
-
-def test_an_average_with_the_statistics_of_training_gets_a_warning():
-    with pytest.warns(UserWarning, match="refresh_on"):
-        fit(normalized(averaged_adam()), *make_data(), callbacks=[ko.callbacks.UseAverage()])
 
 
 @pytest.mark.parametrize(

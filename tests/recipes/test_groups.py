@@ -130,9 +130,9 @@ def test_a_group_may_keep_its_state_in_another_type():
     assert rows[1][4] == f"{64 * 64 * 8:,}"
 
 
-def test_a_group_that_can_never_apply_gets_a_warning():
+def test_a_group_that_can_never_apply_is_refused():
     groups = ko.Group("inner", weight_decay=0.1), ko.Group("inner/bias", weight_decay=0.0)
-    with pytest.warns(UserWarning, match=r"groups\[1\]"):
+    with pytest.raises(ValueError, match=r"groups\[1\]"):
         sgd(*groups).build(new_model().trainable_variables)
 
 

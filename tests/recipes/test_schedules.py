@@ -76,7 +76,7 @@ def test_a_schedule_does_what_setting_the_argument_before_each_step_does(entry):
 
 def test_an_averages_decay_may_be_a_schedule():
     decay = schedules.PolynomialDecay(0.5, 4, 0.9)
-    variables, optimizer = make_variables(), ko.ExponentialAverage(ko.FusedSGD(0.1), decay)
+    variables, optimizer = make_variables(), ko.ExponentialAverage(ko.FusedSGD(0.1), decay, False)
     optimizer = type(optimizer).from_config(optimizer.get_config())
     expected = None
     for count, grads in enumerate(gradients(5)):

@@ -185,7 +185,9 @@ def test_strided_variables_and_gradients_give_the_numbers_of_plain_ones(rule, is
 def test_clocks_stay_exact_where_float32_cannot_count(rule, cycles):
     def run(start):
         w = variable(matrix(0), name="w0")
-        optimizer = ko.StochasticWeightAverage(ko.Lookahead(RULES[rule](), k=3), every=2)
+        optimizer = ko.StochasticWeightAverage(
+            ko.Lookahead(RULES[rule](), k=3), every=2, start_step=0
+        )
         optimizer.build([w])
         for v in optimizer.variables:
             if v.name in ("iteration", "steps", "n_0", "e_0", "p_0"):

@@ -140,10 +140,10 @@ def test_exclude_from_weight_decay_reaches_the_rule_through_a_wrapper(by, adam_w
     Loop(spared).train(gradients(3)).check(optimizer, variables)
 
 
-def test_exclusion_beats_a_group_and_matches_names_not_paths():
+def test_exclusion_beats_a_group():
     model = make_model()
     optimizer = adam(groups=[ko.Group("dense/", weight_decay=0.3)])(ours)
-    optimizer.exclude_from_weight_decay(var_names=["bias", "dense"])
+    optimizer.exclude_from_weight_decay(var_names=["bias", "gamma"])
     train(optimizer, model.weights, gradients(3))
     loop = Loop(adam(groups=[ko.Group("w0", weight_decay=0.3)]))
     loop.train(gradients(3)).check(optimizer, model.weights)

@@ -142,7 +142,7 @@ def test_a_groups_decay_holds_under_muons_adam_too():
 def test_muon_tells_of_a_fold_or_an_exclusion_that_cannot_be():
     with pytest.raises(ValueError, match="leaves no outputs"):
         ko.FusedMuon(groups=[ko.Group("", input_axes=2)]).build([variable(np.ones((2, 2)))])
-    with pytest.warns(UserWarning, match="`exclude_layers` matches no variable"):
+    with pytest.raises(ValueError, match="`exclude_layers` matches no variable"):
         ko.FusedMuon(exclude_layers=["haed"]).build([variable(np.ones((2, 2)), name="head")])
 
 

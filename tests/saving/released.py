@@ -26,7 +26,7 @@ ARGUMENTS = {
 NESTINGS = {
     "alone": lambda rule: rule,
     "stack": lambda rule: ko.FP16Optimizer(
-        ko.ModelAverage(ko.ExponentialAverage(ko.Lookahead(rule, k=2), 0.8), 0.15, 2, 2), 4.0
+        ko.ModelAverage(ko.ExponentialAverage(ko.Lookahead(rule, k=2), 0.8, False), 0.15, 2, 2), 4.0
     ),
 }
 DTYPES = ("float32", "bfloat16", "float16", "float64")
@@ -39,7 +39,7 @@ def adam_digest(run):
     arguments, nesting, dtype, state_dtype = run.split("-")
     weights = [variable(numbers(i, shape), dtype, f"w{i}") for i, shape in enumerate(SHAPES)]
     optimizer = NESTINGS[nesting](
-        ko.FusedAdam(0.05, state_dtype=state_dtype, **ARGUMENTS[arguments])
+        ko.FusedAdam(0.05, state_dtype=state_dtype, skip_nonfinite=False, **ARGUMENTS[arguments])
     )
     for step in range(STEPS):
         scale = to_numpy(optimizer.loss_scale)

@@ -5,6 +5,7 @@ For a long search, add `--hypothesis-profile=long`.
 
 import contextlib
 import copy
+import functools
 import pickle
 import tempfile
 import warnings
@@ -32,6 +33,7 @@ from tests.test_properties import scaler_options, wrappers
 # One shape for all, so that only the right match tells one variable's state from another's.
 LAYERS = range(3)
 SHAPES = [(4, 4)] * len(LAYERS)
+X = np.eye(4, dtype="float32") / 16
 
 seeds = st.integers(1, 10**6)
 layers = st.sampled_from(LAYERS)
@@ -55,6 +57,10 @@ def new_model():
     return model
 
 
+def outputs(weights):
+    return functools.reduce(np.matmul, weights, X)
+
+
 def kernels(model, chosen=LAYERS):
     return [model.layers[i].kernel for i in sorted(chosen)]
 
@@ -64,15 +70,31 @@ class Run(Loop):
 
     trained = None  # until the build
 
+    @property
+    def copies(self):
+        copies = []
+        for level in self.levels[:-1]:
+            copies += level.copy, *getattr(level, "closed", ()), *getattr(level, "recent", ())
+        return list(filter(None, copies))
+
     def forget(self, chosen):
         for i in chosen:
             self.rule.state.pop(i, None)
             self.rule.sums.pop(i, None)
-            copies = [self.rule.ema]
-            for level in self.levels[:-1]:
-                copies += level.copy, *getattr(level, "closed", ()), *getattr(level, "recent", ())
-            for each in filter(None, copies):
+            for each in filter(None, [self.rule.ema, *self.copies]):
                 each[i] = self.weights[i].copy()
+
+    def write(self, i, new, is_whole=False):
+        """The copies go on from the elements that change."""
+        changes, self.weights[i] = is_whole | (self.weights[i] != new), new
+        for each in self.copies if self.trained is not None else ():
+            each[i] = np.where(changes, new, each[i])
+
+    def fit_one_batch(self):
+        a, b, c = self.weights
+        slope = 2 * outputs(self.weights) / X.size
+        grads = X.T @ slope @ (b @ c).T, (X @ a).T @ slope @ c.T, (X @ a @ b).T @ slope
+        self.train([[g if i in self.trained else None for i, g in enumerate(grads)]])
 
     def forget_untrained(self):
         if self.trained is not None:
@@ -131,6 +153,7 @@ class History(RuleBasedStateMachine):
         """Goes on from `saved` with the weights as they are. Returns whether anything is lost."""
         before, self.run = self.run, copy.deepcopy(saved)
         self.run.weights, self.run.trained = before.weights, trained
+        self.run.rule.options = before.rule.options
         if saved.trained is None:
             return None
         changed = {i for i in trained if not np.array_equal(saved.weights[i], before.weights[i])}
@@ -138,7 +161,8 @@ class History(RuleBasedStateMachine):
         is_lossy = bool(changed) or trained != saved.trained
         if is_lossy and self.is_stock:  # its entries have no names, so it takes only the count
             vars(self.run.rule).update(vars(before.rule), updates=saved.rule.updates)
-        return is_lossy
+        is_only_frozen = is_lossy and not (changed or trained - saved.trained)
+        return (None if self.is_stock else False) if is_only_frozen else is_lossy
 
     def build(self):
         if self.run.trained is None:
@@ -170,12 +194,61 @@ class History(RuleBasedStateMachine):
         if self.unfrozen != {i}:
             self.model.layers[i].trainable = i not in self.unfrozen
 
-    @rule(seed=seeds, i=layers)
-    def set_weights(self, seed, i):
-        self.run.weights[i] = draw(seed, SHAPES)[i]
-        weights = self.model.get_weights()
-        weights[i] = self.run.weights[i]
-        self.model.set_weights(weights)
+    @rule(seed=seeds, i=layers, way=st.sampled_from(["set_weights", "assign", "load_weights"]))
+    def write(self, seed, i, way, is_whole=False):
+        new, layer = draw(seed, SHAPES)[i], self.model.layers[i]
+        self.run.write(i, new, is_whole)
+        if way == "set_weights":
+            weights = self.model.get_weights()
+            self.model.set_weights([*weights[:i], new, *weights[i + 1 :]])
+        elif way == "assign":
+            layer.kernel.assign(new)
+        else:
+            layer.load_own_variables({"0": new})
+        if self.run.trained is not None:
+            self.model.optimizer.variables  # noqa: B018, or two writes would count as one
+
+    @rule(is_state_first=st.booleans())
+    def restore_by_hand(self, is_state_first):
+        self.build()
+        optimizer = self.model.optimizer
+        parts = [(self.model.weights, snapshot(self.model.weights))]
+        parts.append((optimizer.variables, snapshot(optimizer.variables)))
+        trained = kernels(self.model, self.run.trained)
+        for _ in range(3):
+            optimizer.apply(scaled(optimizer, draw(1, SHAPES)[: len(trained)], trained), trained)
+        for variables, values in reversed(parts) if is_state_first else parts:
+            for variable, value in zip(variables, values, strict=True):
+                variable.assign(value)
+
+    @precondition(lambda self: not self.is_stock)
+    @rule(name=st.sampled_from(["weight_decay", "beta_1"]), value=st.sampled_from([0.0, 0.5]))
+    def change_a_setting(self, name, value):
+        setattr(self.model.optimizer, name, value)
+        self.options[name] = self.run.rule.options[name] = value
+
+    @precondition(lambda self: self.is_stock or "use_ema" not in self.options)
+    @rule(seed=seeds, from_checkpoint=st.booleans(), written=st.none() | layers)
+    def fit(self, seed, from_checkpoint, written):
+        self.build()
+        if self.unfrozen != self.run.trained:
+            return
+        path, run, losses = Path(self.folder.name, "last.keras"), self.run, []
+        options = {"epochs": 2, "shuffle": False, "verbose": 0, "validation_data": (X, 0 * X)}
+        saves = keras.callbacks.ModelCheckpoint(path)
+        history = self.model.fit(X, 0 * X, callbacks=[saves], **options).history
+        for _ in range(2):
+            run.fit_one_batch()
+            run.forget_untrained()
+            shown = run.average if run.averager else run.weights
+            losses.append(np.mean(outputs(shown) ** 2))
+        assert history["val_loss"] == pytest.approx(losses, rel=1e-3)
+        if from_checkpoint:
+            self.model = keras.saving.load_model(path)
+        assert_close(kernels(self.model), shown)
+        if written is not None:
+            self.write(seed, written, "assign", is_whole=bool(run.averager))
+        self.step(seed, 1, None, False)
 
     @rule(suffix=st.sampled_from([".keras", ".weights.h5"]))
     def save(self, suffix):
@@ -190,6 +263,10 @@ class History(RuleBasedStateMachine):
         overwrite(self.run.weights, saved.weights)
         with told(self.resume(saved, unfrozen)):
             self.model = load()
+        for name in () if self.is_stock else ("weight_decay", "beta_1"):
+            default = getattr(ko.FusedAdam(), name)
+            assert getattr(self.model.optimizer, name) == saved.rule.options.get(name, default)
+            setattr(self.model.optimizer, name, self.options.get(name, default))
 
     @precondition(lambda self: self.files)
     @rule(data=st.data(), whole_model=st.booleans())

@@ -20,7 +20,7 @@ def two_averages():
 
 def around_stock():
     scaler = ko.FP16Optimizer(keras.optimizers.Adam(0.05, name="rule"), name="scaler")
-    return ko.StochasticWeightAverage(scaler, name="outer")
+    return ko.StochasticWeightAverage(scaler, name="outer", start_step=0)
 
 
 each_nesting = pytest.mark.parametrize("nesting", [two_averages, around_stock])
@@ -125,8 +125,13 @@ def test_state_for_other_layers_pulls_no_weight_toward_theirs(way, tmp_path):
         train(second.optimizer, second.trainable_variables, gradients(2, [(4, 4)] * 2))
         return before
 
-    with pytest.warns(UserWarning, match="afresh"):
-        before = restore()
+    if way == "tree":  # Keras would skip the weights whose layer is frozen in only one
+        before = snapshot(second.weights)
+        with pytest.raises(ValueError, match=r"net/d0/kernel.*freeze the same layers"):
+            restore()
+    else:
+        with pytest.warns(UserWarning, match="afresh"):
+            before = restore()
     assert_same(second.weights, before)
 
 

@@ -1,6 +1,7 @@
 """Files of each format keep opening, and state that cannot be used is never dropped in silence."""
 
 import io
+import itertools
 import json
 import pickle
 import re
@@ -21,11 +22,11 @@ from tests.support import ROOT, assert_close, assert_same, snapshot
 pytestmark = pytest.mark.only(path="fused")
 once = pytest.mark.once
 
-V1, NEWEST = FOLDERS = [ROOT / "tests" / "saved" / version for version in ("v1", "v2")]
+V1, V2, NEWEST = FOLDERS = [ROOT / "tests" / "saved" / f"v{version}" for version in (1, 2, 3)]
 every_format = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 every_file = pytest.mark.parametrize(
     ("name", "folder"),
-    [*((name, V1) for name in runs.IN_FORMAT_1), *((name, NEWEST) for name in runs.RUNS)],
+    [*((name, V1) for name in runs.IN_FORMAT_1), *itertools.product(runs.RUNS, (V2, NEWEST))],
     ids=lambda value: getattr(value, "name", value),
 )
 MANUAL = ROOT / "docs" / "file-format.md"
@@ -142,8 +143,8 @@ def test_the_manual_names_every_entry_and_config_key():
 def test_a_file_from_a_newer_version_is_refused(level, tmp_path):
     path = shutil.copy(V1 / "everything.weights.h5", tmp_path)
     with h5py.File(path, "r+") as file:
-        file[f"optimizer/{level}vars/format_version"][()] = 3
-    with pytest.raises(ValueError, match=r"format version 3.*Upgrade"):
+        file[f"optimizer/{level}vars/format_version"][()] = 4
+    with pytest.raises(ValueError, match=r"format version 4.*Upgrade"):
         runs.make_model("everything").load_weights(path)
 
 
@@ -198,14 +199,6 @@ def test_a_rate_set_between_loading_and_saving_is_saved(tmp_path):
     model = make_model(ko.FusedAdam())
     model.load_weights(path)
     assert snapshot([model.optimizer.learning_rate, model.optimizer.iterations]) == [0.25, 4]
-
-
-@once
-def test_an_exclusion_that_cannot_be_saved_yet_gets_a_warning():
-    model = make_model(ko.FusedAdam(weight_decay=0.1))
-    model.optimizer.exclude_from_weight_decay(model.weights[1:])
-    with pytest.warns(UserWarning, match=r"optimizer\.build"):
-        model.optimizer.get_config()
 
 
 def test_a_pickled_optimizer_takes_its_state_to_the_variables_of_its_next_step():

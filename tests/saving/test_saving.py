@@ -57,7 +57,9 @@ def windowed(o, inner):
 
 
 def scaler_inside(o):
-    return o.StochasticWeightAverage(o.Lookahead(o.FP16Optimizer(adam(o), scale_window=4), k=3))
+    return o.StochasticWeightAverage(
+        o.Lookahead(o.FP16Optimizer(adam(o), scale_window=4), k=3), start_step=0
+    )
 
 
 def around_stock(o):
@@ -146,7 +148,7 @@ def test_a_config_holds_every_argument_and_the_format_version(name):
     assert keras.optimizers.serialize(optimizer)["registered_name"] == f"keras_opt>{name}"
     restored = through_json(optimizer)
     assert isinstance(restored, getattr(ko, name))
-    expected = {**OTHER_THAN_DEFAULTS[name], "name": "chosen", "format_version": 2}
+    expected = {**OTHER_THAN_DEFAULTS[name], "name": "chosen", "format_version": 3}
     config = restored.get_config()
     if groups := expected.pop("groups", None):
         assert repr(restored.groups) == repr(tuple(groups))
@@ -157,8 +159,8 @@ def test_a_config_holds_every_argument_and_the_format_version(name):
 @once
 @pytest.mark.parametrize("name", OTHER_THAN_DEFAULTS)
 def test_a_config_from_a_newer_format_is_refused(name):
-    config = {**construct(name).get_config(), "format_version": 3}
-    with pytest.raises(ValueError, match=r"(?is)(?=.*version)(?=.*\b3\b)"):
+    config = {**construct(name).get_config(), "format_version": 4}
+    with pytest.raises(ValueError, match=r"(?is)(?=.*version)(?=.*\b4\b)"):
         getattr(ko, name).from_config(config)
 
 
@@ -356,6 +358,8 @@ def test_a_file_from_the_first_format_resumes_on_any_backend(name):
     _, nest, _ = SAVED[name]
     model, loop = keras.saving.load_model(saved_file(name)), Loop(nest)
     assert isinstance(model.optimizer, getattr(ko, name))
+    for level in (each for each in loop.levels if each is loop.averager):
+        level.option = ({"warmup": False} | level.option.__self__).get  # the default back then
     loop.train(first_steps(loop)).check(model.optimizer, model.weights)
     train(model.optimizer, model.weights, gradients(5, start=8))
     loop.train(gradients(5, start=8)).check(model.optimizer, model.weights)

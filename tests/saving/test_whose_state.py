@@ -111,7 +111,7 @@ def test_weights_without_state_restart_the_copies_of_a_built_optimizer(tmp_path)
 
 
 @pytest.mark.parametrize("layer", ["Dense", "SparseEmbedding"])
-def test_adapters_that_keras_merged_are_not_added_a_second_time(layer, tmp_path):
+def test_adapters_that_keras_merged_come_back_as_they_were(layer, tmp_path):
     def make():
         dense = layer == "Dense"
         adapted = (
@@ -125,12 +125,13 @@ def test_adapters_that_keras_merged_are_not_added_a_second_time(layer, tmp_path)
 
     first, second, x = make(), make(), np.eye(4, dtype="float32")
     train(first.optimizer, first.trainable_variables, gradients(4, SHAPES[:2]))
-    with pytest.warns(UserWarning, match="LoRA"):
-        second.load_weights(weights_file(first, tmp_path))
-    train(second.optimizer, second.trainable_variables, [np.zeros((2, 4, 4))])
-    assert_close([second(x)], [first(x)])
-    with second.optimizer.averaged():
-        assert_close([second(x)], [first(x)])
+    second.load_weights(weights_file(first, tmp_path))
+    assert_same([second(x)], [first(x)])
+    for model in (first, second):
+        train(model.optimizer, model.trainable_variables, gradients(2, SHAPES[:2]))
+    assert_same(
+        second.weights + second.optimizer.variables, first.weights + first.optimizer.variables
+    )
 
 
 def with_amsgrad(o):

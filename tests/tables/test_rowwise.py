@@ -95,8 +95,8 @@ def assert_follows_numpy(recipe, calls, values=VALUES):
         expected.apply(gradients)
     assert_close(variables, expected.weights)
     if recipe.name == ENSEMBLE.name:
-        with optimizer.averaged():
-            assert_close(variables, expected.slow_copies)
+        states = [(optimizer.state_of(variable), variable) for variable in variables]
+        assert_close([x["slow"] if x["steps"] else v for x, v in states], expected.slow_copies)
 
 
 @every_recipe

@@ -68,7 +68,7 @@ def test_a_quantized_model_on_bags_is_exported(tmp_path):
 
 @pytest.mark.parametrize("make", [new_model, clicks.Subclassed], ids=["functional", "subclassed"])
 def test_the_served_copy_predicts_alike_and_stays_as_training_goes_on(make):
-    model = trained(make(), ko.ExponentialAverage(both_rules(), 0.5))
+    model = trained(make(), ko.ExponentialAverage(both_rules(), 0.5, use_average=False))
     current, before = model.predict_on_batch(batch()), snapshot(model.variables)
     with model.optimizer.averaged():
         average = model.predict_on_batch(batch())

@@ -155,7 +155,7 @@ def test_a_model_may_consist_of_tables_alone():
 
 
 def test_an_average_outside_covers_both_halves():
-    variables, optimizer = make_variables(), ko.StochasticWeightAverage(make_pair())
+    variables, optimizer = make_variables(), ko.StochasticWeightAverage(make_pair(), start_step=0)
     expected, samples = NumpyPair(), []
     for _ in range(2):
         apply(optimizer, GRADIENTS, variables)

@@ -7,6 +7,7 @@ from keras import ops
 
 import keras_opt as ko
 from examples import recommender
+from tests.models import training_weights
 from tests.support import BACKEND, assert_close, assert_same, to_numpy
 from tests.tables.bags import (
     BIAS,
@@ -43,7 +44,7 @@ def test_fit_keeps_the_gradient_sparse(recipe):
     model, start = regression_for(recipe)
     with dense_warnings(0):
         fit(model, recipe.optimizer())
-    assert_close(model.weights, numpy_fit(recipe.numpy(start)))
+    assert_close(training_weights(model.optimizer, model.weights), numpy_fit(recipe.numpy(start)))
 
 
 @pytest.mark.parametrize(

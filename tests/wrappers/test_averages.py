@@ -1,8 +1,5 @@
 """The three averages, `averaged()` and `assign_average()`."""
 
-import contextlib
-import warnings
-
 import keras
 import numpy as np
 import pytest
@@ -92,29 +89,9 @@ def test_looking_at_the_average_never_changes_training(dtype):
 def test_the_outermost_average_is_the_one_shown():
     def nest(o):
         inner = o.ExponentialAverage(o.FusedAdam(0.1), decay=0.1)
-        return o.Lookahead(o.StochasticWeightAverage(inner), k=2)
+        return o.Lookahead(o.StochasticWeightAverage(inner, start_step=0), k=2)
 
     Pair(nest).train(gradients(5)).check()
-
-
-def test_a_bfloat16_weight_has_a_float32_average():
-    weight, zeros = variable(np.ones(4), "bfloat16"), tensor(np.zeros(4), "bfloat16")
-    optimizer = ko.ExponentialAverage(ko.FusedAdam(0.0), decay=0.999)
-    optimizer.apply([zeros], [weight])
-    weight.assign(tensor(np.full(4, 2), "bfloat16"))
-    for _ in range(100):
-        optimizer.apply([zeros], [weight])
-    assert_rounded(averages(optimizer, [weight]), [np.full(4, 2 - 0.999**100)], "bfloat16")
-
-
-def test_a_bfloat16_weight_under_a_stock_rule_has_a_float32_average():
-    weight, zeros = variable(np.ones(4), "bfloat16"), tensor(np.zeros(4), "bfloat16")
-    optimizer = ko.ExponentialAverage(keras.optimizers.SGD(0.0), decay=0.999)
-    optimizer.apply([zeros], [weight])
-    weight.assign(tensor(np.full(4, 2), "bfloat16"))
-    for _ in range(10):
-        optimizer.apply([zeros], [weight])
-    assert_rounded(averages(optimizer, [weight]), [np.full(4, 2 - 0.999**10)], "bfloat16")
 
 
 @pytest.mark.only("jax")
@@ -295,27 +272,36 @@ def test_an_average_that_is_nan_does_not_cost_the_training_weights():
     assert_close(history["loss"], fit(plain, x, y, epochs=3)["loss"][2:])
 
 
+@pytest.mark.parametrize("rule", [ko.FusedSGD, keras.optimizers.SGD])
+def test_a_bfloat16_weight_has_a_float32_average(rule):
+    weight = variable(np.ones(4), "bfloat16")
+    optimizer = ko.ExponentialAverage(rule(1.0), decay=0.999, warmup=False)
+    for gradient in (0, -1, *[0] * 19):
+        optimizer.apply([tensor(np.full(4, gradient), "bfloat16")], [weight])
+    assert_rounded(averages(optimizer, [weight]), [np.full(4, 2 - 0.999**20)], "bfloat16")
+
+
 @pytest.mark.parametrize("mode", ["iteration", "counter", "table"])
-@pytest.mark.parametrize("use", ["averaged", "assign_average"])
-def test_an_ensembles_rows_that_were_never_blended_get_a_warning(mode, use):
-    def look(step_ema):
-        optimizer = ko.EnsembleRowwiseAdagrad(0.1, step_ema=step_ema, step_mode=mode)
-        table = variable(np.ones((3, 4)))
-        for _ in range(4):
-            optimizer.apply([ko.SparseRows([1], np.ones((1, 4)))], [table])
-        with getattr(optimizer, use)() or contextlib.nullcontext():
-            return snapshot([table])[0]
-
-    with pytest.warns(UserWarning, match="step_ema"):
-        assert (look(100) == 1).all()
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        assert (look(2)[1] < 1).all()
+def test_an_ensembles_average_is_the_current_row_until_that_is_blended(mode):
+    optimizer = ko.EnsembleRowwiseAdagrad(0.1, step_ema=5, step_mode=mode)
+    table, step = variable(np.ones((3, 4))), [ko.SparseRows([1], np.ones((1, 4)))]
+    for _ in range(3):
+        optimizer.apply(step, [table])
+    assert_same(averages(optimizer, [table]), [table])
+    for _ in range(4):
+        optimizer.apply(step, [table])
+    assert_same(averages(optimizer, [table]), [optimizer.state_of(table)["slow"]])
+    assert averages(optimizer, [table])[0][1, 0] > to_numpy(table)[1, 0]
 
 
-@pytest.mark.once
-def test_an_average_whose_samples_float32_rounds_away_gets_a_warning():
-    pair = Pair(lambda o: o.ExponentialAverage(o.FusedAdam(0.1), decay=0.999999)).train(
-        gradients(2)
-    )
-    with pytest.warns(UserWarning, match="float32 rounds.*`every`"):
-        pair.optimizer.assign_average()
+@pytest.mark.parametrize("name", ["ExponentialAverage", "StochasticWeightAverage"])
+def test_a_long_average_takes_samples_that_float32_would_round_away(name):
+    options = {"decay": 1 - 1e-6} if name == "ExponentialAverage" else {}
+    optimizer, weight = getattr(ours, name)(ko.FusedSGD(1.0), **options), variable([1.0])
+    optimizer.apply([tensor([0.0])], [weight])
+    # Just before the sample that stands for 1,031.
+    count = 1031 * (10_000 if options else 1000)
+    next(v for v in optimizer.variables if v.name == "samples").assign(count - 1)
+    optimizer.apply([tensor([-(2.0**-7)])], [weight])
+    share = 1031 * (1e-6 if options else 1 / count)
+    assert_close(averages(optimizer, [weight]), [np.array([1 + share * 2.0**-7])], 0, 6e-8)

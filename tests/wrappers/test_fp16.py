@@ -22,6 +22,7 @@ from tests.models import (
     ours,
     overflowing,
     train,
+    training_weights,
 )
 from tests.support import assert_close, assert_same, snapshot, tensor, to_numpy, variable
 
@@ -166,7 +167,7 @@ def test_a_run_with_overflows_equals_a_run_of_the_other_batches():
     Loop(without_scaler).fit(x[good], y[good]).check(model.optimizer, model.weights)
     assert number(model.optimizer.iterations) == 17
     assert number(model.optimizer.skipped_steps) == 3
-    assert number(model.optimizer.loss_scale) == 16
+    assert number(model.optimizer.loss_scale) == 2**15 / 8
 
 
 @pytest.mark.parametrize("position", [0, pytest.param(2, marks=only(path="fused"))])
@@ -177,7 +178,8 @@ def test_mixed_float16_scales_the_loss_once(position):
     model = make_model(optimizer)
     assert model.optimizer is optimizer
     fit(model, x, y)
-    for got, start, end in zip(model.weights, draw(0), Loop(nest).fit(x, y).weights, strict=True):
+    trained = training_weights(optimizer, model.weights)
+    for got, start, end in zip(trained, draw(0), Loop(nest).fit(x, y).weights, strict=True):
         assert norm([to_numpy(got) - end]) < 0.03 * norm([end - start])
 
 

@@ -119,7 +119,7 @@ def test_a_stock_rule_under_an_average_and_a_scaler_trains_as_it_does_alone(name
         return getattr(keras.optimizers, name)(0.05, clipnorm=1.0)
 
     wrapped, alone, bare = make_variables(), make_variables(), stock()
-    optimizer = ko.FP16Optimizer(ko.StochasticWeightAverage(stock()))
+    optimizer = ko.FP16Optimizer(ko.StochasticWeightAverage(stock(), start_step=0))
     samples = []
     for grads in gradients(2):
         train(optimizer, wrapped, [grads])

@@ -60,6 +60,14 @@ class JaxTensors(Tensors):
     def would_be_frozen(self, value: Tensor) -> bool:
         return not self.is_traced(value) and self.is_traced(jnp.zeros(()) + 0)
 
+    def discard_traces(self, traces: Sequence[Callable[[], object]]) -> bool:
+        jax.clear_caches()
+        return True
+
+    def has_value(self, variable: Variable) -> bool:
+        value = _keras.storage(getattr(variable, "local", variable))
+        return isinstance(value, jax.Array) and not (self.is_traced(value) or value.is_deleted())
+
     def with_derivative_of(
         self,
         exact: Callable[[list[Tensor]], Output],

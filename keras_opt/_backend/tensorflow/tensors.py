@@ -1,6 +1,8 @@
 """Variable access and control flow for a step on TensorFlow."""
 
 import contextlib
+import gc
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -47,6 +49,16 @@ class TensorFlowTensors(Tensors):
 
     def is_traced(self, tensor: Tensor) -> bool:
         return not tf.executing_eagerly()
+
+    def current_trace(self) -> Callable[[], object]:
+        graph = tf.compat.v1.get_default_graph()
+        while graph.building_function and graph.outer_graph.building_function:
+            graph = graph.outer_graph
+        return weakref.ref(graph)
+
+    def discard_traces(self, traces: Sequence[Callable[[], object]]) -> bool:
+        gc.collect()
+        return not any(trace() for trace in traces)
 
     @contextlib.contextmanager
     def creating_state(self, like: Variable | None) -> Iterator[None]:

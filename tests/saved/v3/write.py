@@ -1,7 +1,7 @@
-"""Wrote the files beside it, as format 1's release wrote `../v1`. It overwrites none.
+"""Wrote the files beside it, as earlier releases wrote `../v1` and `../v2`. It overwrites none.
 
     for backend in torch jax tensorflow; do
-        KERAS_BACKEND=$backend KERAS_OPT_KERNELS=fused python -m tests.saved.v2.write
+        KERAS_BACKEND=$backend KERAS_OPT_KERNELS=fused python -m tests.saved.v3.write
     done
 
 `<run>.keras` is a run of `tests/runs.py` after seven calls. `<run>.json` has the backend that wrote

@@ -1,0 +1,119 @@
+"""The callbacks that `fit` gets without being asked, and the order of ours in the list."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import keras
+from keras.callbacks import Callback
+
+from keras_opt import _keras
+from keras_opt._callbacks.monitor import Monitor
+from keras_opt._callbacks.use_average import UseAverage
+from keras_opt._optimizer import skips
+from keras_opt._optimizer.nesting import Nesting
+from keras_opt._tools.training_inputs import Sample
+
+# With only these, nobody looks at the weights between two epochs.
+_BLIND = (
+    keras.callbacks.CSVLogger,
+    keras.callbacks.History,
+    keras.callbacks.LearningRateScheduler,
+    keras.callbacks.ProgbarLogger,
+    keras.callbacks.ReduceLROnPlateau,
+    Monitor,
+)
+
+
+def prepare(model: keras.Model, nesting: Nesting) -> None:
+    """A loaded state may hold the training weights, and Keras builds too late for those."""
+    is_waiting = any(state.pending for state in nesting.states) and not nesting.outermost.built
+    if is_waiting and model.built and getattr(model, "optimizer", None) is nesting.outermost:
+        model.optimizer.build(model.trainable_variables)
+    nesting.prepare()
+
+
+def can_skip(nesting: Nesting) -> bool:
+    is_scaler = (isinstance(x, keras.optimizers.LossScaleOptimizer) for x in nesting.optimizers)
+    return any(is_scaler) or nesting.skips_nonfinite
+
+
+class _AroundEpochs(Callback):
+    """Starts each from the training weights, and stops a run that skips a whole one."""
+
+    def __init__(self, nestings: Sequence[Nesting]) -> None:
+        super().__init__()
+        self._nestings = nestings
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        for nesting in self._nestings:
+            prepare(self.model, nesting)
+            if can_skip(nesting):
+                skips.check(nesting)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        for nesting in filter(can_skip, self._nestings):
+            # While the loss is finite, a loss scale may still be on its way down.
+            is_settling = not nesting.skips_nonfinite and math.isfinite(logs.get("loss", 0))
+            skips.check(nesting, skips.MOST_IN_A_ROW if is_settling else 1)
+
+
+class _BeforeBatches(Callback):
+    """Follows what other callbacks have written, since a compiled step runs none of our Python."""
+
+    def __init__(self, nestings: Sequence[Nesting]) -> None:
+        super().__init__()
+        self._nestings = [(nesting, state) for nesting in nestings for state in nesting.states]
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        for nesting, state in self._nestings:
+            if not state.is_ready:
+                prepare(self.model, nesting)
+
+
+class _UseAverageByDefault(UseAverage):
+    only_in_use = True
+
+    def __init__(self, nesting: Nesting, is_watched: bool) -> None:
+        super().__init__(nesting.outermost)
+        self._is_watched = is_watched
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if self._is_watched:
+            super().on_epoch_end(epoch, logs)
+
+
+def for_fit(
+    model: keras.Model, nestings: Sequence[Nesting], given: Sequence[Callback], sample: Sample
+) -> list[Callback]:
+    uses = [each for each in given if isinstance(each, UseAverage)]
+    chosen = {id(use.optimizer or getattr(model, "optimizer", None)) for use in uses}
+    is_watched = any(type(each) not in _BLIND for each in given)
+    uses += (
+        _UseAverageByDefault(nesting, is_watched)
+        for nesting in nestings
+        if nesting.averages_in_use and chosen.isdisjoint(map(id, nesting.optimizers))
+    )
+    for use in uses:
+        use.sample = sample
+    first = [_AroundEpochs(nestings)] if nestings else []
+    last = [_BeforeBatches(nestings)] if nestings and is_watched else []
+    return [*first, *in_order([*uses, *(each for each in given if each not in uses)]), *last]
+
+
+def in_order(callbacks: Sequence[Callback]) -> list[Callback]:
+    """Other callbacks must see the averaged weights, and the figures in the logs."""
+    return sorted(callbacks, key=lambda each: not isinstance(each, UseAverage | Monitor))
+
+
+@contextlib.contextmanager
+def saving_averages(callbacks: Sequence[Callback]) -> Iterator[None]:
+    """A checkpoint in the middle of an epoch gets the average, as validation does."""
+    with contextlib.ExitStack() as stack:
+        for checkpoint in (x for x in callbacks if isinstance(x, keras.callbacks.ModelCheckpoint)):
+            for use in (x for x in callbacks if isinstance(x, UseAverage)):
+                if checkpoint.save_freq != "epoch":
+                    around = use.on_test_begin, use.on_test_end
+                    stack.enter_context(_keras.around_saving(checkpoint, *around))
+        yield
