@@ -108,8 +108,6 @@ def compiled(task: Task, setting: Setting, steps: int, seed: int) -> keras.Model
 def held_out_loss(task: Task, setting: Setting, steps: int, seed: int) -> float:
     model = compiled(task, setting, steps, seed)
     model.fit(*batches(steps, seed), batch_size=BATCH, shuffle=False, verbose=0)
-    if isinstance(model.optimizer, ko.ScheduleFreeAdamW):
-        model.optimizer.assign_average()
     loss = model.evaluate(*batches(40, 0, held_out=True), batch_size=BATCH, verbose=0)
     return loss if math.isfinite(loss) else math.inf
 

@@ -65,7 +65,7 @@ def run(epochs: int = 150) -> dict[str, float]:
         images = ops.convert_to_numpy(gan.generator(noise))
         distances[name] = frechet_distance(images, digits)
 
-    for_generator = ko.ExponentialAverage(ko.FusedAdam(2e-3, beta_1=0.5), 0.99, warmup=True)
+    for_generator = ko.ExponentialAverage(ko.FusedAdam(2e-3, beta_1=0.5), 0.99, use_average=False)
     for_critic = ko.FusedAdam(2e-3, beta_1=0.5)
     by_path = keras.optimizers.OptimizerMap(for_critic, {".*generator_.*": for_generator})
     gan.compile(keras.optimizers.MultiOptimizer(by_path))
@@ -73,9 +73,9 @@ def run(epochs: int = 150) -> dict[str, float]:
     measure("untrained")
     gan.fit(digits, batch_size=BATCH, epochs=epochs - 1, verbose=0)
     measure("training weights")
-    # `fit` ends with the average in the generator, and with normalization statistics that fit it.
-    average = ko.callbacks.UseAverage(for_generator, refresh_on=noise)
-    gan.fit(digits, batch_size=BATCH, verbose=0, callbacks=[average])
+    # `fit` now ends with the average, and with normalization statistics that fit it.
+    for_generator.use_average = True
+    gan.fit(digits, batch_size=BATCH, verbose=0)
     measure("average")
     return distances
 

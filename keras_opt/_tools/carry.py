@@ -27,8 +27,8 @@ def carry_state(
     Use it after unfreezing layers. A variable that both optimizers train keeps its moments, master
     weights, averages and step count. A new variable starts as if its gradient had been None so far.
     `iterations` and the loss scale carry over; the learning rate and the other arguments are the
-    new optimizer's. If `UseAverage` has left the average in the model, the next `fit` with that
-    callback still resumes from the training weights.
+    new optimizer's. If `fit` has left an average in the model, training still goes on from the
+    training weights.
 
     An embedding table of another model gets the state of the old table with the same name, for the
     rows that both have. Copy the old table's values into it first.
