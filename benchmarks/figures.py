@@ -168,7 +168,30 @@ MANY_VARIABLES = tuple(
 )
 MANY_STEPS = (Figure("resident after 20,000 steps / before", "late", "early", everywhere(1.005)),)
 
+# The floats that each moves for a value, reads and writes together.
+TWINS = {
+    **dict.fromkeys(("Adam", "AdamW", "Adamax", "Nadam", "Adadelta", "Ftrl"), 7),
+    **dict.fromkeys(("SGD+momentum", "RMSprop", "Adagrad", "Lion"), 5),
+    **{"SGD": 3, "Lamb": 11, "Adafactor": 6},
+}
+
+
+def twin_figures(name: str, size: str) -> list[Figure]:
+    bar = 1.05 if size == "many" or name == "SGD" else 1.0
+    figures = [Figure(f"{name} / stock Keras", f"{name} ours", f"{name} keras", everywhere(bar))]
+    if size == "big":
+        bars = {} if name in ("Lamb", "Adafactor") else off_tensorflow(1.2, 1.4)
+        figures.append(Figure(f"{name} / memory floor", f"{name} ours", f"{name} floor", bars))
+    return figures
+
+
 PARTS = {
+    "twins": tuple(
+        Job(
+            f"twin_step {size}", title, tuple(x for name in TWINS for x in twin_figures(name, size))
+        )
+        for size, title in (("big", "twins, large"), ("many", "twins, small"))
+    ),
     "adam": (
         step_job(
             "adam",

@@ -1,7 +1,7 @@
 """Fused, resumable optimizers for Keras 3 on TensorFlow, torch and JAX."""
 
 # `_backend` must be the first to import Keras, to explain a backend that is not installed.
-from keras_opt import _backend, _link, callbacks, interop, layers, ops  # noqa: F401
+from keras_opt import _backend, _link, callbacks, interop, layers, ops, optimizers  # noqa: F401
 from keras_opt._arguments.declarations import argument
 from keras_opt._arguments.groups import Group, layerwise_decay, no_decay
 from keras_opt._optimizer.rule import Rule
@@ -98,6 +98,7 @@ __all__ = [
     "memory_report",
     "no_decay",
     "ops",
+    "optimizers",
     "refresh_batch_norm",
     "reset_rows",
     "resize_table",

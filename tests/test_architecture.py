@@ -31,6 +31,7 @@ LAYERS = [
     "_saving",
     "_optimizer",
     "_rules",
+    "_twins",
     "_wrappers",
     "_tables",
     "_interop",
@@ -113,7 +114,7 @@ def is_private(name):
     return bool(re.match("_[a-z]", name))
 
 
-OF_OPTIMIZERS = ("_optimizer", "_rules", "_wrappers")
+OF_OPTIMIZERS = ("_optimizer", "_rules", "_twins", "_wrappers")
 
 
 def test_only_the_optimizer_classes_use_an_optimizers_private_attributes():
@@ -133,7 +134,7 @@ def test_only_the_optimizer_classes_use_an_optimizers_private_attributes():
 
 def test_there_are_few_private_hooks():
     """A hook is a private method that one of our optimizer classes overrides in another."""
-    public = (getattr(ko, name) for name in ko.__all__)
+    public = (getattr(x, name) for x in (ko, ko.optimizers) for name in x.__all__)
     optimizers = [x for x in public if isinstance(x, type) and issubclass(x, keras.Optimizer)]
     ours = {x for cls in optimizers for x in cls.__mro__ if x.__module__.startswith("keras_opt.")}
     hooks = {
@@ -168,4 +169,4 @@ def test_private_keras_modules_have_one_home():
 
 def test_the_public_modules_are_deliberate():
     public = {home(path) for path in SOURCES if not home(path).startswith("_")}
-    assert public == {"callbacks", "interop", "layers", "ops"}
+    assert public == {"callbacks", "interop", "layers", "ops", "optimizers"}

@@ -1,5 +1,7 @@
 """A setting takes effect, or it raises."""
 
+import importlib
+
 import keras
 import numpy as np
 import pytest
@@ -259,12 +261,20 @@ def test_a_setting_that_the_users_own_function_would_ignore_is_refused():
 
 
 @pytest.mark.only("jax", "tensorflow")
-def test_a_rate_that_python_computes_is_refused_by_a_compiled_step():
-    model = make_model(ko.FusedAdam(lambda: 0.5))
-    before = snapshot(model.weights)
+def test_a_rate_that_python_computes_is_followed_by_fit_and_refused_by_ones_own_step():
+    rates, data = [0.5], make_data(1)
+    model, plain = make_model(ko.FusedSGD(lambda: rates[-1])), make_model(ko.FusedSGD(0.5))
+    for rate in (0.5, 0.125):
+        rates.append(rate)
+        plain.optimizer.learning_rate = rate
+        for each in (model, plain):
+            fit(each, *data)
+    assert_close(model.weights, plain.weights)
+    optimizer, values = model.optimizer, [v.value for v in model.weights]
+    compiler = importlib.import_module(BACKEND)
+    step = (compiler.jit if BACKEND == "jax" else compiler.function)(optimizer.stateless_apply)
     with pytest.raises(ValueError, match=r"callable.*LearningRateSchedule"):
-        fit(model, *make_data(1))
-    assert_same(model.weights, before)
+        step([v.value for v in optimizer.variables], values, values)
 
 
 @pytest.mark.only("tensorflow")

@@ -28,6 +28,7 @@ class Argument:
     is_fixed: bool = False  # whether it cannot change once the optimizer is built
     is_keyword_only: bool = False  # as are those that a base class adds to every subclass
     is_in_kwargs: bool = False  # as are Keras's own, which signatures leave out
+    is_trailing: bool = False  # whether it follows a subclass's own, as Keras's do in its classes
     # Whether it uses the check of a base class's argument of the same name, if there is one.
     inherits_check: bool = False
 
@@ -87,6 +88,10 @@ def in_kwargs(declared: Argument) -> Any:
     return dataclasses.replace(declared, is_keyword_only=True, is_in_kwargs=True)
 
 
+def trailing(declared: Argument) -> Any:
+    return dataclasses.replace(declared, is_trailing=True)
+
+
 def number_in(interval: str) -> Check:
     """The check of a float argument that takes no schedule."""
     return functools.partial(_checks.number, interval=interval)
@@ -103,7 +108,32 @@ def _or_none(check: Check) -> Check:
 
 def inner_optimizer() -> Any:
     """Declares an optimizer that a wrapper holds."""
-    return Argument(REQUIRED, is_optimizer, is_fixed=True)
+    return Argument(REQUIRED, optimizer_or_name, is_fixed=True)
+
+
+TWINS: dict[str, Any] = {}  # our class for each of Keras's, by their common name
+
+
+def optimizer_for(identifier: Any) -> Any:
+    """As `keras.optimizers.get`, but an optimizer that it makes is a twin if there is one."""
+    made = keras.optimizers.get(identifier)
+    twin = None if made is identifier else twin_for(made)
+    return twin.from_config(made.get_config()) if twin else made
+
+
+def twin_for(stock: object) -> Any:
+    """The class that stands in for an optimizer of Keras's own. A subclass of a user's has none."""
+    return TWINS.get(type(stock).__name__) if type(stock).__module__.startswith("keras.") else None
+
+
+def optimizer_or_name(name: str, value: object) -> KerasOptimizer:
+    try:
+        return is_optimizer(name, optimizer_for(value) if isinstance(value, str) else value)
+    except ValueError:
+        raise ValueError(
+            f"`{name}` must be a Keras optimizer, such as keras_opt.FusedAdam(), or a name that "
+            f'Keras knows, such as "adam". Received: {name}={value!r}.'
+        ) from None
 
 
 def is_optimizer(name: str, value: object) -> KerasOptimizer:
@@ -140,9 +170,10 @@ def constructor(
     """An `__init__` with a signature for `arguments`, which hands them all to `init` by name."""
     Parameter = inspect.Parameter
     kinds = {False: Parameter.POSITIONAL_OR_KEYWORD, True: Parameter.KEYWORD_ONLY}
+    ordered = sorted(arguments.items(), key=lambda x: (x[1].is_keyword_only, x[1].is_trailing))
     named = [
         Parameter(name, kinds[declared.is_keyword_only], default=declared.default)
-        for name, declared in sorted(arguments.items(), key=lambda item: item[1].is_keyword_only)
+        for name, declared in ordered
         if not declared.is_in_kwargs
     ]
     first = Parameter("self", Parameter.POSITIONAL_OR_KEYWORD)

@@ -112,10 +112,15 @@ class Matcher:
                 if not index.matching(pattern):
                     raise no_match(f"groups[{k}]", pattern, variables)
 
-    def check_all_apply(self, variables: Sequence[Variable]) -> None:
+    def check_all_apply(self, variables: Sequence[Variable], checks_exclusions: bool) -> None:
         """Raises for a group or an exclusion that a nesting for `variables` would ignore."""
         if self.is_from_config or self.variables or not variables:
             return
+        if checks_exclusions:
+            self._check_exclusions(variables)
+        self._check_groups(variables)
+
+    def _check_exclusions(self, variables: Sequence[Variable]) -> None:
         for name in self._excluded_names:
             # Shared code lists the usual names, whether or not a model has each.
             if not any(re.search(name, x) for x in (*USUAL_NAMES, *(v.name for v in variables))):
@@ -130,6 +135,8 @@ class Matcher:
                 "`exclude_from_weight_decay` has none of the optimizer's variables in its "
                 "`var_list`. Pass those of the model that it trains."
             )
+
+    def _check_groups(self, variables: Sequence[Variable]) -> None:
         selecting, acting = set[int](), set[int]()
         for membership in set(self.selected(variables)):
             options = self.options(membership).items()

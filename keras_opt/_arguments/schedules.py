@@ -9,7 +9,7 @@ import keras
 from keras_opt._backend import ops, tensors
 from keras_opt._kernels.formats import wide_dtype
 from keras_opt._kernels.scalars import dtype_of, is_known
-from keras_opt._types import Scalar, Tensor
+from keras_opt._types import Scalar, Tensor, Variable
 
 Check: TypeAlias = Callable[[str, Any], object]  # (name, value) -> the value to store
 
@@ -22,6 +22,16 @@ def first_value(value: Any) -> float:
     return float(value(keras.ops.convert_to_tensor(0))) if is_schedule(value) else value
 
 
+class Following(keras.optimizers.schedules.LearningRateSchedule):
+    """An argument that was given as a variable, so that assigning to it takes effect."""
+
+    def __init__(self, variable: Variable) -> None:
+        self.variable = variable
+
+    def __call__(self, step: Tensor | None = None) -> Tensor:
+        return keras.ops.stop_gradient(self.variable.value)
+
+
 @dataclasses.dataclass(frozen=True)
 class OrSchedule:
     """A check that also accepts a schedule, if the schedule's value at step 0 passes."""
@@ -29,6 +39,7 @@ class OrSchedule:
     of_numbers: Check
 
     def __call__(self, name: str, value: Any) -> object:
+        value = Following(value) if isinstance(value, keras.Variable) else value
         if not is_schedule(value):
             return self.of_numbers(name, value)
         self.of_numbers(f"{name}(0)", first_value(value))
@@ -45,6 +56,8 @@ def as_scalar(value: Any) -> Scalar:
 
 
 def serialized(value: Any) -> Any:
+    if isinstance(value, Following):
+        return first_value(value)
     return keras.saving.serialize_keras_object(value) if is_schedule(value) else value
 
 
@@ -54,13 +67,7 @@ class Schedules:
     def __init__(self, values: Iterable[object]) -> None:
         self._all: list[Any] = list({id(x): x for x in values if is_schedule(x)}.values())
         self.indices = {id(schedule): i for i, schedule in enumerate(self._all)}
+        self.following = [each for each in self._all if isinstance(each, Following)]
 
     def at(self, count: Callable[[], Tensor]) -> list[Scalar]:
         return [tensors.known(as_scalar(schedule(count()))) for schedule in self._all]
-
-
-def frozen_rate() -> ValueError:
-    return ValueError(
-        "`learning_rate` is a callable, which a compiled step would call only once. Use a "
-        "LearningRateSchedule, or a number that you set between steps, or `run_eagerly=True`."
-    )

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_opt._interop.twins import flipped, key_in_torch, rule_for, twin_of
+from keras_opt._interop.counterparts import counterpart_of, flipped, key_in_torch, rule_for
 from keras_opt._kernels.parameter import Parameter
 from keras_opt._optimizer.nesting import Nesting
 from keras_opt._optimizer.settings import slots_of
@@ -144,20 +144,20 @@ def _without_frozen(
 def _state(
     rule: State, variable: Variable, entry: Any, t: int, slots: Mapping[str, Slot], flips: bool
 ) -> dict[str, Any]:
-    twin, state = twin_of(rule, slots), {}
+    counterpart, state = counterpart_of(rule, slots), {}
     for name, slot in slots.items():
         shape = slot.shape or tuple(variable.shape)
-        if entry is None or name not in twin.slots:
+        if entry is None or name not in counterpart.slots:
             state[name] = np.full(shape, slot.start, "float32")
             continue
-        key = key_in_torch(twin, name, flips)
+        key = key_in_torch(counterpart, name, flips)
         if key == _MAXIMA and entry.get(key) is None:
-            key = twin.slots["v"]
+            key = counterpart.slots["v"]
         if entry.get(key) is None:
             raise ValueError(
                 f"The checkpoint's entry for '{variable.path}' has no '{key}', so it did not come "
-                f"from torch's {twin.optimizer} with this optimizer's arguments. It has the keys "
-                f"{list(entry)}. Use the rule and arguments that match the torch optimizer."
+                f"from torch's {counterpart.optimizer} with this optimizer's arguments. It has "
+                f"the keys {list(entry)}. Use the rule and arguments that match torch's optimizer."
             )
         state[name] = array = as_array(entry[key]).T if flips else as_array(entry[key])
         if array.shape != shape:
@@ -165,7 +165,7 @@ def _state(
                 f"'{variable.path}' has shape {shape}, but the checkpoint's '{key}' has shape "
                 f"{array.shape}{' once transposed' if flips else ''}. {_advice(shape, array.shape)}"
             )
-    for name, key in twin.slots.items() if entry else ():
+    for name, key in counterpart.slots.items() if entry else ():
         if name not in slots and entry.get(key) is not None:
             fix = "`amsgrad=True`" if key == _MAXIMA else "the original's arguments"
             warnings.warn(
@@ -173,7 +173,7 @@ def _state(
                 f"will differ from the original's. Create it with {fix}.",
                 stacklevel=4,
             )
-    return {**state, "steps": t if twin.counts_steps else int(entry is not None)}
+    return {**state, "steps": t if counterpart.counts_steps else int(entry is not None)}
 
 
 def _advice(shape: tuple[int, ...], found: tuple[int, ...]) -> str:

@@ -4,7 +4,13 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from keras_opt._interop.twins import Twin, flipped, key_in_torch, rule_for, twin_of
+from keras_opt._interop.counterparts import (
+    Counterpart,
+    counterpart_of,
+    flipped,
+    key_in_torch,
+    rule_for,
+)
 from keras_opt._optimizer.nesting import Nesting
 from keras_opt._optimizer.settings import Settings, settings_of
 from keras_opt._state import slot_values
@@ -44,7 +50,7 @@ def to_torch_state(
     known = {id(parameter.variable): (parameter, settings) for parameter, settings in pairs}
     state: dict[int, dict[str, Any]] = {}
     groups: list[dict[str, Any]] = []
-    last: tuple[Twin, dict[str, Any]] | None = None
+    last: tuple[Counterpart, dict[str, Any]] | None = None
     frozen: list[int] = []
     for i, (variable, flips) in enumerate(
         zip(variables, flipped(variables, transpose), strict=True)
@@ -56,48 +62,48 @@ def to_torch_state(
             raise ValueError(f"The {rule.kind} does not train '{variable.path}'. Leave it out.")
         parameter, settings = known[id(variable)]
         slots = slot_values.read(rule, parameter)
-        steps, twin = slots.pop("steps"), twin_of(rule, slots)
-        if last and last[0] is not twin:
+        steps, counterpart = slots.pop("steps"), counterpart_of(rule, slots)
+        if last and last[0] is not counterpart:
             raise ValueError(
-                f"In torch, '{variable.path}' belongs to {twin.optimizer} and those before it to "
-                f"{last[0].optimizer}. Call `to_torch_state` once for each of the two."
+                f"In torch, '{variable.path}' belongs to {counterpart.optimizer} and those before "
+                f"it to {last[0].optimizer}. Call `to_torch_state` once for each of the two."
             )
-        own = twin, _arguments(twin, settings)
+        own = counterpart, _arguments(counterpart, settings)
         if own != last:
-            groups.append(state_dicts.param_group(twin.optimizer, own[1]))
+            groups.append(state_dicts.param_group(counterpart.optimizer, own[1]))
             groups[-1]["params"], last, frozen = frozen, own, []
         groups[-1]["params"].append(i)
         # torch's Adagrad creates its state in the constructor only, so it needs an entry at step 0.
-        if (steps or twin.optimizer == "Adagrad") and slots:
+        if (steps or counterpart.optimizer == "Adagrad") and slots:
             state[i] = {
-                key_in_torch(twin, name, flips): state_dicts.as_tensor(x.T if flips else x)
+                key_in_torch(counterpart, name, flips): state_dicts.as_tensor(x.T if flips else x)
                 for name, x in slots.items()
-                if name in twin.slots
+                if name in counterpart.slots
             }
-            if twin.counts_steps:
-                is_plain = twin.optimizer == "SparseAdam"
+            if counterpart.counts_steps:
+                is_plain = counterpart.optimizer == "SparseAdam"
                 state[i]["step"] = steps if is_plain else state_dicts.as_tensor(steps)
     return {"state": state, "param_groups": groups}
 
 
-def _arguments(twin: Twin, settings: Settings) -> dict[str, Any]:
+def _arguments(counterpart: Counterpart, settings: Settings) -> dict[str, Any]:
     own = settings.values
-    for name, assumed in twin.assumed.items():
+    for name, assumed in counterpart.assumed.items():
         if own[name] != assumed:
             warnings.warn(
-                f"torch's {twin.optimizer} has nothing like `{name}={own[name]}`, so its steps "
-                "will differ from this optimizer's.",
+                f"torch's {counterpart.optimizer} has nothing like `{name}={own[name]}`, so its "
+                "steps will differ from this optimizer's.",
                 stacklevel=3,
             )
     rate = settings.rate * settings.rate_scale
     arguments: dict[str, Any] = {
-        "lr": rate * (own["adam_lr_ratio"] if twin.optimizer == "AdamW" else 1)
+        "lr": rate * (own["adam_lr_ratio"] if counterpart.optimizer == "AdamW" else 1)
     }
-    if twin.has_decay:
+    if counterpart.has_decay:
         arguments["weight_decay"] = own["weight_decay"]
-    for theirs, ours in twin.arguments.items():
+    for theirs, ours in counterpart.arguments.items():
         arguments[theirs] = own[ours] if isinstance(ours, str) else tuple(own[x] for x in ours)
     # Torch's first `eps` bounds a square root, while `epsilon_1` is added to the square.
-    if twin.optimizer == "Adafactor":
+    if counterpart.optimizer == "Adafactor":
         arguments["eps"] = own["epsilon_1"] ** 0.5, own["epsilon_2"]
     return arguments

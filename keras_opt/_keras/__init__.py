@@ -209,12 +209,12 @@ def _with_loss_scaler_base(cls: Any) -> type:
     namespace = {"__module__": cls.__module__, "__doc__": cls.__doc__}
     # Pickle names a class by its module and name, which lead to the original.
     namespace["_unpickle_model"] = cls._unpickle_model
-    twin = type(cls.__name__, (cls, keras.optimizers.LossScaleOptimizer), namespace)
+    subclass = type(cls.__name__, (cls, keras.optimizers.LossScaleOptimizer), namespace)
     package, _, name = keras.saving.get_registered_name(cls).rpartition(">")
     if package:  # save the subclass under the original's name, and load it as the original
-        for each in (twin, cls):
+        for each in (subclass, cls):
             keras.saving.register_keras_serializable(package, name)(each)
-    return twin
+    return subclass
 
 
 def held_by(optimizer: KerasOptimizer) -> list[KerasOptimizer]:
@@ -276,7 +276,9 @@ def stock_slots(optimizer: KerasOptimizer, attribute: str) -> dict[int, Variable
     """The slots in a built optimizer's `attribute`, keyed by the id of the trained variable."""
     if not hasattr(optimizer, attribute):
         raise changed(f"`{type(optimizer).__name__}.{attribute}`")
-    pairs = zip(built_variables(optimizer), getattr(optimizer, attribute), strict=True)
+    variables, slots = built_variables(optimizer), getattr(optimizer, attribute)
+    is_shared = isinstance(slots, keras.Variable)
+    pairs = zip(variables, [slots] * len(variables) if is_shared else slots, strict=True)
     return {id(variable): slot for variable, slot in pairs if slot is not None}
 
 

@@ -38,3 +38,10 @@ def is_hollow(saved: Any) -> bool:
     """Whether an array is far larger than compression could explain. Keras allows gigabytes."""
     is_dataset = hasattr(saved, "id")
     return is_dataset and saved.nbytes > 2**20 + 1100 * saved.id.get_storage_size()
+
+
+def saved_name(store: Any) -> str | None:
+    """The name of the object whose part of the file is open, if the store records it."""
+    is_hdf5 = isinstance(store, saving_lib.H5IOStore)
+    name = getattr(store._h5_entry_group, "attrs", {}).get("name") if is_hdf5 else None
+    return name if isinstance(name, str) else None

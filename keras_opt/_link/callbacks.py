@@ -9,6 +9,7 @@ import keras
 from keras.callbacks import Callback
 
 from keras_opt import _keras
+from keras_opt._arguments.schedules import is_schedule
 from keras_opt._callbacks.monitor import Monitor
 from keras_opt._callbacks.use_average import UseAverage
 from keras_opt._optimizer import skips
@@ -68,6 +69,7 @@ class _BeforeBatches(Callback):
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         for nesting, state in self._nestings:
+            state.compiled.discard_if_stale()
             if not state.is_ready:
                 prepare(self.model, nesting)
 
@@ -98,7 +100,10 @@ def for_fit(
     for use in uses:
         use.sample = sample
     first = [_AroundEpochs(nestings)] if nestings else []
-    last = [_BeforeBatches(nestings)] if nestings and is_watched else []
+    rules = (state for nesting in nestings for state in nesting.states if state.matcher)
+    rates = (_keras.rate_source(rule.optimizer) for rule in rules)
+    may_change = is_watched or any(callable(rate) and not is_schedule(rate) for rate in rates)
+    last = [_BeforeBatches(nestings)] if nestings and may_change else []
     return [*first, *in_order([*uses, *(each for each in given if each not in uses)]), *last]
 
 

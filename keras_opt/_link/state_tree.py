@@ -1,6 +1,8 @@
 """State trees, which Orbax saves. Keras matches them by path, and skips what it does not find."""
 
 import collections
+import functools
+import operator
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
@@ -26,6 +28,9 @@ def get_state_tree(model: keras.Model, plain: Method, value_format: str = "backe
     tree = plain(value_format)
     convert = keras.ops.convert_to_numpy if value_format == "numpy_array" else tensors.as_tensor
     for state in nesting.states:
+        for variable in state.probe.stateless_variables if state.probe else ():
+            *scopes, name = variable.path.split("/")
+            del functools.reduce(operator.getitem, scopes, tree[_OF_OPTIMIZER])[name]
         for i, backup in (state.average.backups if state.average else {}).items():
             own = tree[_OF_OPTIMIZER].setdefault(state.optimizer.name, {})
             own[f"{BACKUP}{i}"] = convert(backup)

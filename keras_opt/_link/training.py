@@ -7,10 +7,9 @@ from typing import Any
 
 import keras
 
-from keras_opt import _backend, _keras
-from keras_opt._arguments.schedules import frozen_rate, is_schedule
+from keras_opt import _backend
+from keras_opt._callbacks.monitor import probing
 from keras_opt._keras.link import arguments_of
-from keras_opt._kernels.scalars import is_known
 from keras_opt._link import callbacks
 from keras_opt._optimizer import skips
 from keras_opt._optimizer.nesting import Nesting, link, models_in_training
@@ -32,7 +31,7 @@ def fit(model: keras.Model, plain: Method, *args: object, **kwargs: object) -> o
         own = callbacks.for_fit(model, nestings, given, sample)
         if any(nesting.averages for nesting in nestings):
             sample.set_aside()
-        with callbacks.saving_averages(own):
+        with callbacks.saving_averages(own), probing(model, own):
             history = _call_with(model, plain, arguments, own)
         for nesting in nestings:
             nesting.rest()
@@ -92,20 +91,14 @@ def _in_training(model: keras.Model) -> Iterator[list[Nesting]]:
         nestings = link(model)
         for nesting in nestings:
             _check_variables(model, nesting)
-            _check_rates(model, nesting)
+            for state in nesting.states:
+                state.compiled.discard_if_stale()
         is_guarded = any(map(callbacks.can_skip, nestings))
         with guarded_statistics(model) if is_guarded else contextlib.nullcontext():
             yield nestings
     finally:
         models_in_training.remove(model)
         link(model)
-
-
-def _check_rates(model: keras.Model, nesting: Nesting) -> None:
-    if _backend.FIT_IS_STATELESS and model.jit_compile and not model.run_eagerly:
-        for rate in (_keras.rate_source(x.optimizer) for x in nesting.states if x.matcher):
-            if callable(rate) and not is_schedule(rate) and is_known(rate()):
-                raise frozen_rate()
 
 
 def _check_variables(model: keras.Model, nesting: Nesting) -> None:

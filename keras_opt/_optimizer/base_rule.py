@@ -58,7 +58,7 @@ class BaseRule(RuleArguments):
         raise NotImplementedError
 
     def _decay(self) -> float:
-        return self.weight_decay
+        return 0.0 if self.weight_decay is None else self.weight_decay
 
     def _check_paths(self, variables: Sequence[Variable]) -> None:
         """Raises if the rule finds none of the variables that an argument names."""
@@ -139,13 +139,15 @@ class BaseRule(RuleArguments):
             self._updates(),
             self._storage(PROBE_SHAPE).is_row_wise,
             self._current_rate,
-            functools.partial(self._schedules.at, self._schedule_count),
+            self._scheduled_values,
             state.calls,
             (self.gradient_accumulation_steps or 1) * (self.ema_overwrite_frequency or 1),
             state["steps"],
             accumulator,
             self.clipnorm,
             self.global_clipnorm,
+            acts_on_every_call=state.is_twin,
+            wrappers_before_constraints=int(state.is_twin and self.use_ema),
         )
         if self.use_ema:  # it acts as the innermost wrapper
             copies = {key: (average,) for key, average in state.owned("ema").items()}

@@ -48,15 +48,7 @@ class Configurable(KerasBase):
 
     def __init__(self, *_: Any, **given: Any) -> None:
         """Called by each subclass's generated `__init__`, with all arguments by name."""
-        kind = self._kind or type(self).__name__
-        unknown = {key: value for key, value in given.items() if key not in self._arguments}
-        advice = "Leave it out."
-        if "learning_rate" not in self._arguments:
-            advice = (
-                "The learning rate, clipping, decay and accumulation are arguments of the "
-                "optimizer inside it."
-            )
-        _checks.no_others(kind, unknown, self._arguments, advice)
+        kind, given = self._kind or type(self).__name__, self._known_arguments(given)
         values = {
             name: declared.check(name, given.get(name, declared.default))
             for name, declared in self._arguments.items()
@@ -65,7 +57,8 @@ class Configurable(KerasBase):
             raise TypeError(
                 f"{type(self).__name__} overrides `{hooks[0]}`, which a keras_opt optimizer never "
                 "calls: its whole step is one kernel. To change a rule's formula, override its "
-                "`update`. To change the gradients, override `apply` of the outermost optimizer."
+                "`update`. To change the gradients, override `apply` of the outermost optimizer. "
+                "To keep the code as it is, subclass the class in `keras.optimizers`."
             )
         # Passing a callable stops Keras from creating a learning rate variable.
         KerasBase.__init__(self, learning_rate=_no_rate, name=values.pop("name"))
@@ -76,6 +69,18 @@ class Configurable(KerasBase):
         self._is_constructed = True
 
     # What subclasses supply.
+
+    def _known_arguments(self, given: dict[str, Any]) -> dict[str, Any]:
+        """The constructor's arguments. Raises for one that is not declared."""
+        unknown = {key: value for key, value in given.items() if key not in self._arguments}
+        advice = "Leave it out."
+        if "learning_rate" not in self._arguments:
+            advice = (
+                "The learning rate, clipping, decay and accumulation are arguments of the "
+                "optimizer inside it."
+            )
+        _checks.no_others(self._kind or type(self).__name__, unknown, self._arguments, advice)
+        return given
 
     def _take_arguments(self, values: dict[str, Any]) -> None:
         """Stores checked arguments: all of them in the constructor, and later one at a time."""

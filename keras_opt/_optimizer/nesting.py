@@ -121,8 +121,7 @@ class Nesting:
     def norm(self) -> Variable | None:
         """Where a step puts the gradients' norm, if anything needs it."""
         for state in (each for each in self.levels if "gradient_norm" in each):
-            is_needed = state.scaler or any(map(vars(state.optimizer).get, _NEED_THE_NORM))
-            if is_needed or self.levels[0].always_measures:
+            if state.scaler or any(map(vars(state.optimizer).get, _NEED_THE_NORM)):
                 return state["gradient_norm"]
         return None
 
@@ -153,7 +152,7 @@ class Nesting:
             self.errors,
             self.norm,
             self.skip_counts,
-            self.levels[0].always_measures,
+            self.levels[0].probe,
         )
 
     def check_arguments(self) -> None:

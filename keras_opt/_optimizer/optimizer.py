@@ -60,8 +60,9 @@ class Optimizer(Configurable):
             variables = variable_lists.as_trainable(variables, self._state.foreign)
             nesting.check_arguments()
             self._check_variables(variables, nesting.scaler)
-            for matcher in (state.matcher for state in nesting.levels if state.matcher):
-                matcher.check_all_apply(variables)
+            for state in nesting.levels:
+                if state.matcher:
+                    state.matcher.check_all_apply(variables, checks_exclusions=not state.is_twin)
             self._build(variables, nesting.scaler)
             nesting.plan().choose_paths()
             adapters.revive(variables)
@@ -109,6 +110,7 @@ class Optimizer(Configurable):
         found += (
             variable for variable in inner if not isinstance(variable, _keras.ObservedVariable)
         )
+        found += self._state.probe.stateless_variables if self._state.probe else ()
         return found + [error.status for error in Nesting(self).errors]
 
     # Stepping.
@@ -247,11 +249,13 @@ class Optimizer(Configurable):
         """The global norm of the last update's gradients, after unscaling and before clipping.
 
         Measuring it costs a pass over the gradients, so it is None unless the optimizer, or one
-        inside it, clips by norm, is an `FP16Optimizer` or has `skip_nonfinite`, or the `Monitor`
-        callback is in use.
+        inside it, clips by norm, is an `FP16Optimizer` or has `skip_nonfinite`. Failing those,
+        it is the last norm that a `Monitor` has sampled.
         """
-        norm = Nesting(self).norm
-        return None if norm is None else tensors.copy(tensors.read(norm))
+        if (norm := Nesting(self).norm) is not None:
+            return tensors.copy(tensors.read(norm))
+        sampled = self._state.sampled_norm
+        return None if sampled is None else tensors.as_tensor(sampled)
 
     def summary(self, print_fn: Callable[[str], object] | None = None) -> None:
         """Prints a table of the variables, grouped by rule, rate, weight decay and state.

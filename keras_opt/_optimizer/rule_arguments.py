@@ -2,7 +2,7 @@
 
 import functools
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import keras
@@ -16,10 +16,10 @@ from keras_opt._arguments.schedules import (
     OrSchedule,
     Schedules,
     as_scalar,
-    frozen_rate,
     is_schedule,
 )
 from keras_opt._backend import tensors
+from keras_opt._keras import callers
 from keras_opt._kernels import formats
 from keras_opt._kernels.scalars import is_known
 from keras_opt._optimizer.configurable import KerasBase
@@ -72,7 +72,11 @@ class RuleArguments(Optimizer):
 
     def _group_options(self) -> dict[str, Check]:
         """What a group may set."""
-        own = {name: each.check for name, each in self._arguments.items() if not each.is_in_kwargs}
+        own = {
+            name: each.check
+            for name, each in self._arguments.items()
+            if not (each.is_in_kwargs or each.is_trailing)
+        }
         own = {name: own[name] for name in own if name not in ("learning_rate", "use_average")}
         decay = OrSchedule(_checks.number)
         return own | {"learning_rate_scale": _checks.number, "weight_decay": decay}
@@ -97,7 +101,7 @@ class RuleArguments(Optimizer):
         if len(clips) > 1 and clips != vars(self).get("_saved_clips"):
             received = ", ".join(f"{name}={limit}" for name, limit in clips.items())
             raise ValueError(f"Set only one of {', '.join(_CLIPS)}. Received: {received}.")
-        if self.ema_overwrite_frequency is not None and not self.use_ema:
+        if self.ema_overwrite_frequency and not (self.use_ema or self._state.is_twin):
             raise ValueError("`ema_overwrite_frequency` needs `use_ema=True`.")
 
     # The learning rate, and the step at which schedules are read.
@@ -130,7 +134,7 @@ class RuleArguments(Optimizer):
                 "number. Make the optimizer with a number as `learning_rate`."
             )
         elif not keras.ops.is_tensor(learning_rate):
-            learning_rate = _checks.number("learning_rate", learning_rate)
+            learning_rate = self._arguments["learning_rate"].check("learning_rate", learning_rate)
         KerasBase.learning_rate.fset(self, learning_rate)
 
     def _current_rate(self) -> Scalar:
@@ -138,12 +142,28 @@ class RuleArguments(Optimizer):
         rate = source if isinstance(source, keras.Variable) else self.learning_rate
         if isinstance(rate, keras.Variable):
             rate = tensors.read(rate)
-        is_plain_callable = callable(source) and not is_schedule(source)
-        if is_plain_callable and not tensors.RETRACES_BY_ITSELF:
-            is_constant = is_known(rate) or not tensors.is_traced(rate)
-            if is_constant and tensors.is_traced(tensors.read(self._state.calls)):
-                raise frozen_rate()
+        if callable(source) and not is_schedule(source):
+            self._note_if_compiled_in("learning_rate", source, rate)
         return as_scalar(rate)
+
+    def _scheduled_values(self) -> list[Scalar]:
+        for argument_in_a_variable in self._schedules.following:
+            self._note_if_compiled_in("a setting", argument_in_a_variable, argument_in_a_variable())
+        return self._schedules.at(self._schedule_count)
+
+    def _note_if_compiled_in(self, name: str, read: Callable[[], Scalar], value: Scalar) -> None:
+        """A compiled step would keep `value` for good, whatever `read` returns later."""
+        state, is_constant = self._state, is_known(value) or not tensors.is_traced(value)
+        if tensors.RETRACES_BY_ITSELF or not (
+            is_constant and tensors.is_traced(tensors.read(state.calls))
+        ):
+            return
+        if not (state.is_in_fit and callers.is_compiled_by_trainer(state.model())):
+            raise ValueError(
+                f"`{name}` is a callable or a variable, which a step that you compile would read "
+                "only once. Use a LearningRateSchedule, or a number that you set between steps."
+            )
+        state.compiled.hold(name, read)
 
     # Groups.
 

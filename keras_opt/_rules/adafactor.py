@@ -58,30 +58,40 @@ class FusedAdafactor(Rule):
 
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
         momentum = {} if self.beta_1 is None else {"m": Slot(small="signed")}
-        if len(shape) < 2:
-            return {"v": Slot(), **momentum}
-        rows, columns = (*shape[:-1], 1), (*shape[:-2], 1, shape[-1])
-        return {"rows": Slot(shape=rows), "columns": Slot(shape=columns), **momentum}
+        return adafactor_slots(shape) | momentum
 
     def update(self, w: Value, g: Value, s: SlotValues, h: StepInfo) -> Value:
         a = ops.minimum(h.rate, 1 / ops.sqrt(h.t)) if self.relative_step else h.rate
         if self.scale_parameter:
-            a = a * ops.maximum(self.epsilon_2, _rms(w))
-        share, squares = h.t**self.beta_2_decay, g * g
-        if len(h.shape) < 2:
-            s.v = (1 - share) * s.v + share * (squares + self.epsilon_1)
-            u = g / ops.sqrt(s.v)
-        else:
-            s.rows = (1 - share) * s.rows + share * (ops.mean(squares, -1) + self.epsilon_1)
-            s.columns = (1 - share) * s.columns + share * (ops.mean(squares, -2) + self.epsilon_1)
-            # Take each square root separately: a product or ratio of two moments can overflow or
-            # underflow in float32.
-            u = g * (ops.sqrt(ops.mean(s.rows, -2)) / ops.sqrt(s.rows)) * (1 / ops.sqrt(s.columns))
-        step = a / ops.maximum(1, _rms(u) / self.clip_threshold) * u
+            a = a * ops.maximum(self.epsilon_2, rms(w))
+        step = adafactor_step(a, g, s, h, self.beta_2_decay, self.epsilon_1, self.clip_threshold)
         if self.beta_1 is not None:
             s.m = step = self.beta_1 * s.m + (1 - self.beta_1) * step
         return w - a * h.decay * w - step
 
 
-def _rms(x: Value) -> Value:
+def adafactor_slots(shape: tuple[int, ...]) -> dict[str, Slot]:
+    if len(shape) < 2:
+        return {"v": Slot()}
+    rows, columns = (*shape[:-1], 1), (*shape[:-2], 1, shape[-1])
+    return {"rows": Slot(shape=rows), "columns": Slot(shape=columns)}
+
+
+def adafactor_step(
+    a: Value, g: Value, s: SlotValues, h: StepInfo, power: float, epsilon: float, threshold: float
+) -> Value:
+    share, squares = h.t**power, g * g
+    if len(h.shape) < 2:
+        s.v = (1 - share) * s.v + share * (squares + epsilon)
+        u = g / ops.sqrt(s.v)
+    else:
+        s.rows = (1 - share) * s.rows + share * (ops.mean(squares, -1) + epsilon)
+        s.columns = (1 - share) * s.columns + share * (ops.mean(squares, -2) + epsilon)
+        # Take each square root separately: a product or ratio of two moments can overflow or
+        # underflow in float32.
+        u = g * (ops.sqrt(ops.mean(s.rows, -2)) / ops.sqrt(s.rows)) * (1 / ops.sqrt(s.columns))
+    return a / ops.maximum(1, rms(u) / threshold) * u
+
+
+def rms(x: Value) -> Value:
     return ops.sqrt(ops.mean(x * x))

@@ -60,31 +60,45 @@ class FusedAdam(Rule):
     cautious: bool = keyword_only(argument(False))
 
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
-        moments = {"m": Slot(small="signed"), "v": Slot(small="positive")}
-        return moments | ({"vmax": Slot(small="positive")} if self.amsgrad else {})
+        return adam_slots(self.amsgrad)
 
     def update(self, w: Value, g: Value, s: SlotValues, h: StepInfo) -> Value:
         if not self.adam_w_mode:
             g = g + h.decay * w
         track_moments(s, g, self.beta_1, self.beta_2)
-        m, v = ops.cautious(s.m, g) if self.cautious else s.m, s.v
-        if self.amsgrad:
-            s.vmax = v = ops.maximum(s.vmax, s.v)
+        m, v = moments_to_use(s, g, self.cautious, self.amsgrad)
         if self.adam_w_mode:
-            w = w - h.rate * h.decay * w
+            w = shrunk(w, h)
         c1 = h.bias_correction(self.beta_1) if self.bias_correction else 1.0
         c2 = h.bias_correction(self.beta_2) if self.bias_correction else 1.0
         return w - adam_step(h.rate, m, v, c1, c2, self.epsilon)
 
 
+def adam_slots(amsgrad: bool = False) -> dict[str, Slot]:
+    moments = {"m": Slot(small="signed"), "v": Slot(small="positive")}
+    return moments | ({"vmax": Slot(small="positive")} if amsgrad else {})
+
+
+def shrunk(w: Value, h: StepInfo) -> Value:
+    """The weights after decoupled weight decay."""
+    return w - h.rate * h.decay * w
+
+
 def decayed(w: Value, g: Value, h: StepInfo, is_decoupled: bool) -> tuple[Value, Value]:
     """Returns `(w, g)` with the weight decay applied to `w` if decoupled, and otherwise to `g`."""
-    return (w - h.rate * h.decay * w, g) if is_decoupled else (w, g + h.decay * w)
+    return (shrunk(w, h), g) if is_decoupled else (w, g + h.decay * w)
 
 
 def track_moments(s: SlotValues, g: Value, beta_1: float, beta_2: float) -> None:
     s.m = beta_1 * s.m + (1 - beta_1) * g
     s.v = beta_2 * s.v + (1 - beta_2) * g * g
+
+
+def moments_to_use(s: SlotValues, g: Value, cautious: bool, amsgrad: bool) -> tuple[Value, Value]:
+    m = ops.cautious(s.m, g) if cautious else s.m
+    if amsgrad:
+        s.vmax = ops.maximum(s.vmax, s.v)
+    return m, s.vmax if amsgrad else s.v
 
 
 def adam_step(rate: Operand, m: Value, v: Value, c1: Operand, c2: Operand, epsilon: float) -> Value:

@@ -1,7 +1,7 @@
 """LAMB, which gives each variable a step in proportion to its norm."""
 
 from keras_opt._optimizer import LearningRate, Rule, argument, saved_as
-from keras_opt._rules.adam import adam_step, track_moments
+from keras_opt._rules.adam import adam_slots, adam_step, track_moments
 from keras_opt._trace import Slot, SlotValues, StepInfo, Value, ops
 
 
@@ -46,11 +46,20 @@ class FusedLamb(Rule):
     weight_decay: float = argument(0.0)
 
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
-        return {"m": Slot(small="signed"), "v": Slot(small="positive")}
+        return adam_slots()
 
     def update(self, w: Value, g: Value, s: SlotValues, h: StepInfo) -> Value:
-        track_moments(s, g, self.beta_1, self.beta_2)
-        c1, c2 = h.bias_correction(self.beta_1), h.bias_correction(self.beta_2)
-        u = adam_step(1.0, s.m, s.v, c1, c2, self.epsilon) + h.decay * w
-        size, length = ops.norm(w), ops.norm(u)
-        return w - h.rate * ops.where((size == 0) | (length == 0), 1.0, size / length) * u
+        u = adam_direction(g, s, h, self.beta_1, self.beta_2, self.epsilon) + h.decay * w
+        return w - h.rate * trust_ratio(w, u) * u
+
+
+def adam_direction(
+    g: Value, s: SlotValues, h: StepInfo, beta_1: float, beta_2: float, epsilon: float
+) -> Value:
+    track_moments(s, g, beta_1, beta_2)
+    return adam_step(1.0, s.m, s.v, h.bias_correction(beta_1), h.bias_correction(beta_2), epsilon)
+
+
+def trust_ratio(w: Value, u: Value) -> Value:
+    size, length = ops.norm(w), ops.norm(u)
+    return ops.where((size == 0) | (length == 0), 1.0, size / length)

@@ -1,6 +1,7 @@
 """Lion, which steps by the sign of a momentum."""
 
 from keras_opt._optimizer import LearningRate, Rule, argument, saved_as
+from keras_opt._rules.adam import shrunk
 from keras_opt._trace import Slot, SlotValues, StepInfo, Value, ops
 
 
@@ -48,8 +49,14 @@ class FusedLion(Rule):
         return {"m": Slot(small="signed")}
 
     def update(self, w: Value, g: Value, s: SlotValues, h: StepInfo) -> Value:
-        u = ops.sign(self.beta_1 * s.m + (1 - self.beta_1) * g)
-        if self.cautious:
-            u = ops.cautious(u, g)
-        s.m = self.beta_2 * s.m + (1 - self.beta_2) * g
-        return w - h.rate * h.decay * w - h.rate * u
+        return lion_update(w, g, s, h, self.beta_1, self.beta_2, self.cautious)
+
+
+def lion_update(
+    w: Value, g: Value, s: SlotValues, h: StepInfo, beta_1: float, beta_2: float, cautious: bool
+) -> Value:
+    u = ops.sign(beta_1 * s.m + (1 - beta_1) * g)
+    if cautious:
+        u = ops.cautious(u, g)
+    s.m = beta_2 * s.m + (1 - beta_2) * g
+    return shrunk(w, h) - h.rate * u

@@ -54,16 +54,28 @@ class FusedRMSprop(Rule):
     decoupled_weight_decay: bool = keyword_only(argument(False))
 
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
-        averages = {"v": Slot(), "a": Slot()} if self.centered else {"v": Slot(small="positive")}
-        return averages | ({"b": Slot(small="signed")} if self.momentum else {})
+        return rmsprop_slots(self.centered, self.momentum)
 
     def update(self, w: Value, g: Value, s: SlotValues, h: StepInfo) -> Value:
         w, g = decayed(w, g, h, self.decoupled_weight_decay)
-        s.v = variance = self.rho * s.v + (1 - self.rho) * g * g
-        if self.centered:
-            s.a = self.rho * s.a + (1 - self.rho) * g
-            variance = ops.maximum(s.v - s.a * s.a, 0)
-        step = g / (ops.sqrt(variance) + self.epsilon)
-        if self.momentum:
-            s.b = step = self.momentum * s.b + step
-        return w - h.rate * step
+        step = g / (ops.sqrt(tracked_variance(s, g, self.rho, self.centered)) + self.epsilon)
+        return w - h.rate * with_momentum(s, step, self.momentum)
+
+
+def rmsprop_slots(centered: bool, momentum: float) -> dict[str, Slot]:
+    averages = {"v": Slot(), "a": Slot()} if centered else {"v": Slot(small="positive")}
+    return averages | ({"b": Slot(small="signed")} if momentum else {})
+
+
+def tracked_variance(s: SlotValues, g: Value, rho: float, centered: bool) -> Value:
+    s.v = rho * s.v + (1 - rho) * g * g
+    if not centered:
+        return s.v
+    s.a = rho * s.a + (1 - rho) * g
+    return ops.maximum(s.v - s.a * s.a, 0)
+
+
+def with_momentum(s: SlotValues, step: Value, momentum: float) -> Value:
+    if momentum:
+        s.b = step = momentum * s.b + step
+    return step

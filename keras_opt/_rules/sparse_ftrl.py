@@ -1,5 +1,7 @@
 """Follow the regularized leader, on the touched rows only."""
 
+from typing import Protocol
+
 from keras_opt._optimizer import LearningRate, RowRule, argument, saved_as
 from keras_opt._trace import Slot, SlotValues, StepInfo, Value, ops
 
@@ -61,13 +63,25 @@ class SparseFtrl(RowRule):
         return {"n": Slot(start=self.initial_accumulator_value), "z": Slot()}
 
     def _update(self, w: Value, g: Value, s: SlotValues, h: StepInfo) -> Value:
-        l1, l2 = self.l1_regularization_strength, self.l2_regularization_strength
-        p, n = -self.learning_rate_power, s.n + g * g
-        decayed = w - h.rate * h.decay * w
-        shrunk = g + 2 * self.l2_shrinkage_regularization_strength * decayed
-        z = s.z + shrunk - (n**p - s.n**p) / h.rate * decayed
-        excess = ops.clip(z, -l1, l1) - z
-        # Avoid 0 / 0, which the quotient would be while `n` is 0.
-        moved = ops.where(excess == 0, 0.0, excess / ((n**p + self.beta) / h.rate + 2 * l2))
-        s.n, s.z = ops.where(h.rate > 0, n, s.n), ops.where(h.rate > 0, z, s.z)
-        return ops.where(h.rate > 0, moved, w)
+        return ftrl_update(self, w, g, s, h)
+
+
+class FtrlArguments(Protocol):
+    learning_rate_power: float
+    l1_regularization_strength: float
+    l2_regularization_strength: float
+    l2_shrinkage_regularization_strength: float
+    beta: float
+
+
+def ftrl_update(rule: FtrlArguments, w: Value, g: Value, s: SlotValues, h: StepInfo) -> Value:
+    l1, l2 = rule.l1_regularization_strength, rule.l2_regularization_strength
+    p, n = -rule.learning_rate_power, s.n + g * g
+    decayed = w - h.rate * h.decay * w
+    shrunk = g + 2 * rule.l2_shrinkage_regularization_strength * decayed
+    z = s.z + shrunk - (n**p - s.n**p) / h.rate * decayed
+    excess = ops.clip(z, -l1, l1) - z
+    # Avoid 0 / 0, which the quotient would be while `n` is 0.
+    moved = ops.where(excess == 0, 0.0, excess / ((n**p + rule.beta) / h.rate + 2 * l2))
+    s.n, s.z = ops.where(h.rate > 0, n, s.n), ops.where(h.rate > 0, z, s.z)
+    return ops.where(h.rate > 0, moved, w)

@@ -28,6 +28,10 @@ class Mismatch(ValueError):
         return ValueError, (str(self),)
 
 
+class Damaged(Mismatch):
+    pass
+
+
 def check_version(version: int, what: str) -> None:
     if version > FORMAT_VERSION:
         raise ValueError(
@@ -71,15 +75,15 @@ def read(entries: dict[str, np.ndarray], kind: str) -> Snapshot:
     if not entries.keys() >= {"format_version", "kind", "is_built"}:
         problem = (
             "the file's optimizer state was not written by keras_opt. To continue a run of a stock "
-            "Keras optimizer, load the file with that optimizer, and then call "
-            "`keras_opt.adopt(model)`. If `compile` had put Keras's loss scaler around a keras_opt "
-            "optimizer, call `keras.config.set_dtype_policy('mixed_float16')` before you load"
+            "Keras optimizer, use its twin in `keras_opt.optimizers`. If `compile` had put "
+            "Keras's loss scaler around a keras_opt optimizer, call "
+            "`keras.config.set_dtype_policy('mixed_float16')` before you load"
         )
         raise Mismatch(kind, problem)
     try:
         return _read(entries, kind)
     except (KeyError, TypeError, RecursionError, UnicodeError, json.JSONDecodeError) as error:
-        raise Mismatch(kind, f"the file is damaged ({error!r:.100})") from None
+        raise Damaged(kind, f"the file is damaged ({error!r:.100})") from None
 
 
 def _read(entries: dict[str, np.ndarray], kind: str) -> Snapshot:
@@ -96,7 +100,16 @@ def _read(entries: dict[str, np.ndarray], kind: str) -> Snapshot:
     names = [name for name in entries if name.startswith(BACKUP)]
     backups = {int(name.removeprefix(BACKUP)): entries.pop(name) for name in names}
     lora = {name: entries.pop(name) for name in [*entries] if name.startswith(adapters.PREFIX)}
-    return Snapshot(entries, owners, backups, {}, lora, kind, is_built, inner, period or None)
+    return Snapshot(
+        entries,
+        owners,
+        backups,
+        adapters=lora,
+        kind=kind,
+        is_built=is_built,
+        inner=inner,
+        period=period or None,
+    )
 
 
 def _as_bytes(text: str) -> np.ndarray:

@@ -16,7 +16,7 @@ import numpy as np
 from keras_opt import _checks, _keras
 from keras_opt._backend import tensors
 from keras_opt._keras import callers, files
-from keras_opt._saving import adapters, format
+from keras_opt._saving import adapters, format, from_stock
 from keras_opt._saving.matching import Match, Positions, by_fingerprint
 from keras_opt._saving.restore import RATE, Change, restore
 from keras_opt._saving.snapshot import Owner, Snapshot
@@ -31,6 +31,15 @@ def save(state: State, store: Store) -> None:
         # It is saved again unchanged, but for the rate, which the user may have set since.
         rate = {RATE: state[RATE]} if RATE in state else {}
         snapshot = dataclasses.replace(waiting, values={**waiting.values, **rate})
+    if snapshot.numbered:
+        rate = (
+            {"1": state[RATE]}
+            if RATE in state and not snapshot.numbered.get("1", np.zeros(1)).shape
+            else {}
+        )
+        for name, value in {**snapshot.numbered, **rate}.items():
+            store[name] = value
+        return
     with tensors.creating_state(None):
         format.write(dataclasses.replace(snapshot, adapters=adapters.entries_of(state)), store)
 
@@ -62,6 +71,8 @@ class Load:
         self._diverted: Sequence[KerasOptimizer] = ()
         self._error: ValueError | None = None
         self._is_finishing = False
+        # A rate before the load and after it, since the rest may turn out not to fit at the build.
+        self._rates: dict[State, tuple[float, float]] = {}
         self.file: object = None  # Keras's store, as long as Keras may hand over more of it
         # What was pending before. It comes back if this load is refused.
         self._earlier = {state: state.pending for state in states}
@@ -78,7 +89,10 @@ class Load:
     def take(self, state: State, store: Store) -> None:
         try:
             entries = entries_of(store)
-            snapshot = format.read(entries, state.kind) if entries else None
+            if state.is_twin and from_stock.is_of_stock(entries):
+                snapshot = from_stock.unread(state, entries, files.saved_name(store))
+            else:
+                snapshot = format.read(entries, state.kind) if entries else None
         except ValueError as error:
             self._error = self._error or error
         else:
@@ -122,18 +136,24 @@ class Load:
         except ValueError as error:
             states, self._error = list(self._earlier) or due, None
             self._end_reading(is_refused=True)
-            if not self._skips_mismatches:
+            # Keras's own optimizers go on without a state that does not fit, and so do their twins.
+            is_lenient = type(error) is format.Mismatch and all(x.is_twin for x in states)
+            if not (self._skips_mismatches or is_lenient):
                 raise
             outcome = "keeps its moments" if is_new else "starts afresh"
             warnings.warn(f"{error} The optimizer {outcome}.", stacklevel=2)
             for state in states:
                 _go_on_without(state, resets=state.pending is not None)
+                own, loaded = self._rates.get(state, (None, None))
+                if loaded is not None and RATE in state and tensors.fetch(state[RATE]) == loaded:
+                    state.entries[RATE].assign(own)
         finally:
             self._is_finishing = False
         self._end_reading(is_refused=False)
 
     def _restore(self, states: Sequence[State]) -> None:
-        pairs = [(state, x) for state in states if (x := self.snapshots[state])]
+        pairs = [(state, _read(state, x)) for state in states if (x := self.snapshots[state])]
+        rates = _rates_that_change(pairs)
         stateless = {x: bool(self._earlier[x]) for x in states if not self.snapshots[x]}
         if self._match is by_fingerprint:
             with tensors.creating_state(None), own_writes:
@@ -141,7 +161,8 @@ class Load:
                     adapters.restore(state, snapshot.adapters)
                 for state in states:
                     adapters.revive(state.owners)
-        restore(pairs, self._match, review=functools.partial(_warn_of_gaps, stateless))
+        restore(pairs, self._match, review=functools.partial(_warn_of_gaps, stateless, rates))
+        self._rates |= rates
         for state, had_pending in stateless.items():
             _go_on_without(state, resets=had_pending)
         for state, snapshot in pairs:
@@ -181,7 +202,25 @@ class RestoredCheckpoint:
                 "other variables. Freeze the same layers as when it was saved, or use a keras_opt "
                 "rule. To go on from the weights alone, make a new optimizer."
             )
-        _warn_of_gaps({}, changes)
+        _warn_of_gaps({}, {}, changes)
+
+
+def _read(state: State, snapshot: Snapshot) -> Snapshot:
+    if not (snapshot.numbered and snapshot.is_built and state.optimizer.built):
+        return snapshot
+    with tensors.creating_state(None):
+        return from_stock.of_file(state, snapshot)
+
+
+def _rates_that_change(pairs: Sequence[tuple[State, Snapshot]]) -> dict[State, tuple[float, float]]:
+    """The own rate and the file's, of each optimizer that is to resume and is not built."""
+    waiting = [(x, saved) for x, saved in pairs if saved.is_built and not x.optimizer.built]
+    found = {
+        state: (tensors.fetch(state[RATE]), saved.values[RATE].item())
+        for state, saved in waiting
+        if RATE in state and RATE in saved.values and saved.values[RATE].size == 1
+    }
+    return {state: rates for state, rates in found.items() if rates[0] != rates[1]}
 
 
 def entries_of(store: Store) -> dict[str, np.ndarray]:
@@ -210,7 +249,9 @@ def _go_on_without(state: State, resets: bool) -> None:
         state.take_weights_as_they_are()
 
 
-def _warn_of_gaps(stateless: dict[State, bool], changes: Sequence[Change]) -> None:
+def _warn_of_gaps(
+    stateless: dict[State, bool], rates: dict[State, tuple[float, float]], changes: Sequence[Change]
+) -> None:
     """Warns before anything changes, in case the program turns warnings into errors."""
     notes = []
     if used := [x for x, had_pending in stateless.items() if had_pending or tensors.fetch(x.calls)]:
@@ -231,6 +272,12 @@ def _warn_of_gaps(stateless: dict[State, bool], changes: Sequence[Change]) -> No
         "and learning rate are known to be right. For a clean start, compile with a new optimizer."
         for change in changes
         for each in change.reordered
+    )
+    notes += (
+        f"'{state.optimizer.name}' resumes the file's run, at its rate of {loaded:g} and not at "
+        f"{own:g}. To start a new run from these weights, call `load_weights` before `compile`."
+        for state, (own, loaded) in rates.items()
+        if state.is_twin  # its stock optimizer would load nothing before the build
     )
     if notes:
         warnings.warn(" ".join(notes), stacklevel=2)

@@ -60,6 +60,7 @@ class Change:
     """What a snapshot will do to one state. The constructor raises if it does not fit."""
 
     def __init__(self, state: State, snapshot: Snapshot, match: Match, lacking: Lacking) -> None:
+        lacking = Lacking.RESET if snapshot.is_partial else lacking
         self.state, self.snapshot, self._lacking = state, snapshot, lacking
         # Before the build there are only numbers, so that `iterations` is right at once.
         self._is_whole = state.optimizer.built and snapshot.is_built
@@ -135,7 +136,8 @@ class Change:
 
     def _check_inner(self) -> None:
         kinds = ours, theirs = describe_inner(self.state), self.snapshot.inner
-        if self.positions != list(range(len(self.owners))) or not theirs:
+        # A twin may stand where its stock optimizer stood.
+        if self.positions != list(range(len(self.owners))) or not (theirs and self.state.stock):
             kinds = re.sub(r"\(\d+ variables\)", "", ours), re.sub(r"\(\d+ variables\)", "", theirs)
         if theirs and kinds[0] != kinds[1]:
             raise Mismatch(self.state.kind, f"it wraps {ours}, but the saved one wrapped {theirs}")

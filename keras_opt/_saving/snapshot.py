@@ -31,6 +31,9 @@ class Snapshot:
     # The numbered entries of each stock optimizer inside, by its id.
     stock: dict[int, dict[str, np.ndarray]] = dataclasses.field(default_factory=dict)
 
+    # A stock optimizer's entries for its twin, until the twin is built and can read them.
+    numbered: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    is_partial: bool = False  # whether it comes from an optimizer that keeps less than ours do
     adapters: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # see adapters.py
 
     # What an optimizer must agree with, besides the names and shapes of the entries.

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import keras
 
 from keras_opt._backend import tensors
+from keras_opt._types import Scalar
 
 _TOO_OFTEN = 10
 
@@ -16,6 +17,8 @@ class CompiledSteps:
         self._models: weakref.WeakSet[keras.Model] = weakref.WeakSet()  # Keras compiled theirs
         self._of_user: list[Callable[[], object]] = []
         self._discards = 0
+        # For each callable that such a step has read: the argument's name, and what it returned.
+        self.constants: dict[Callable[[], Scalar], tuple[str, float]] = {}
         # Whether a user's step updates the variables themselves, and runs none of our Python.
         self.may_run_unseen = False
 
@@ -29,6 +32,17 @@ class CompiledSteps:
             self.may_run_unseen |= not is_stateless
         else:
             self._models.add(model)
+
+    def hold(self, name: str, read: Callable[[], Scalar]) -> None:
+        """Called while a step is traced that takes what `read` returns as a constant."""
+        with tensors.creating_state(None):
+            self.constants[read] = name, float(read())
+
+    def discard_if_stale(self) -> None:
+        for read, (name, value) in self.constants.items():
+            if float(read()) != value:
+                return self.discard(name)
+        return None
 
     def discard(self, name: str) -> None:
         """Has them compiled again, since the argument `name` changes. Raises if it cannot."""
@@ -47,4 +61,5 @@ class CompiledSteps:
             )
         for model in self._models:
             model.make_train_function(force=True)
+        self.constants = {}
         self._models, self._of_user, self.may_run_unseen = weakref.WeakSet(), [], False

@@ -22,6 +22,7 @@ from keras_opt._state.copies import Copy, Writes
 from keras_opt._state.stock import Stock
 from keras_opt._state.watch import own_writes
 from keras_opt._step.plan import Plan, ScalerPlan
+from keras_opt._step.probe import Probe
 from keras_opt._types import KerasOptimizer, Variable
 
 
@@ -64,6 +65,7 @@ class State:
         self.average: Average | None = None
         self.scaler: ScalerPlan | None = None
         self.matcher: Matcher | None = None  # only a rule has one
+        self.is_twin = False  # whether it stands in for the Keras optimizer named `kind`
         # By the name of their argument: the state of an optimizer of ours, or a stock optimizer.
         self.inner: dict[str, State | KerasOptimizer] = {}
         self.holders: weakref.WeakSet[State] = weakref.WeakSet()  # the wrappers around it
@@ -78,7 +80,8 @@ class State:
         self.plan: Plan | None = None
         self.pending: Pending | None = None
         self.is_ready = False  # whether a step may use `plan` without asking its `Nesting`
-        self.always_measures = False  # whether `Monitor` has asked for each update's norm
+        self.probe: Probe | None = None  # once a `Monitor` has watched it
+        self.sampled_norm: float | None = None  # of all gradients, in that callback's last sample
         self.compiled = CompiledSteps()
         self.writes = Writes(self.calls, self._note_write)
         self.last_update: tuple[int, float] | None = None  # the counts of calls and of skips
@@ -218,6 +221,19 @@ class State:
         self.entries[name] = Entry(variable, role, category, initial_value, owner)
         self._owned[role][id(owner)] = variable
         return variable
+
+    def untracked_variable(self, name: str, shape: tuple[int, ...], dtype: str) -> Variable:
+        """One that is no entry, and so in no file."""
+        with tensors.creating_state(None), keras.name_scope(self.optimizer.name):
+            return keras.Variable(
+                "zeros",
+                shape,
+                dtype,
+                trainable=False,
+                aggregation="only_first_replica",
+                name=name,
+                layout=_replicated(len(shape)),
+            )
 
     def _new_variable(
         self,

@@ -19,6 +19,7 @@ from keras_opt._kernels.update import NO_RULE, Copies, MasterUse, Passes, Update
 from keras_opt._step.accumulation import Accumulator
 from keras_opt._step.counters import Counters
 from keras_opt._step.deferred_error import DeferredError
+from keras_opt._step.probe import Probe
 from keras_opt._types import Flag, KerasOptimizer, Scalar, Variable
 
 
@@ -36,6 +37,10 @@ class RulePlan:
     accumulator: Accumulator | None
     clipnorm: float | None
     global_clipnorm: float | None
+    # Keras's own order: `use_ema` and constraints also act when a call only accumulates, and
+    # `use_ema`, which is the first wrapper, takes its sample before the constraints.
+    acts_on_every_call: bool
+    wrappers_before_constraints: int
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -166,7 +171,7 @@ class Plan:
     norm: Variable | None  # where the gradient's norm goes when a step measures it
     # The skip counters of the rules that skip a call whose gradients are not finite.
     skips: Sequence[Variable] = ()
-    always_measures: bool = False
+    probe: Probe | None = None
 
     def __post_init__(self) -> None:
         self.positions = {id(variable): i for i, variable in enumerate(self.variables)}
@@ -181,6 +186,9 @@ class Plan:
         self.shapes = [tuple(variable.shape) for variable in self.variables]
         is_double = any(variable.dtype == "float64" for variable in self.variables)
         self.dtype = "float64" if is_double else "float32"  # of the step's scalars
+        if self.probe:
+            with tensors.creating_state(None):
+                self.probe.cover([partition.variables for partition in self.partitions])
 
     def choose_paths(self) -> None:
         """Chooses every partition's path now, so that no step has to build or check a kernel."""

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from keras_opt import _keras
 from keras_opt._backend import ops, tensors
 from keras_opt._backend.sparse_rows import Rows
-from keras_opt._kernels.actions import Action
+from keras_opt._kernels.actions import Action, Blend
 from keras_opt._kernels.parameter import Parameter
 from keras_opt._kernels.rows import densified
-from keras_opt._kernels.scalars import always, both, dtype_of, entries, never, select
-from keras_opt._kernels.update import Gradient, StepInputs, Update
+from keras_opt._kernels.scalars import always, both, dtype_of, either, entries, never, select
+from keras_opt._kernels.update import Gradient, MasterUse, StepInputs, Update
 from keras_opt._step import tables
 from keras_opt._step.counters import Counters, with_room
 from keras_opt._step.partition_step import PartitionStep, only_seeding, without_seeding
@@ -32,6 +32,7 @@ class RuleStep(PartitionStep):
         # Updates whose wrappers need a separate pass, and updates that share one pass with them.
         self.apart: list[tuple[Update, StepInputs]] = []
         self.together: list[tuple[Update, StepInputs]] = []
+        self.given = self.gradients  # which accumulation replaces with its sums
         types = set(map(type, self.gradients))
         self.has_all_gradients = type(None) not in types
         if self.rule.is_row_wise:
@@ -75,7 +76,11 @@ class RuleStep(PartitionStep):
 
     def update_early(self, actions: Sequence[Action]) -> None:
         """Updates the variables for which the rule and the wrappers cannot share one pass."""
-        if never(self.is_update) or not self.partition.parameters:
+        if not self.partition.parameters:
+            return
+        if never(self.is_update):
+            if self.rule.acts_on_every_call and not never(self.is_admitted):
+                self._act_without_an_update(actions)
             return
         inputs = StepInputs(
             self.gradients,
@@ -105,15 +110,27 @@ class RuleStep(PartitionStep):
                         p for p in update.parameters if (p.index in constrained) == wanted
                     ]
                     target.append((update.only(parameters), own))
+        early = self.rule.wrappers_before_constraints
         for update, own in self.apart:
             self._run_wrappers(update, only_seeding(actions), own.steps, update.masters)
-            rule_alone = dataclasses.replace(update, wrappers=())
-            self.passes.update(rule_alone, dataclasses.replace(own, actions=()))
-            self._constrain(update.parameters, own)
+            first = dataclasses.replace(update, wrappers=update.wrappers[:early])
+            self.passes.update(first, dataclasses.replace(own, actions=actions[:early]))
+            self._constrain(update.parameters, own.steps, own.is_update)
+
+    def _act_without_an_update(self, actions: Sequence[Action]) -> None:
+        assert self.updated is not None
+        for update in self.partition.updates:
+            early = actions[: self.rule.wrappers_before_constraints]
+            self._run_wrappers(
+                update, early, self.updated, update.masters if early else MasterUse.NONE
+            )
+            self._constrain(update.parameters, self.updated, None)
 
     def finish(self, actions: Sequence[Action]) -> None:
+        early = self.rule.wrappers_before_constraints
+        late = [*[Blend()] * early, *without_seeding(actions[early:])]
         for update, inputs in self.apart:
-            self._run_wrappers(update, without_seeding(actions), inputs.steps, update.masters)
+            self._run_wrappers(update, late, inputs.steps, update.masters)
         for update, inputs in self.together:
             self.passes.update(update, inputs)
 
@@ -134,14 +151,19 @@ class RuleStep(PartitionStep):
         self.counters.set(self.rule.steps, stepped)
         return stepped * updated
 
-    def _constrain(self, parameters: Sequence[Parameter], inputs: StepInputs) -> None:
+    def _constrain(
+        self, parameters: Sequence[Parameter], steps: Tensor, is_update: Flag | None
+    ) -> None:
         constrained = [p for p in parameters if p.variable.constraint is not None]
-        is_certain = inputs.is_update is not None and always(inputs.is_update)
-        steps = entries(inputs.steps) if constrained and not is_certain else None
+        is_certain = is_update is not None and always(is_update)
+        counts = entries(steps) if constrained and not is_certain else None
         for parameter in constrained:
-            has_step = steps is None or steps[parameter.index] > 0
-            if self.gradients[parameter.index] is not None and not never(has_step):
-                _apply_constraint(parameter, has_step)
+            is_given = self.given[parameter.index] is not None
+            is_due = counts is None or counts[parameter.index] > 0
+            if self.rule.acts_on_every_call and is_given:
+                is_due = either(is_due, self.is_admitted)
+            if (is_given or self.rule.accumulator) and not never(is_due):
+                _apply_constraint(parameter, is_due)
 
 
 def _apply_constraint(parameter: Parameter, has_step: Flag) -> None:

@@ -47,7 +47,9 @@ def run(plan: Plan, gradients: list[Gradient], static_scale: float) -> Flag:
 
     _clip(steps)
     _record_norm(plan, steps, counters)
-    for step in steps:
+    for k, step in enumerate(steps):
+        if plan.probe:
+            plan.probe.record(k, step.is_update, step.measurement)
         step.begin()
     actions = _decide_actions(steps, counters, plan.dtype)
     for step, own in zip(steps, actions, strict=True):
@@ -77,10 +79,7 @@ def _clip(steps: Sequence[PartitionStep]) -> None:
 def _record_norm(plan: Plan, steps: Sequence[PartitionStep], counters: Counters) -> None:
     if plan.norm is None:
         return
-    wanted = (
-        x for x in steps if x.is_measured or (plan.always_measures and not never(x.is_update))
-    )
-    measured = [step.measurement() for step in wanted]
+    measured = [step.measurement() for step in steps if step.is_measured]
     if not measured or never(is_update := measured[0].is_update):
         return
     unscale = measured[0].unscale

@@ -13,8 +13,8 @@ from keras_opt._arguments.declarations import (
     REQUIRED,
     Argument,
     inner_optimizer,
-    is_optimizer,
     number_in,
+    optimizer_or_name,
 )
 from keras_opt._optimizer import Wrapper, argument, saved_as
 from keras_opt._optimizer.nesting import Nesting, inside, is_stock_scaler
@@ -49,8 +49,10 @@ class _ByTable(Mapping[str, KerasOptimizer]):
 
 def _one_or_one_for_each(name: str, value: object) -> object:
     if not (isinstance(value, Mapping) and value and all(isinstance(key, str) for key in value)):
-        return is_optimizer(name, value)
-    return _ByTable({key: is_optimizer(f"{name}[{key!r}]", value[key]) for key in sorted(value)})
+        return optimizer_or_name(name, value)
+    return _ByTable(
+        {key: optimizer_or_name(f"{name}[{key!r}]", value[key]) for key in sorted(value)}
+    )
 
 
 @saved_as("SparseDense")

@@ -1,4 +1,4 @@
-"""Maps each rule to its twin in `torch.optim`: the names of its state and of its arguments."""
+"""Each rule's counterpart in `torch.optim`: the names of its state and of its arguments."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,7 @@ from keras_opt._state.state import State
 from keras_opt._types import KerasOptimizer, Variable
 
 
-class Twin(NamedTuple):
+class Counterpart(NamedTuple):
     optimizer: str
     slots: Mapping[str, str]  # our slot name -> torch's state key
     # torch's argument -> our argument, or several of ours that torch takes as one tuple.
@@ -30,31 +30,37 @@ _ADAGRAD = {
     "initial_accumulator_value": "initial_accumulator_value",
     "eps": "epsilon",
 }
-_TWINS = {
-    "FusedAdam": Twin(
+_ADAM_SLOTS = {**_MOMENTS, "vmax": "max_exp_avg_sq"}
+_OF_KERAS_ADAM = Counterpart(
+    "AdamW", _ADAM_SLOTS, {**_BETAS, "amsgrad": "amsgrad"}, {"cautious": False}
+)
+_COUNTERPARTS = {
+    "Adam": _OF_KERAS_ADAM,
+    "AdamW": _OF_KERAS_ADAM,
+    "FusedAdam": Counterpart(
         "Adam",
-        {**_MOMENTS, "vmax": "max_exp_avg_sq"},
+        _ADAM_SLOTS,
         {**_BETAS, "amsgrad": "amsgrad", "decoupled_weight_decay": "adam_w_mode"},
         {"bias_correction": True, "cautious": False},
     ),
-    "RAdam": Twin(
+    "RAdam": Counterpart(
         "RAdam", _MOMENTS, {**_BETAS, "decoupled_weight_decay": "decoupled_weight_decay"}
     ),
-    "FusedSGD": Twin(
+    "FusedSGD": Counterpart(
         "SGD",
         {"b": "momentum_buffer"},
         {"momentum": "momentum", "dampening": "dampening", "nesterov": "nesterov"},
         _COUPLED,
         counts_steps=False,
     ),
-    "FusedRMSprop": Twin(
+    "FusedRMSprop": Counterpart(
         "RMSprop",
         {"v": "square_avg", "a": "grad_avg", "b": "momentum_buffer"},
         {"alpha": "rho", "eps": "epsilon", "momentum": "momentum", "centered": "centered"},
         _COUPLED,
     ),
-    "FusedAdagrad": Twin("Adagrad", {"s": "sum"}, _ADAGRAD, _COUPLED),
-    "FusedAdafactor": Twin(
+    "FusedAdagrad": Counterpart("Adagrad", {"s": "sum"}, _ADAGRAD, _COUPLED),
+    "FusedAdafactor": Counterpart(
         "Adafactor",
         {"rows": "row_var", "columns": "col_var", "v": "variance"},
         {"beta2_decay": "beta_2_decay", "eps": ("epsilon_1", "epsilon_2"), "d": "clip_threshold"},
@@ -62,7 +68,7 @@ _TWINS = {
         # matches.
         {"beta_1": None, "relative_step": True, "scale_parameter": True, "weight_decay": 0.0},
     ),
-    "FusedMuon": Twin(
+    "FusedMuon": Counterpart(
         "Muon",
         {"m": "momentum_buffer"},
         {
@@ -72,28 +78,30 @@ _TWINS = {
         },
         counts_steps=False,
     ),
-    "LazyAdam": Twin("SparseAdam", _MOMENTS, _BETAS, has_decay=False),
-    "SparseAdagrad": Twin("Adagrad", {"s": "sum"}, _ADAGRAD),
-    "SparseSGD": Twin("SGD", {}, counts_steps=False),
+    "LazyAdam": Counterpart("SparseAdam", _MOMENTS, _BETAS, has_decay=False),
+    "SparseAdagrad": Counterpart("Adagrad", {"s": "sum"}, _ADAGRAD),
+    "SparseSGD": Counterpart("SGD", {}, counts_steps=False),
 }
 # In torch, the variables that Muon does not train have a separate AdamW optimizer.
-_BESIDE_MUON = Twin("AdamW", _MOMENTS, {"betas": ("adam_beta_1", "adam_beta_2"), "eps": "epsilon"})
+_BESIDE_MUON = Counterpart(
+    "AdamW", _MOMENTS, {"betas": ("adam_beta_1", "adam_beta_2"), "eps": "epsilon"}
+)
 
 
-def twin_of(rule: State, slots: Mapping[str, object]) -> Twin:
+def counterpart_of(rule: State, slots: Mapping[str, object]) -> Counterpart:
     """The torch optimizer that would train a variable with these slots."""
-    return _BESIDE_MUON if rule.kind == "FusedMuon" and "v" in slots else _TWINS[rule.kind]
+    return _BESIDE_MUON if rule.kind == "FusedMuon" and "v" in slots else _COUNTERPARTS[rule.kind]
 
 
 def rule_for(optimizer: KerasOptimizer, variables: Sequence[Variable]) -> State:
-    """The state of the rule that has a twin; of several, the one that trains `variables`."""
-    rules = [state for state in Nesting(optimizer).states if state.kind in _TWINS]
+    """The state of the rule that has a counterpart; of several, the one that trains `variables`."""
+    rules = [state for state in Nesting(optimizer).states if state.kind in _COUNTERPARTS]
     wanted = set(map(id, variables))
     trainers = [rule for rule in rules if not wanted.isdisjoint(map(id, rule.owners))]
     if len(found := trainers if len(rules) > 1 else rules) != 1:
         raise ValueError(
-            f"`optimizer` must be one of keras_opt's {', '.join(_TWINS)}, or hold exactly one that "
-            f"is built for `variables`. Received: a {type(optimizer).__name__} with "
+            f"`optimizer` must be one of keras_opt's {', '.join(_COUNTERPARTS)}, or hold exactly "
+            f"one that is built for `variables`. Received: a {type(optimizer).__name__} with "
             f"{len(found) or len(rules)} such rules."
         )
     return found[0]
@@ -116,6 +124,8 @@ def flipped(variables: Sequence[Variable], transpose: str | None) -> list[bool]:
     return matches
 
 
-def key_in_torch(twin: Twin, slot: str, flips: bool) -> str:
+def key_in_torch(counterpart: Counterpart, slot: str, flips: bool) -> str:
     """torch's key for `slot`. Transposing a matrix swaps Adafactor's row and column moments."""
-    return twin.slots[{"rows": "columns", "columns": "rows"}.get(slot, slot) if flips else slot]
+    return counterpart.slots[
+        {"rows": "columns", "columns": "rows"}.get(slot, slot) if flips else slot
+    ]

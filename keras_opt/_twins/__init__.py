@@ -1,0 +1,1 @@
+"""Keras's classic optimizers as rules. Each applies its weight decay first, as Keras does."""
