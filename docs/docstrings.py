@@ -23,7 +23,9 @@ class GeneratedConstructors(griffe.Extension):
     """Adds the constructors that the optimizers generate from their declared arguments."""
 
     def on_class_members(self, *, cls: griffe.Class, **kwargs: Any) -> None:
-        public = getattr(keras_opt, cls.name, None)
+        public = getattr(
+            keras_opt.optimizers if "._twins." in cls.path else keras_opt, cls.name, None
+        )
         if signature := getattr(public.__init__, "__signature__", None):
             parameters = griffe.Parameters(*map(as_griffe, signature.parameters.values()))
             cls.set_member("__init__", griffe.Function("__init__", parameters=parameters))

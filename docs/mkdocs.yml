@@ -48,6 +48,7 @@ plugins:
 nav:
   - Overview: README.md
   - Start: docs/start.md
+  - The drop-in: docs/drop-in.md
   - Install: docs/install.md
   - Notebooks: notebooks/README.md
   - Jobs:

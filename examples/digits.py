@@ -1,4 +1,4 @@
-"""Classify the handwritten digits that scikit-learn ships, with FusedAdam or stock AdamW."""
+"""Classify the handwritten digits that scikit-learn ships, with stock AdamW or its twin."""
 
 from collections.abc import Sequence
 
@@ -9,14 +9,14 @@ from sklearn.model_selection import train_test_split
 import keras_opt as ko
 
 METRIC = "accuracy"
-RULES = ("FusedAdam",)
+RULES = ("AdamW",)
 EPOCHS, BATCH_SIZE = 12, 32
 
 
 def make_optimizer(stock: bool, steps: int) -> keras.optimizers.Optimizer:
-    rule = keras.optimizers.AdamW if stock else ko.FusedAdam
+    rule = keras.optimizers.AdamW if stock else ko.optimizers.AdamW
     schedule = keras.optimizers.schedules.CosineDecay(1e-3, steps)
-    return rule(learning_rate=schedule, weight_decay=0.01, epsilon=1e-8)
+    return rule(learning_rate=schedule, weight_decay=0.01)
 
 
 def train(stock: bool = False, callbacks: Sequence[keras.callbacks.Callback] = ()) -> float:

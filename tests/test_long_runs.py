@@ -72,12 +72,12 @@ def test_a_period_goes_on_as_it_does_early_in_a_run(make):
     assert_close(run(START), run(6000))
 
 
-def test_a_late_sample_barely_moves_a_plain_mean():
-    w = variable([0.0])
-    optimizer = aged(ko.StochasticWeightAverage(ko.FusedSGD(1.0), start_step=5), [w])
-    history(optimizer, w)
+def test_a_late_sample_still_moves_a_plain_mean():
+    w, stride = variable([0.0]), 262147  # one sample stands for so many
+    optimizer = ko.StochasticWeightAverage(ko.FusedSGD(1.0), start_step=5)
+    history(aged(optimizer, [w], 2**31 // stride * stride - 12), w)
     with optimizer.averaged():
-        np.testing.assert_allclose(to_numpy(w), -sum(range(CALLS + 1)) / 2**31, rtol=1e-4)
+        np.testing.assert_allclose(to_numpy(w), -12 * stride / 2**31, rtol=1e-3)
 
 
 @pytest.mark.parametrize("start", [START, START - 120])  # after the last count, and across it

@@ -55,6 +55,10 @@ class Tensors(Protocol):
         """Whether the current trace would capture `value` as a constant."""
         return False
 
+    def compiles_in(self, read: Callable[[], object]) -> bool:
+        """Whether the step being traced would keep for good what `read` returns now."""
+        return False
+
     def current_trace(self) -> Callable[[], object]:
         """A reference to the step that is being traced. It gives None once that cannot run."""
         return lambda: True

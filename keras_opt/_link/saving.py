@@ -6,6 +6,7 @@ import keras
 
 from keras_opt import _keras
 from keras_opt._keras import callers
+from keras_opt._link import twin_configs
 from keras_opt._link.training import Method
 from keras_opt._optimizer.nesting import Nesting, inside, link, state_of
 from keras_opt._saving.loading import entries_of
@@ -20,7 +21,8 @@ def get_compile_config(model: keras.Model, plain: Method) -> Config:
     link(model)
     config = plain()
     if config and Nesting(model.optimizer).states:
-        config["optimizer"] = _keras.serialized(model.optimizer) | {_TRAINABLE: _trainable(model)}
+        own = twin_configs.as_stock(_keras.serialized(model.optimizer))
+        config["optimizer"] = own | {_TRAINABLE: _trainable(model)}
     return config
 
 
@@ -28,7 +30,7 @@ def compile_from_config(model: keras.Model, plain: Method, config: Config) -> No
     optimizer = config.get("optimizer")
     if isinstance(optimizer, dict) and _TRAINABLE in optimizer and callers.is_loading():
         _freeze_again(model, optimizer[_TRAINABLE])
-    plain(config)
+    plain(config | {"optimizer": twin_configs.as_twins(optimizer)} if optimizer else config)
     _prepare_to_load(model)
 
 

@@ -50,9 +50,14 @@ def train_on_batch(model: keras.Model, plain: Method, *args: object, **kwargs: o
 
 
 def infer(model: keras.Model, plain: Method, *args: object, **kwargs: object) -> object:
-    link(model)
-    arguments = arguments_of(plain, *args, **kwargs)
-    return _call_with(model, plain, arguments, callbacks.in_order(_callbacks_in(arguments)))
+    nestings, arguments = link(model), arguments_of(plain, *args, **kwargs)
+    try:
+        return _call_with(model, plain, arguments, callbacks.in_order(_callbacks_in(arguments)))
+    except BaseException:
+        if nestings:
+            with own_writes:
+                _keras.sync_state(model)  # or JAX's trainer would leave the model without weights
+        raise
 
 
 def infer_on_batch(model: keras.Model, plain: Method, *args: object, **kwargs: object) -> object:

@@ -21,7 +21,6 @@ from keras_opt._arguments.schedules import (
 from keras_opt._backend import tensors
 from keras_opt._keras import callers
 from keras_opt._kernels import formats
-from keras_opt._kernels.scalars import is_known
 from keras_opt._optimizer.configurable import KerasBase
 from keras_opt._optimizer.optimizer import Optimizer
 from keras_opt._trace import values
@@ -143,21 +142,18 @@ class RuleArguments(Optimizer):
         if isinstance(rate, keras.Variable):
             rate = tensors.read(rate)
         if callable(source) and not is_schedule(source):
-            self._note_if_compiled_in("learning_rate", source, rate)
+            self._note_if_compiled_in("learning_rate", source)
         return as_scalar(rate)
 
     def _scheduled_values(self) -> list[Scalar]:
         for argument_in_a_variable in self._schedules.following:
-            self._note_if_compiled_in("a setting", argument_in_a_variable, argument_in_a_variable())
+            self._note_if_compiled_in("a setting", argument_in_a_variable)
         return self._schedules.at(self._schedule_count)
 
-    def _note_if_compiled_in(self, name: str, read: Callable[[], Scalar], value: Scalar) -> None:
-        """A compiled step would keep `value` for good, whatever `read` returns later."""
-        state, is_constant = self._state, is_known(value) or not tensors.is_traced(value)
-        if tensors.RETRACES_BY_ITSELF or not (
-            is_constant and tensors.is_traced(tensors.read(state.calls))
-        ):
+    def _note_if_compiled_in(self, name: str, read: Callable[[], Scalar]) -> None:
+        if not tensors.compiles_in(read):
             return
+        state = self._state
         if not (state.is_in_fit and callers.is_compiled_by_trainer(state.model())):
             raise ValueError(
                 f"`{name}` is a callable or a variable, which a step that you compile would read "

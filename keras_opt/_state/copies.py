@@ -55,6 +55,7 @@ class Writes:
         self._owner_of_copy: dict[int, int] = {}
         self._since: dict[int, _Since] = {}
         self.old: dict[int, Tensor | None] = {}  # the values before the writes, if they are known
+        self._last_followed: dict[int, int] = {}  # the count of calls at that time
         self._at_rest: tuple[int, dict[int, str]] | None = None
         self.are_from_a_load = False  # which may yet bring the copies, or be refused
 
@@ -139,7 +140,12 @@ class Writes:
                 is_unsure = self._since.get(key) is _Since.BOTH_THEN_WEIGHTS
                 if is_unsure and _norm(lag - write) <= 2 * _norm(lag):
                     continue  # they fit the copies about as well as the old weights did
-                is_new = _are_replaced(write, lag, copies[0][1].pulls_weights)
+                calls = tensors.fetch(self._calls)
+                is_habit, self._last_followed[key] = (
+                    self._last_followed.get(key) == calls - 1,
+                    calls,
+                )
+                is_new = _are_replaced(write, lag, copies[0][1].pulls_weights, is_habit)
             with watch.own_writes:
                 for (variable, _), value, n in zip(copies, values, samples, strict=True):
                     start = new * n if is_new is None else ops.where(is_new, new * n, value)
@@ -150,14 +156,22 @@ def _norm(x: Tensor) -> float:
     return float(ops.sum_of_squares(x)) ** 0.5
 
 
-def _are_replaced(write: Tensor, lag: Tensor, pulls_weights: bool) -> Tensor:
+def _count(flags: Tensor) -> float:
+    return float(ops.sum(ops.cast(flags, "float32")))
+
+
+def _are_replaced(write: Tensor, lag: Tensor, pulls_weights: bool, is_habit: bool) -> Tensor:
     """Which elements `write` has replaced, and not just adjusted as clipping after a batch does.
 
-    `lag` is how far the copy was from the weights. Each comparison counts a NaN as replaced.
+    `lag` is how far the copy was from the weights. `is_habit` says that the step before was
+    followed by a write too. Each comparison counts a NaN as replaced.
     """
-    limit, usual = 0.0, _norm(lag)
+    limit: Tensor = 0.0
+    usual = _norm(lag)
     # A pinned weight is written away from a copy that would go on pulling it past its limit.
     is_pinned = pulls_weights and not bool(ops.any(write * lag > 0))
     if _norm(write) <= usual / 2 and not is_pinned:
-        limit = 3 * usual / max(float(ops.sum(ops.cast(lag != 0, "float32"))), 1) ** 0.5
+        limit = 3 * usual / max(_count(lag != 0), 1) ** 0.5
+    elif is_habit and not is_pinned and _count(write != 0) < 0.9 * _count(lag != 0):
+        limit = abs(lag) / 2  # heavy clipping also grazes elements whose average is sound
     return ~(abs(write) <= limit)

@@ -10,8 +10,9 @@ from typing import Any
 
 from keras_opt._backend import native, tensors
 from keras_opt._backend.paths import Path
-from keras_opt._kernels.actions import Action
+from keras_opt._kernels.actions import Action, Blend
 from keras_opt._kernels.parameter import Parameter
+from keras_opt._kernels.scalars import both, never
 from keras_opt._kernels.selection import selector
 from keras_opt._kernels.sharded import variables as sharded
 from keras_opt._kernels.sharded.state_passes import ShardedStatePasses
@@ -56,6 +57,15 @@ class WrapperPlan:
     needs_seed: Callable[[Counters], Flag] = lambda counters: False
     # Makes the wrapper's state consistent again after a step was interrupted in the update pass.
     repair: Callable[[], None] = lambda: None
+
+    def action_in(self, is_update: Flag, counters: Counters, dtype: str) -> Action:
+        seed = both(is_update, self.needs_seed(counters))  # before `decide` advances the counts
+        action = self.decide(is_update, counters, dtype)
+        return (
+            dataclasses.replace(action, seed=seed)
+            if isinstance(action, Blend) and not never(seed)
+            else action
+        )
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -98,7 +98,7 @@ def _decide_actions(
     for step in sorted(steps, key=lambda step: step.partition.rule is None):  # our rules first
         for wrapper in step.partition.wrappers:
             if id(wrapper) not in actions:
-                actions[id(wrapper)] = wrapper.decide(step.is_update, counters, dtype)
+                actions[id(wrapper)] = wrapper.action_in(step.is_update, counters, dtype)
     return [[actions[id(wrapper)] for wrapper in step.partition.wrappers] for step in steps]
 
 

@@ -73,7 +73,12 @@ def memory_report(optimizer: KerasOptimizer) -> dict[str, int]:
     Args:
         optimizer: Any Keras optimizer, once it is built.
     """
-    if not isinstance(optimizer, keras.optimizers.Optimizer) or not optimizer.built:
+    if not isinstance(optimizer, keras.optimizers.Optimizer):
+        raise ValueError(
+            f"`optimizer` must be a built optimizer, such as `model.optimizer`. "
+            f"Received: {optimizer!r}."
+        )
+    if not optimizer.built:
         raise ValueError(
             "`optimizer` must be a built optimizer: it holds no state before that. "
             "Call `optimizer.build(model.trainable_variables)` first."

@@ -52,10 +52,9 @@ class Lookahead(Wrapper):
         return self.slow_start == "before_first_step" and counters.get(self._state.calls) == 0
 
     def _decide(self, is_update: Flag, counters: Counters, dtype: str) -> Blend:
-        seed = both(is_update, self._needs_seed(counters))
         u = counters.advance(self._state.calls, is_update, self.k)
         pulls_back = both(is_update, u % self.k == 0)
         weight = select(pulls_back, self._value_of("alpha", dtype), 0.0, dtype)
         if self.slow_start == "after_first_step":
             weight = select(both(is_update, u == 1), 1.0, weight, dtype)
-        return Blend(seed, weight, write_back=pulls_back)
+        return Blend(weight=weight, write_back=pulls_back)

@@ -37,7 +37,7 @@ class RunningAverage(Wrapper):
         u = counters.advance(self._state.calls, is_update, self.every)
         is_sample = both(is_update, u > self.start_step if self.start_step else True)
         is_sample = both(is_sample, u % self.every == 0 if self.every > 1 else True)
-        count = counters.advance(self._samples, is_sample)
+        count = counters.advance(self._samples, is_sample, max(_STRIDES.values()))
         if never(is_sample):
             return Blend()
         weight = self._weight_of_sample(real(count - 1, dtype))

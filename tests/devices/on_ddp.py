@@ -232,6 +232,7 @@ def test_an_own_loop_around_a_keras_model_equals_one_device():
             wrapper.zero_grad()
             optimizer.scale_loss((wrapper(x) - y).square().mean()).backward()
             optimizer.apply([v.value.grad for v in model.weights], model.weights)
+    optimizer.assign_average()  # with which `fit` ends
     assert_close([*model.weights, *optimizer.variables], expected[0])
 
 

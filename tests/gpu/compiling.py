@@ -26,7 +26,7 @@ VARIANTS = {
 
 def formulas_of(name):
     entry = RULES[name]
-    membership = Membership(kind=name in ("muon", "emainplace"))  # a matrix, or a split table
+    membership = Membership(variant=name in ("muon", "emainplace"))  # a matrix, or a split table
     rules = (entry.make(**x)._as_seen_by(membership) for x in VARIANTS.get(name, [{}]))
     formulas = [rule._formula((4, 4), entry.has_decay) for rule in rules]
     return formulas + [each.formula for x in formulas for each in Update(x, ()).sum_passes()]

@@ -78,7 +78,9 @@ def test_assigning_one_element_keeps_the_masters_of_the_others(dtype):
 def test_an_assignment_counts_for_wrappers_while_the_variable_has_no_gradient(dtype):
     pair = Pair(full_stack, dtype).train(gradients(1))
     pair.variables[1].assign(tensor(np.full(4, 3), dtype))
-    pair.loop.weights[1][...] = 3
+    for weights in (pair.loop.weights, *(getattr(x, "copy", None) for x in pair.loop.levels)):
+        if weights:
+            weights[1][...] = 3
     pair.train([[kernel, None] for kernel, _ in gradients(3, start=2)]).check()
 
 

@@ -1,5 +1,8 @@
 """`keras_opt.optimizers` stands in for `keras.optimizers`, and its twins are rules of ours."""
 
+import subprocess
+import sys
+
 import keras
 import numpy as np
 import pytest
@@ -116,3 +119,21 @@ def newcomers_program(optimizers, folder):
 def test_a_newcomers_program_needs_only_the_import_changed(tmp_path):
     runs = [newcomers_program(module, tmp_path) for module in (optimizers, keras.optimizers)]
     assert_close(*runs, atol=1e-5)
+
+
+@pytest.mark.once
+@pytest.mark.slow
+def test_a_saved_model_predicts_in_a_program_without_keras_opt(tmp_path):
+    falling = keras.optimizers.schedules.PolynomialDecay(0.9, 10, 0.5)
+    model, (x, y) = make_model(optimizers.SGD(0.1, falling, groups=[ko.no_decay()])), make_data()
+    fit(model, x, y)
+    model.save(tmp_path / "model.keras")
+    program = (
+        "import keras, numpy, sys; model = keras.saving.load_model('model.keras'); "
+        "numpy.save('out', model.predict(numpy.ones((1, 3)))); "
+        "assert 'keras_opt' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
+    assert_same([np.load(tmp_path / "out.npy")], [model.predict_on_batch(np.ones((1, 3)))])
+    loaded = keras.saving.load_model(tmp_path / "model.keras").optimizer
+    assert loaded.get_config() == model.optimizer.get_config()

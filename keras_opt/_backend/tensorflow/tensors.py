@@ -56,6 +56,9 @@ class TensorFlowTensors(Tensors):
             graph = graph.outer_graph
         return weakref.ref(graph)
 
+    def compiles_in(self, read: Callable[[], object]) -> bool:
+        return tf.inside_function() and tf.get_static_value(self.as_tensor(read())) is not None
+
     def discard_traces(self, traces: Sequence[Callable[[], object]]) -> bool:
         gc.collect()
         return not any(trace() for trace in traces)
