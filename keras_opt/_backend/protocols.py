@@ -55,9 +55,9 @@ class Tensors(Protocol):
         """Whether the current trace would capture `value` as a constant."""
         return False
 
-    def compiles_in(self, read: Callable[[], object]) -> bool:
-        """Whether the step being traced would keep for good what `read` returns now."""
-        return False
+    def constant_from(self, read: Callable[[], object]) -> float | None:
+        """The number that `read` returns, if the step being traced would keep it for good."""
+        return None
 
     def current_trace(self) -> Callable[[], object]:
         """A reference to the step that is being traced. It gives None once that cannot run."""

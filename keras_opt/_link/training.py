@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from keras_opt import _backend
+from keras_opt import _backend, _keras
 from keras_opt._callbacks.monitor import probing
 from keras_opt._keras.link import arguments_of
 from keras_opt._link import callbacks

@@ -123,6 +123,8 @@ class RuleArguments(Optimizer):
 
     @learning_rate.setter
     def learning_rate(self, learning_rate: LearningRate) -> None:
+        if model := self._state.is_in_fit and self._state.model():
+            _keras.sync_state(model)  # or JAX's trainer would write the old rate back
         self._finish_loading()
         if callable(learning_rate):
             self._state.compiled.discard("learning_rate")
@@ -151,7 +153,7 @@ class RuleArguments(Optimizer):
         return self._schedules.at(self._schedule_count)
 
     def _note_if_compiled_in(self, name: str, read: Callable[[], Scalar]) -> None:
-        if not tensors.compiles_in(read):
+        if (value := tensors.constant_from(read)) is None:
             return
         state = self._state
         if not (state.is_in_fit and callers.is_compiled_by_trainer(state.model())):
@@ -159,7 +161,7 @@ class RuleArguments(Optimizer):
                 f"`{name}` is a callable or a variable, which a step that you compile would read "
                 "only once. Use a LearningRateSchedule, or a number that you set between steps."
             )
-        state.compiled.hold(name, read)
+        state.compiled.constants[read] = name, value
 
     # Groups.
 

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable
 
 import keras
+import numpy as np
 
 from keras_opt._backend import tensors
 from keras_opt._types import Scalar
@@ -33,14 +34,9 @@ class CompiledSteps:
         else:
             self._models.add(model)
 
-    def hold(self, name: str, read: Callable[[], Scalar]) -> None:
-        """Called while a step is traced that takes what `read` returns as a constant."""
-        with tensors.creating_state(None):
-            self.constants[read] = name, float(read())
-
     def discard_if_stale(self) -> None:
         for read, (name, value) in self.constants.items():
-            if float(read()) != value:
+            if np.float32(keras.ops.convert_to_numpy(read())) != np.float32(value):
                 return self.discard(name)
         return None
 

@@ -148,3 +148,22 @@ def test_the_picture_has_the_curves_and_a_row_for_each_layer(tmp_path):
 def test_a_bad_spacing_is_refused(every):
     with pytest.raises(ValueError, match="every"):
         ko.callbacks.Monitor(every=every)
+
+
+@pytest.mark.unsampled
+def test_files_and_state_trees_from_a_watched_run_are_as_any_other(tmp_path):
+    model, other = (two_layers(ko.ExponentialAverage(ko.FusedAdam())) for _ in "ab")
+    trees, path = [], tmp_path / "run.weights.h5"
+    callbacks = [
+        ko.callbacks.Monitor(every=1),
+        keras.callbacks.ModelCheckpoint(path, save_weights_only=True),
+        keras.callbacks.LambdaCallback(
+            on_epoch_end=lambda *_: trees.append(model.get_state_tree())
+        ),
+    ]
+    fit(model, *make_data(2), callbacks=callbacks)
+    other.set_state_tree(trees[0])
+    other.load_weights(path)
+    for each in (model, other):
+        fit(each, *make_data(2))
+    assert_same(other.optimizer.variables, model.optimizer.variables)

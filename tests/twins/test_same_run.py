@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import keras_opt as ko
 from tests.models import fit, gradients, make_data, make_model, make_variables
-from tests.support import assert_close, snapshot
+from tests.support import assert_close, snapshot, tensor
 from tests.twins.calls import EVERYTHING, NAMES, SCHEDULE, UNUSUAL, step
 
 each_twin = pytest.mark.parametrize("name", NAMES)
@@ -53,7 +53,6 @@ def test_the_signature_starts_with_that_of_keras(name):
     assert config.items() <= twin.get_config().items()
 
 
-@pytest.mark.unsampled
 @each_twin
 def test_default_arguments(name):
     assert_same_run(name, {})
@@ -121,3 +120,17 @@ def test_odd_arguments_that_keras_accepts(name, arguments):
 def test_the_old_decay_is_ignored_with_a_warning_as_in_keras():
     with pytest.warns(UserWarning, match="`decay` is ignored"):
         assert ko.optimizers.SGD(decay=1e-4).weight_decay is None
+
+
+@pytest.mark.only("tensorflow")
+@pytest.mark.parametrize("name", ["Adam", "Adagrad", "Ftrl"])
+def test_repeated_ids_add_up_as_on_the_other_backends(name):
+    import tensorflow as tf
+
+    rows = tf.IndexedSlices(tensor(gradients(1)[0][0]), tf.constant([1, 0, 1]), tf.constant([3, 4]))
+    runs = [make_variables()[:1] for _ in BOTH]
+    for module, gradient, variables in zip(
+        BOTH, (tf.convert_to_tensor(rows), rows), runs, strict=True
+    ):
+        getattr(module, name)(0.1).apply([gradient], variables)
+    assert_close(*runs)

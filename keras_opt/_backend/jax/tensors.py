@@ -60,10 +60,10 @@ class JaxTensors(Tensors):
     def would_be_frozen(self, value: Tensor) -> bool:
         return not self.is_traced(value) and self.is_traced(jnp.zeros(()) + 0)
 
-    def compiles_in(self, read: Callable[[], object]) -> bool:
+    def constant_from(self, read: Callable[[], object]) -> float | None:
         with jax.ensure_compile_time_eval():
             value = self.as_tensor(read())
-        return self.would_be_frozen(value)
+        return value.item() if self.would_be_frozen(value) else None
 
     def discard_traces(self, traces: Sequence[Callable[[], object]]) -> bool:
         jax.clear_caches()

@@ -56,8 +56,9 @@ class TensorFlowTensors(Tensors):
             graph = graph.outer_graph
         return weakref.ref(graph)
 
-    def compiles_in(self, read: Callable[[], object]) -> bool:
-        return tf.inside_function() and tf.get_static_value(self.as_tensor(read())) is not None
+    def constant_from(self, read: Callable[[], object]) -> float | None:
+        value = tf.get_static_value(self.as_tensor(read())) if tf.inside_function() else None
+        return None if value is None else value.item()
 
     def discard_traces(self, traces: Sequence[Callable[[], object]]) -> bool:
         gc.collect()
