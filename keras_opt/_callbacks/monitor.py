@@ -155,7 +155,7 @@ class Monitor(keras.callbacks.Callback):
         return figures
 
     def _figures(self, norms: dict[str, float]) -> dict[str, float]:
-        figures = {}
+        figures: dict[str, float] = {}
         for prefix, optimizer in self.optimizers(self.model).items():
             # `compile` makes a default optimizer for a model that brings its own.
             if prefix != "optimizer_" or int(keras.ops.convert_to_numpy(optimizer.iterations)):

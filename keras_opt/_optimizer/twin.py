@@ -5,7 +5,7 @@ import warnings
 from typing import Any, TypeVar
 
 from keras_opt import _checks
-from keras_opt._arguments.declarations import TWINS, Argument, argument, number_in, trailing
+from keras_opt._arguments.declarations import TWINS, argument, number_in, trailing
 from keras_opt._arguments.schedules import Check, OrSchedule
 from keras_opt._kernels.actions import Blend
 from keras_opt._kernels.scalars import both, either, select, value_of
@@ -34,7 +34,7 @@ def switch(default: bool, *, fixed: bool = False) -> Any:
     return argument(default, check, fixed=fixed)
 
 
-def _optional(check: Check, *, fixed: bool = False) -> Argument:
+def _optional(check: Check, *, fixed: bool = False) -> Any:
     """Declares a setting that Keras turns off with None, 0 or less."""
 
     def unless_off(name: str, value: object) -> object:

@@ -87,6 +87,7 @@ class Load:
         keras_load.when_done(self._hurry)
 
     def take(self, state: State, store: Store) -> None:
+        snapshot: Snapshot | None
         try:
             entries = entries_of(store)
             if state.is_twin and from_stock.is_of_stock(entries):

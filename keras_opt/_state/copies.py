@@ -15,7 +15,7 @@ from keras_opt._backend import ops, tensors
 from keras_opt._kernels.parameter import Parameter
 from keras_opt._kernels.sharded.state import held
 from keras_opt._state import chunks, watch
-from keras_opt._types import Tensor, Variable
+from keras_opt._types import Scalar, Tensor, Variable
 
 
 @dataclasses.dataclass(frozen=True)
@@ -166,7 +166,7 @@ def _are_replaced(write: Tensor, lag: Tensor, pulls_weights: bool, is_habit: boo
     `lag` is how far the copy was from the weights. `is_habit` says that the step before was
     followed by a write too. Each comparison counts a NaN as replaced.
     """
-    limit: Tensor = 0.0
+    limit: Scalar = 0.0
     usual = _norm(lag)
     # A pinned weight is written away from a copy that would go on pulling it past its limit.
     is_pinned = pulls_weights and not bool(ops.any(write * lag > 0))

@@ -324,3 +324,7 @@ def test_every_dense_rule_takes_shard_state(name):
     with on_devices(4).running():
         model = jitted_steps(models.make_model(RULES[name].make(shard_state=True)), range(3))
         assert_close(training.outcome(model), training.outcome(alone), atol=2e-5)
+
+
+def test_monitor_equals_one_device():
+    training.check_monitor(data_parallel())

@@ -147,3 +147,7 @@ def test_shard_state_is_refused():
         model = training.wide_model("masters", shard_state=True)
         with pytest.raises(ValueError, match="not supported under a TensorFlow strategy"):
             model.optimizer.build(model.weights)
+
+
+def test_monitor_equals_one_device():
+    training.check_monitor(Mirrored())

@@ -256,3 +256,21 @@ def wide_batches():
 
 def bytes_of(arrays):
     return sum(array.nbytes for array in arrays)
+
+
+def check_monitor(engine):
+    """Its figures are those of one device, and the model trains on without it."""
+    found = []
+    for each in (OneDevice(), engine):
+        with getattr(each, "running", contextlib.nullcontext)():
+            model, monitor = each.compiled(plain_halves), ko.callbacks.Monitor(every=2)
+            for callbacks in ([monitor], []):
+                model.fit(*batches(), BATCH, shuffle=False, verbose=0, callbacks=callbacks)
+            last = monitor.history[-1]
+            by_layer = (last[name].values() for name in ("layer_gradient_norms", "layer_updates"))
+            found.append([*(np.array([*values]) for values in by_layer), *snapshot(model.weights)])
+    assert_close(*found, rtol=1e-3)
+
+
+def plain_halves():
+    return ko.SparseDense(ko.RowwiseAdagrad(0.1), ko.optimizers.Nadam(0.01))
