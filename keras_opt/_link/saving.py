@@ -8,11 +8,12 @@ from keras_opt import _keras
 from keras_opt._keras import callers
 from keras_opt._link.training import Method
 from keras_opt._optimizer.nesting import Nesting, inside, link, state_of
+from keras_opt._saving import adapters
 from keras_opt._saving.loading import entries_of
 from keras_opt._state import stock
 from keras_opt._types import Config, KerasOptimizer, Store, Variable
 
-_TRAINABLE = "trainable"  # a key beside the optimizer's config
+_TRAINABLE, _LORA = "trainable", "lora"  # keys beside the optimizer's config
 
 
 def get_compile_config(model: keras.Model, plain: Method) -> Config:
@@ -21,15 +22,31 @@ def get_compile_config(model: keras.Model, plain: Method) -> Config:
     config = plain()
     if config and Nesting(model.optimizer).states:
         config["optimizer"] = _keras.serialized(model.optimizer) | {_TRAINABLE: _trainable(model)}
+        if ranks := adapters.ranks_of(model):
+            config["optimizer"][_LORA] = ranks
     return config
 
 
 def compile_from_config(model: keras.Model, plain: Method, config: Config) -> None:
     optimizer = config.get("optimizer")
-    if isinstance(optimizer, dict) and _TRAINABLE in optimizer and callers.is_loading():
-        _freeze_again(model, optimizer[_TRAINABLE])
-    plain(config)
+    saved = optimizer if isinstance(optimizer, dict) and _TRAINABLE in optimizer else {}
+    if saved and callers.is_loading():
+        adapters.enable_again(model, saved.get(_LORA, []))
+        _freeze_again(model, saved[_TRAINABLE])
+    if saved and _is_hub_task(model):
+        keras.Model.compile(model, **keras.saving.deserialize_keras_object(config))
+        model.optimizer.build(model.trainable_variables)
+    else:
+        plain(config)
     _prepare_to_load(model)
+
+
+def _is_hub_task(model: keras.Model) -> bool:
+    """Keras would not compile a KerasHub task again, as it has a `compile` of its own.
+
+    That method fills in defaults, and the config holds what it then passed on to Keras's.
+    """
+    return type(model).compile.__module__.startswith("keras_hub.")
 
 
 def _parts(model: keras.Model) -> list[keras.Layer | Variable]:

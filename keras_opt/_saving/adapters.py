@@ -22,6 +22,25 @@ from keras_opt._types import Variable
 PREFIX = "lora."  # then the merged kernel's fingerprint, a number among equals, and the weight's
 
 
+def ranks_of(model: keras.Model) -> list[list[float] | None]:
+    """The rank and alpha of each layer that could have adapters. Empty if none has them."""
+    ranks = [[x.lora_rank, x.lora_alpha] if x.lora_enabled else None for x in _adaptable(model)]
+    return ranks if any(ranks) else []
+
+
+def enable_again(model: keras.Model, ranks: Sequence[Sequence[float] | None]) -> None:
+    """Keras forgets the adapters of a layer that another makes, such as attention's `query`."""
+    if len(layers := _adaptable(model)) == len(ranks):
+        for layer, saved in zip(layers, ranks, strict=True):
+            if saved and layer.built and not layer.lora_enabled:
+                layer.enable_lora(rank=saved[0], lora_alpha=saved[1])
+
+
+def _adaptable(model: keras.Model) -> list[keras.Layer]:
+    names = "enable_lora", "lora_enabled", "lora_rank", "lora_alpha"
+    return [x for x in _keras.sublayers(model) if all(hasattr(x, name) for name in names)]
+
+
 def _layers(state: State) -> list[keras.Layer]:
     if (model := state.model()) is None or any(isinstance(x, State) for x in state.inner.values()):
         return []  # a wrapper leaves them to the optimizer inside it

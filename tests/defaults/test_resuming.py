@@ -43,6 +43,56 @@ def with_frozen_attention():
     return model, ko.Lookahead(ko.FusedAdam(0.05), k=3)
 
 
+def with_lora_in_attention():
+    inputs, attention = keras.Input((3,)), keras.layers.MultiHeadAttention(2, 2, name="attention")
+    tokens = keras.layers.Dense(2, name="tokens")(keras.layers.Reshape((3, 1))(inputs))
+    hidden = keras.layers.Flatten()(attention(tokens, tokens))
+    model = keras.Model(inputs, keras.layers.Dense(4, name="head")(hidden))
+    attention.trainable = False
+    attention.value_dense.trainable = True
+    attention.value_dense.enable_lora(2, lora_alpha=3)
+    return model, ko.FusedAdam(0.05)
+
+
+def with_lora_on_int8():
+    dense = keras.layers.Dense(4, name="dense")
+    model = keras.Sequential([keras.Input((3,)), dense], name="net")
+    dense.quantize("int8")
+    dense.enable_lora(2)
+    return model, ko.optimizers.AdamW(0.05, groups=[ko.no_decay()])
+
+
+@keras.saving.register_keras_serializable("tests")
+class Task(keras.Model):
+    """Like a KerasHub task, it compiles itself, and its config makes its layers anew."""
+
+    def __init__(self, **kwargs):
+        inputs, dense = keras.Input((3,)), keras.layers.Dense(4, name="dense")
+        super().__init__(inputs, dense(inputs), **kwargs)
+        self.compile()
+
+    def compile(self, optimizer="sgd", loss="mae"):
+        super().compile(optimizer, loss)
+
+    compile.__module__ = "keras_hub.src.models.task"
+
+    def get_config(self):
+        return {"name": self.name}
+
+    @classmethod
+    def from_config(cls, config):
+        return cls(**config)
+
+
+def as_a_task():
+    return Task(name="task"), ko.Lookahead(ko.FusedAdam(0.05), k=3)
+
+
+def as_a_task_with_lora():
+    (model := Task(name="task")).get_layer("dense").enable_lora(2)
+    return model, ko.optimizers.AdamW(0.05)
+
+
 def with_selections():
     model = make_model()
     groups = [ko.Group(lambda v: v.name == "bias", learning_rate_scale=0.25)]
@@ -76,7 +126,17 @@ def resumed(model, make, way, folder):
 @pytest.mark.parametrize("epochs", [0, 1])
 @pytest.mark.parametrize(
     "make",
-    [with_lora, with_averaged_lora, in_mixed_float16, with_frozen_attention, with_selections],
+    [
+        with_lora,
+        with_averaged_lora,
+        with_lora_in_attention,
+        with_lora_on_int8,
+        as_a_task,
+        as_a_task_with_lora,
+        in_mixed_float16,
+        with_frozen_attention,
+        with_selections,
+    ],
 )
 def test_a_run_resumes_exactly(make, epochs, way, tmp_path):
     model = compiled(make)
@@ -86,6 +146,24 @@ def test_a_run_resumes_exactly(make, epochs, way, tmp_path):
     assert fit(other, X, Y)["loss"] == fit(model, X, Y)["loss"]
     assert_same(other.weights, model.weights)
     assert not np.array_equal(snapshot(model.trainable_weights)[0], before[0])
+
+
+@pytest.mark.once
+def test_any_other_compile_of_a_models_own_is_left_to_its_author(tmp_path, monkeypatch):
+    compiled(as_a_task).save(tmp_path / "run.keras")
+    monkeypatch.setattr(Task.compile, "__module__", __name__)
+    with pytest.warns(UserWarning, match="was not called|Skipping variable loading"):
+        loaded = keras.saving.load_model(tmp_path / "run.keras")
+    assert isinstance(loaded.optimizer, keras.optimizers.SGD)
+
+
+@pytest.mark.once
+def test_a_model_that_loads_uncompiled_has_its_adapters_merged(tmp_path):
+    fit(model := compiled(with_lora_in_attention), X, Y)
+    model.save(tmp_path / "run.keras")
+    loaded = keras.saving.load_model(tmp_path / "run.keras", compile=False)
+    assert len(loaded.weights) == len(model.weights) - 2
+    assert_close([loaded.predict_on_batch(X)], [model.predict_on_batch(X)])
 
 
 @pytest.mark.parametrize("is_built", [False, True])
