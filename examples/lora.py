@@ -2,8 +2,8 @@
 
     python -m examples.lora
 
-`model.save` merges the adapters into their kernels, so a run that is loaded from it starts new
-adapters. To resume exactly, save what is trained. That is also a much smaller file.
+Keras merges the adapters into their kernels when it saves. The optimizer's part of the file holds
+those layers unmerged, so `save` and `load_model` are all that it takes.
 """
 
 import tempfile
@@ -30,12 +30,7 @@ def make_model(blocks: int, steps: int) -> keras.Model:
     rate = keras.optimizers.schedules.CosineDecay(5e-3, steps)
     optimizer = ko.FusedAdam(rate, weight_decay=0.01, state_dtype="int8", groups=groups)
     model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True))
-    optimizer.build(model.trainable_variables)
     return model
-
-
-def changing_variables(model: keras.Model) -> list[keras.Variable]:
-    return [*model.trainable_variables, *model.optimizer.variables]
 
 
 def run(folder: Path, blocks: int = 6, films: int = 960) -> dict[str, float]:
@@ -45,13 +40,10 @@ def run(folder: Path, blocks: int = 6, films: int = 960) -> dict[str, float]:
 
     unbroken = make_model(blocks, steps)
     unbroken.fit(x, y, BATCH, shuffle=False, verbose=2)
-    np.savez(folder / "stopped.npz", *(v.numpy() for v in changing_variables(unbroken)))
+    unbroken.save(folder / "stopped.keras")
     unbroken.fit(x, y, BATCH, shuffle=False, verbose=2)
 
-    resumed = make_model(blocks, steps)
-    saved = np.load(folder / "stopped.npz").values()
-    for variable, value in zip(changing_variables(resumed), saved, strict=True):
-        variable.assign(value)
+    resumed = keras.saving.load_model(folder / "stopped.keras")
     resumed.fit(x, y, BATCH, shuffle=False, verbose=2)
 
     pairs = zip(resumed.trainable_variables, unbroken.trainable_variables, strict=True)
