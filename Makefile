@@ -18,11 +18,9 @@ setup: .venv/ready
 	$(BIN)/pip install --quiet --no-deps --editable .
 	touch $@
 
-.venv/peers-ready: .venv/ready $(wildcard benchmarks/requirements*.txt)
+.venv/peers-ready: .venv/keras-hub-ready benchmarks/requirements.txt
 	@echo "Installing the libraries that the benchmarks compare with."
 	$(BIN)/pip install --quiet -r benchmarks/requirements.txt
-	$(BIN)/pip install --quiet --no-deps --upgrade --target=.venv/keras-hub \
-		-r benchmarks/requirements-keras-hub.txt
 	touch $@
 
 # Built once, here, so that the processes that follow do not all start compiling.
@@ -59,7 +57,7 @@ check: setup
 GPU_JOBS = $(if $(filter Linux,$(shell uname)),$(GPU_CHECKS))
 # The longest come first, so that all cores are busy until the end.
 TEST_JOBS = test-torch-fused test-jax-fused test-tensorflow-fused $(GPU_JOBS) notebooks-short \
-	$(filter %-reference,$(SUITES)) oldest-keras-quick docs lint native-test
+	$(filter %-reference,$(SUITES)) test-keras-hub oldest-keras-quick docs lint native-test
 
 # The C++ compiles while pip runs. The jobs wait, or one could import a package that pip is writing.
 test: SAMPLE := --sample
@@ -69,10 +67,11 @@ test test-all:
 	$(MAKE) --jobs=$(JOBS) --output-sync --keep-going --assume-old=kernels \
 		--assume-old=gpu-simulation SAMPLE=$(SAMPLE) $(TEST_JOBS)
 
-# In turn, as both write to .venv.
+# In turn, as all write to .venv.
 test-packages:
 	$(MAKE) .venv/notebooks-ready
 	$(MAKE) .venv/docs-ready
+	$(MAKE) .venv/keras-hub-ready
 
 # For example: make test-jax-fused ARGS="-k lookahead"
 $(SUITES): test-%: setup
@@ -99,4 +98,4 @@ native-test:
 bench: kernels .venv/peers-ready
 	$(BIN)/python -m benchmarks.run $(ARGS)
 
-include docs/docs.mk gpu.mk install.mk notebooks/notebooks.mk
+include docs/docs.mk gpu.mk install.mk keras-hub.mk notebooks/notebooks.mk

@@ -53,6 +53,7 @@ nav:
   - Jobs:
       - docs/choosing.md
       - docs/recipes.md
+      - docs/keras-hub.md
       - docs/tables.md
       - docs/saving.md
       - docs/devices.md

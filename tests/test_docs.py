@@ -107,8 +107,8 @@ def test_the_reference_lists_every_public_name():
 @pytest.mark.once
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_block_is_of_a_kind_that_some_test_runs(page):
-    # tests/devices runs the `py` blocks, and `text` is no code.
-    kinds = {"python", "sh", "text", *["py"] * (page.name == "devices.md")}
+    # tests/devices and tests/on_keras_hub.py run the `py` blocks, and `text` is no code.
+    kinds = {"python", "sh", "text", *["py"] * (page.name in ("devices.md", "keras-hub.md"))}
     assert {language for _, language, _ in BLOCK.findall(page.read_text())} <= kinds
 
 
