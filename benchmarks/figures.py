@@ -119,6 +119,7 @@ QUALITY = tuple(
         ("int8_state", "int8 state"),
         ("no_master", "bfloat16 weights, no master"),
         ("smallest", "bfloat16 weights, no master, int8 state"),
+        ("leanest", "the same, released and accumulating in bfloat16"),
     )
 )
 AGAINST_FBGEMM = (
@@ -185,7 +186,39 @@ def twin_figures(name: str, size: str) -> list[Figure]:
     return figures
 
 
+RELEASED: dict[str, Any] = {"release_gradients": True}
+FRUGAL = {**RELEASED, "state_dtype": "int8", "master_weights": False}
+ACCUMULATING = {**FRUGAL, "gradient_accumulation_steps": 2, "accumulation_dtype": "bfloat16"}
+# Each setting's bar on torch, its rule, the weights' type and its arguments.
+PEAKS: dict[str, tuple[float | None, str, str, dict[str, Any]]] = {
+    "stock": (None, "stock", "float32", {}),
+    "adamw": (None, "FusedAdam", "float32", {}),
+    "released": (12.6, "FusedAdam", "float32", RELEASED),
+    "int8": (None, "FusedAdam", "float32", {**RELEASED, "state_dtype": "int8"}),
+    "frugal": (4.6, "FusedAdam", "bfloat16", FRUGAL),
+    "accumulating": (6.6, "FusedAdam", "bfloat16", ACCUMULATING),
+    "muon": (13.0, "FusedMuon", "float32", {}),
+    "frugal_muon": (3.9, "FusedMuon", "bfloat16", FRUGAL),
+}
+
+
 PARTS = {
+    "peaks": (
+        *(
+            Job(
+                f"whole_step {name}",
+                name,
+                (Figure("peak, bytes a parameter", "peak", None, {"torch": bar} if bar else {}),),
+            )
+            for name, (bar, *_) in PEAKS.items()
+        ),
+        Job(
+            "whole_step released_time",
+            "`fit` step",
+            (Figure("released / plain", "released", "plain", everywhere(1.05)),),
+            backends=("torch",),
+        ),
+    ),
     "twins": tuple(
         Job(
             f"twin_step {size}", title, tuple(x for name in TWINS for x in twin_figures(name, size))
@@ -259,7 +292,7 @@ PARTS = {
         further_job(
             "muon --rounds 2",
             "Muon",
-            against("best_peer", everywhere(1.0)),
+            against("best_peer", {**everywhere(1.0), "torch": 0.9}),
             state_under(1.1, "int8 state"),
         ),
     ),
@@ -297,8 +330,9 @@ PARTS = {
         pretrained_job("step", "`fit` step", against("keras")),
         pretrained_job("first_step", "first step", NO_SLOWER_THAN_STOCK),
     ),
-    # All backends run the same kernel, so one of them answers for the others.
-    "quality": (pretrained_job("quality", "held-out loss", *QUALITY, backends=("torch",)),),
+    # All backends run the same kernel, so one of them answers for the others. torch is very slow
+    # in bfloat16 on a CPU without instructions for it.
+    "quality": (pretrained_job("quality", "held-out loss", *QUALITY, backends=("jax",)),),
     "import": (
         Job(
             "import_time",

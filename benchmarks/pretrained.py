@@ -23,6 +23,7 @@ from tokenizers import Tokenizer
 
 import keras_opt as ko
 from benchmarks import command
+from benchmarks.figures import ACCUMULATING
 from benchmarks.fit_steps import fit_sampler
 from benchmarks.timing import OtherLoad, interleave
 
@@ -38,6 +39,7 @@ SETTINGS = {
     "int8_state": ("float32", {"state_dtype": "int8"}),
     "no_master": ("bfloat16", {"master_weights": False}),
     "smallest": ("bfloat16", {"master_weights": False, "state_dtype": "int8"}),
+    "leanest": ("bfloat16", ACCUMULATING),
 }
 
 
@@ -80,7 +82,8 @@ def measure_quality() -> dict[str, float]:
         model = compiled(language_model(dtype), ko.FusedAdam(**ADAMW, **options))
         if not found:
             found["untrained"] = held_out_loss(model)
-        model.fit(*next_token_task(training), BATCH, shuffle=False, verbose=0)
+        batch = BATCH // options.get("gradient_accumulation_steps", 1)
+        model.fit(*next_token_task(training), batch, shuffle=False, verbose=0)
         found[name] = held_out_loss(model)
         state = sum(ko.memory_report(model.optimizer).values())
         found[f"{name}_bytes"] = state / model.count_params()

@@ -26,6 +26,7 @@ from benchmarks.keras_steps import Step, keras_step
 from benchmarks.step_time import SIZES, adding_in_place, jitted_optax, torch_parameters
 from benchmarks.timing import interleave, warm_steps
 from examples import own_rules
+from keras_opt._backend.common import cpu_multiplies_bfloat16
 from keras_opt._build import loader
 
 SHAPES = SIZES["big"]
@@ -81,7 +82,8 @@ def peers(contest: Contest) -> dict[str, Step]:
         stock = getattr(keras.optimizers, contest.keras)(1e-3, **arguments)
         steps["keras"] = keras_step(stock, SHAPES)
     if contest.torch == "Muon":
-        steps["torch"] = torchs_muon()
+        if cpu_multiplies_bfloat16():  # or its step takes minutes
+            steps["torch"] = torchs_muon()
     elif contest.torch:
         is_fused = contest.torch in FUSED_IN_TORCH
         arguments["fused" if is_fused else "foreach"] = True

@@ -65,7 +65,7 @@ def no_fallback(request, monkeypatch):
 
         return run
 
-    for name in ("measure", "sums", "update"):
+    for name in ("measure", "sums", "tabulate", "update"):
         monkeypatch.setattr(reference, name, guarded(getattr(reference, name)))
     if request.node.path.name != "on_mesh.py":  # where a lookup is XLA's own by design
         monkeypatch.setattr(reference_lookup, "look_up", guarded(reference_lookup.look_up))

@@ -69,6 +69,9 @@ const char* ko_measure(ko::Span<double> program, ko::Span<ko::Buffer> inputs, ko
       if (executor.allocate) return ko::cuda::sum_dense(sums, result, executor);
       return ko::cpu::sum_dense(sums, result, executor);
     }
+    if (program.size && program.data[0] == ko::kProgramOfTable && !executor.allocate) {
+      return ko::cpu::tabulate_dense(ko::read_table(program, inputs, result), result, executor);
+    }
     const std::vector<ko::Measured> gradients = ko::read_measure(program, inputs, result);
     if (executor.allocate) return ko::cuda::measure(gradients, result, executor);
     ko::cpu::measure(gradients, result, executor);

@@ -19,6 +19,7 @@ namespace ko::cpu {
 void measure(const std::vector<Measured>& gradients, const Buffer& result, Executor executor);
 void update_dense(const Update& update, Executor executor);
 void sum_dense(const Update& sums, const Buffer& result, Executor executor);
+void tabulate_dense(const Table& table, const Buffer& result, Executor executor);
 void update_rows(const Update& update, Executor executor);
 void look_up(const Lookup& lookup, Executor executor);
 
@@ -119,6 +120,12 @@ class Chunks {
       chunks_.push_back({item, begin, std::min(begin + stride, count)});
     }
     values_ += count * values_each;
+  }
+
+  // Adds `count` elements as one chunk.
+  void add_whole(size_t item, int64_t begin, int64_t count) {
+    chunks_.push_back({item, begin, begin + count});
+    values_ += count;
   }
 
   const std::vector<Chunk>& all() const { return chunks_; }

@@ -1,6 +1,7 @@
 // The update pass of the dense rules: widen, run the trace, run the wrappers, round, store. The
-// pass that computes a trace's sums reads the same tensors, but writes none of them.
+// passes that sum or tabulate a trace's terms read the same tensors, but write none of them.
 #include <optional>
+#include <utility>
 
 #include "cpu_interpreter.h"
 
@@ -25,6 +26,23 @@ struct Shared {
     }
   }
 };
+
+// `sum_in_lanes` with 32 lanes, which stay in registers only if they are written as vectors.
+template <class T>
+T sum_of(const T* terms, int64_t n) {
+  typedef T Eight __attribute__((vector_size(8 * sizeof(T)), aligned(sizeof(T)), may_alias));
+  Eight a{}, b{}, c{}, d{};
+  int64_t i = 0;
+  for (; i + 32 <= n; i += 32) {
+    const Eight* next = reinterpret_cast<const Eight*>(terms + i);
+    a += next[0], b += next[1], c += next[2], d += next[3];
+  }
+  T rest = 0;
+  for (; i < n; ++i) rest += terms[i];
+  const Eight lanes = (a + c) + (b + d);
+  for (int lane = 0; lane < 8; ++lane) rest += lanes[lane];
+  return rest;
+}
 
 // One variable's update, a block at a time.
 template <class T>
@@ -65,9 +83,18 @@ class BlockUpdate {
     for (int k = 0; k < kMaxSums; ++k) block_.terms[k] = terms[k];
     run_rule<Conversions>(load_weights<Conversions>(at, n, scratch), at, n);
     for (size_t k = 0; k < trace_.elements.outputs.size(); ++k) {
-      sums[k] += sum_in_lanes<T, 32>(n, [&](int64_t i) { return terms[k][i]; });
+      sums[k] += sum_of(terms[k], n);
     }
   }
+
+  template <class Conversions>
+  void write_term(int64_t at, int64_t n, T* to) {
+    alignas(64) T scratch[kBlock];
+    block_.terms[0] = to;
+    run_rule<Conversions>(load_weights<Conversions>(at, n, scratch), at, n);
+  }
+
+  bool runs_rule() const { return runs_rule_; }
 
  private:
   void prepare_rule(const Shared& shared) {
@@ -217,7 +244,96 @@ void sum_chunk(const Shared& shared, const Chunk& chunk, double* sums) {
   });
 }
 
+template <class T>
+void tabulate_elements(const Shared& shared, T* result, Executor executor) {
+  Chunks chunks;
+  std::vector<T*> starts;
+  for (const Target& target : shared.update.targets) {
+    chunks.add(starts.size(), target.weights.size);
+    starts.push_back(std::exchange(result, result + target.weights.size));
+  }
+  chunks.run(executor, [&](const Chunk& chunk, int64_t) {
+    BlockUpdate<T> blocks(shared, shared.update.targets[chunk.item]);
+    T* values = starts[chunk.item];
+    if (!blocks.runs_rule()) return std::fill(values + chunk.begin, values + chunk.end, T{0});
+    vectorized([&](auto conversions) {
+      for (int64_t at = chunk.begin; at < chunk.end; at += kBlock) {
+        const int64_t n = std::min(kBlock, chunk.end - at);
+        blocks.template write_term<decltype(conversions)>(at, n, values + at);
+      }
+    });
+  });
+}
+
+// Adds a chunk's terms to the sums of their rows, and after those to the sums of their columns.
+template <class T>
+void add_margins(const Shared& shared, const Table& table, const Chunk& chunk, double* of_rows) {
+  const Target& target = shared.update.targets[chunk.item];
+  BlockUpdate<T> blocks(shared, target);
+  if (!blocks.runs_rule()) return;
+  double* of_columns = of_rows + target.weights.size / table.columns;
+  vectorized([&](auto conversions) {
+    alignas(64) T terms[kBlock];
+    int64_t row = chunk.begin / table.columns, column = chunk.begin % table.columns;
+    double* columns = of_columns + row / table.rows * table.columns;
+    for (int64_t at = chunk.begin; at < chunk.end; at += kBlock) {
+      const int64_t n = std::min(kBlock, chunk.end - at);
+      blocks.template write_term<decltype(conversions)>(at, n, terms);
+      for (int64_t done = 0, count; done < n; done += count) {
+        count = std::min(n - done, table.columns - column);
+        const T* own = terms + done;
+        of_rows[row] += sum_of(own, count);
+        KO_SIMD
+        for (int64_t i = 0; i < count; ++i) columns[column + i] += own[i];
+        if ((column += count) < table.columns) continue;
+        column = 0;
+        if (++row % table.rows == 0) columns += table.columns;
+      }
+    }
+  });
+}
+
+template <class T>
+void tabulate_margins(const Shared& shared, const Table& table, T* result, Executor executor) {
+  // Each part of a target has sums of its own, so there are few parts, and fewer for many sums.
+  constexpr int64_t kMostParts = 16, kValuesPerSum = 16;
+  Chunks parts;
+  std::vector<std::vector<double>> sums;
+  for (size_t i = 0; i < shared.update.targets.size(); ++i) {
+    const int64_t size = shared.update.targets[i].weights.size, margins = table.size_for(size);
+    const int64_t least = std::max({size / kMostParts, kValuesPerSum * margins, int64_t{1} << 16});
+    const int64_t stride = (least + kBlock - 1) / kBlock * kBlock;
+    for (int64_t begin = 0; begin < size; begin += stride) {
+      parts.add_whole(i, begin, std::min(stride, size - begin));
+      sums.emplace_back(margins);
+    }
+  }
+  parts.run(executor, [&](const Chunk& part, int64_t index) {
+    add_margins<T>(shared, table, part, sums[index].data());
+  });
+  for (size_t first = 0, next; first < sums.size(); first = next) {
+    std::vector<double>& total = sums[first];
+    for (next = first + 1; next < sums.size() && parts.all()[next].begin; ++next) {
+      for (size_t k = 0; k < total.size(); ++k) total[k] += sums[next][k];
+    }
+    result = std::copy(total.begin(), total.end(), result);
+  }
+}
+
+template <class T>
+void tabulate(const Table& table, const Buffer& buffer, Executor executor) {
+  const Shared shared(table.terms);
+  T* result = static_cast<T*>(buffer.data);
+  if (buffer.size) result[buffer.size - 1] = 0;  // the bindings round its size up to an even one
+  table.rows ? tabulate_margins(shared, table, result, executor)
+             : tabulate_elements(shared, result, executor);
+}
+
 }  // namespace
+
+void tabulate_dense(const Table& table, const Buffer& result, Executor executor) {
+  (result.dtype == DType::kFloat64 ? tabulate<double> : tabulate<float>)(table, result, executor);
+}
 
 void sum_dense(const Update& call, const Buffer& result, Executor executor) {
   const Shared shared(call);

@@ -287,13 +287,40 @@ Update read_update(std::string_view rule, Span<double> program, Span<Buffer> sta
   return update;
 }
 
-Update read_sums(Span<double> numbers, Span<Buffer> inputs, const Buffer& result) {
+namespace {
+
+// Reads what follows the first `taken` numbers of a program of sums or of a table.
+Update read_terms(Span<double> numbers, int taken, Span<Buffer> inputs) {
+  Queue<double> program(numbers, "numbers in the program");
+  for (int k = 0; k < taken; ++k) program.take();
+  const int64_t state = take_integer(program, 0, inputs.size);
+  Update terms = read_call("trace", {program.position(), numbers.size - taken - 1},
+                           {inputs.data, state}, {inputs.data + state, inputs.size - state});
+  require(terms.trace.is_sum && terms.wrappers.empty(), "sums were given the program of an update");
+  return terms;
+}
+
+}  // namespace
+
+Table read_table(Span<double> numbers, Span<Buffer> inputs, const Buffer& result) {
   Queue<double> program(numbers, "numbers in the program");
   program.take();
-  const int64_t state = take_integer(program, 0, inputs.size);
-  Update sums = read_call("trace", {program.position(), numbers.size - 2}, {inputs.data, state},
-                          {inputs.data + state, inputs.size - state});
-  require(sums.trace.is_sum && sums.wrappers.empty(), "sums were given the program of an update");
+  const int64_t rows = take_integer(program, 0, INT32_MAX);
+  const int64_t columns = take_integer(program, rows ? 1 : 0, rows ? INT32_MAX : 0);
+  Table table{rows, columns, read_terms(numbers, 3, inputs)};
+  require(table.terms.trace.elements.outputs.size() == 1, "a table has one term");
+  int64_t size = 0;
+  for (const Target& target : table.terms.targets) {
+    require(!rows || target.weights.size % (rows * columns) == 0, "a target has no such matrices");
+    require(wide_dtype(target.weights.dtype) == result.dtype, "the table is of another type");
+    size += table.size_for(target.weights.size);
+  }
+  require(result.size >= size, "the result has no room for the table");
+  return table;
+}
+
+Update read_sums(Span<double> numbers, Span<Buffer> inputs, const Buffer& result) {
+  Update sums = read_terms(numbers, 1, inputs);
   const int64_t variables = sums.control.steps.size, count = sums.trace.elements.outputs.size();
   require(is_float(result.dtype) && !is_narrow(result.dtype) && variables &&
               result.size % variables == 0 && result.size >= count * variables,

@@ -14,6 +14,10 @@
 // sums      goes through ko_measure. Its result has a row per sum and a column per variable.
 //           program: -2; the count of state tensors; the program of an update with no wrappers
 //           inputs:  the state of that update, and then its inputs
+// tabulate  goes through ko_measure too, on a CPU alone. Its result has, target after target, the
+//           values of one term, or with a matrix size the term's sum over each row and then over
+//           each column of each matrix. The inputs are those of sums.
+//           program: -3; rows and columns of a matrix, or 0 and 0; then as for sums
 // On a CPU a program may be just -1. Then the last input holds its bytes, as int32.
 //
 // formula   slot count, SlotKinds; constant count, constants; count of given numbers, Program;
@@ -63,16 +67,25 @@ struct Update {
   std::list<std::array<Given, kMaxGiven>> given;  // storage for `Target::given`
 };
 
+struct Table {
+  int64_t rows, columns;  // of the matrices that make up each target, or 0
+  Update terms;
+
+  // How many values the result has for a target with `size` elements.
+  int64_t size_for(int64_t size) const { return rows ? size / columns + size / rows : size; }
+};
+
 // An id and its position in the gradient must fit in one 64-bit word (see cpu_merge.h).
 constexpr int kSourceBits = 31;
 constexpr int64_t kMaxTableRows = int64_t{1} << (64 - kSourceBits);
 
-constexpr double kProgramIsLastInput = -1, kProgramOfSums = -2;
+constexpr double kProgramIsLastInput = -1, kProgramOfSums = -2, kProgramOfTable = -3;
 
 // All throw std::invalid_argument.
 std::vector<Measured> read_measure(Span<double> program, Span<Buffer> inputs, const Buffer& result);
 Update read_update(std::string_view rule, Span<double> program, Span<Buffer> state,
                    Span<Buffer> inputs);
 Update read_sums(Span<double> program, Span<Buffer> inputs, const Buffer& result);
+Table read_table(Span<double> program, Span<Buffer> inputs, const Buffer& result);
 
 }  // namespace ko

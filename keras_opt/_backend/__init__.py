@@ -1,9 +1,10 @@
 """Framework-specific code for what keras.ops cannot do. Only the backend in use is imported.
 
-Each backend has a module for each part of `protocols.py`. Three more apply to one backend each.
+Each backend has a module for each part of `protocols.py`. Four more apply to one backend each.
   shards         JAX: updates variables that are split over devices, one shard at a time
   checkpoints    TensorFlow: exposes the optimizer's state to `tf.train.Checkpoint`
   joining        torch, whose `fit` is eager: concatenates small variables to save op calls
+  backward       torch, likewise: hears of each gradient as it is made, for `release_gradients`
 """
 
 from typing import TYPE_CHECKING, Any
@@ -67,14 +68,15 @@ if TYPE_CHECKING or NAME != "tensorflow":
 else:
     from keras_opt._backend.tensorflow import checkpoints
 if TYPE_CHECKING or NAME == "torch":
-    from keras_opt._backend.torch import joining
+    from keras_opt._backend.torch import backward, joining
 else:
-    joining = None
+    backward = joining = None
 
 ops = tensors.ops
 
 __all__ = [
     "NAME",
+    "backward",
     "checkpoints",
     "data_parallel",
     "joining",

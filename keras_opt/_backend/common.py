@@ -18,7 +18,11 @@ def keras_ops_with(**replacements: Callable[..., object]) -> Ops:
         """Sums `x`. If it is a product, `factors` are its operands, which JAX's version uses."""
         return ops.sum(x, axis=axes, keepdims=True)
 
-    additions = {"add_product": _add_product, "sum_along": sum_along}
+    def product(a: Tensor, b: Tensor, transposes_a: bool, transposes_b: bool) -> Tensor:
+        a = ops.swapaxes(a, -1, -2) if transposes_a else a
+        return a @ (ops.swapaxes(b, -1, -2) if transposes_b else b)
+
+    additions = {"add_product": _add_product, "sum_along": sum_along, "product": product}
     ops = Ops(**{**vars(keras.ops), **additions, **replacements})
     return ops
 

@@ -161,6 +161,10 @@ class Tensors(Protocol):
         """Returns `compute()` if `flag` is true. Otherwise skips it and returns `others`."""
         return compute() if flag else others  # waiting for a GPU's flag is cheaper than `compute`
 
+    def waits_to_branch(self, flag: Tensor) -> bool:
+        """Whether `either_way` on `flag` makes Python wait for a device."""
+        return False
+
     def on_device_of(self, variable: Variable) -> Context:
         """In this context keras.ops leaves tensors on the device of `variable`."""
         return contextlib.nullcontext()
@@ -278,6 +282,7 @@ class Native(Protocol[_Device]):
     """The binding to the kernels. `_Device` is the framework's own way to name a device."""
 
     VARIABLES_PER_CALL: int | None = None
+    CALLS_PER_UPDATE: int = 1  # about so many, for a framework that frees gradients in between
     # Whether the framework keeps code for each distinct call that is made outside a trace.
     KEEPS_EAGER_CALLS: bool = True
 

@@ -32,14 +32,22 @@ class DifferentiablePasses:
         return self._run(lambda passes, own: passes.measure(parameters, own, dtype), gradients)
 
     def sums(self, update: Update, inputs: StepInputs) -> Tensor:
+        return self._read(lambda passes, own: passes.sums(update, own), update, inputs)
+
+    def tabulate(self, update: Update, inputs: StepInputs, matrix: tuple[int, ...]) -> Tensor:
+        return self._read(lambda passes, own: passes.tabulate(update, own, matrix), update, inputs)
+
+    def _read(
+        self, run_pass: Callable[[Any, StepInputs], Tensor], update: Update, inputs: StepInputs
+    ) -> Tensor:
         state = [v for parameter in update.parameters for v in update.state_of(parameter)]
 
-        def summed(passes: Passes, own: StepInputs, values: list[Tensor]) -> Tensor:
+        def work(passes: Passes, own: StepInputs, values: list[Tensor]) -> Tensor:
             with _keras.nested_stateless_scope():
                 assign_all(state, values)
-                return passes.sums(update, own)
+                return run_pass(passes, own)
 
-        return self._run(summed, inputs, [tensors.read(variable) for variable in state])
+        return self._run(work, inputs, [tensors.read(variable) for variable in state])
 
     def update(self, update: Update, inputs: StepInputs) -> None:
         state = [v for parameter in update.parameters for v in update.state_of(parameter)]

@@ -5,6 +5,7 @@ An `Update` holds what stays the same from step to step, and `StepInputs` holds 
 
 import dataclasses
 import enum
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
@@ -85,9 +86,16 @@ class Update:
     def graph(self) -> Graph | None:
         return self.formula.graph if isinstance(self.formula, Trace) else None
 
+    @functools.cached_property
     def sum_passes(self) -> list["Update"]:
         """The read-only passes that compute the sums which this update needs."""
         passes = self.graph.sum_passes if self.graph else ()
+        return [dataclasses.replace(self, formula=each.trace, wrappers=()) for each in passes]
+
+    @functools.cached_property
+    def table_passes(self) -> list["Update"]:
+        """The read-only passes for the graph's `table_passes`."""
+        passes = self.graph.table_passes if self.graph else ()
         return [dataclasses.replace(self, formula=each.trace, wrappers=()) for each in passes]
 
     def copies_of(self, parameter: Parameter) -> list[Variable]:
@@ -152,3 +160,18 @@ class Passes(Protocol):
 
     def update(self, update: Update, inputs: StepInputs) -> None:
         """Changes the weights, slots and copies in place."""
+
+
+class TabulatingPasses(Passes, Protocol):
+    """What the core offers on a CPU. On other paths the framework's own kernels do this."""
+
+    def tabulate(self, update: Update, inputs: StepInputs, matrix: tuple[int, ...]) -> Tensor:
+        """A vector with the trace's one term for each variable in turn, or 0 for one not updated.
+
+        If `matrix` is the shape of the last two axes, a variable has the term's sums along the last
+        axis, and then those along the one before.
+        """
+
+
+def tabulated_size(parameter: Parameter, matrix: tuple[int, ...]) -> int:
+    return sum(parameter.size // length for length in matrix) if matrix else parameter.size

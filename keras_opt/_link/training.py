@@ -12,10 +12,11 @@ from keras_opt._callbacks.monitor import probing
 from keras_opt._keras.link import arguments_of
 from keras_opt._link import callbacks
 from keras_opt._optimizer import skips
-from keras_opt._optimizer.nesting import Nesting, link, models_in_training
+from keras_opt._optimizer.nesting import Nesting, link, models_in_training, releases
 from keras_opt._saving import adapters
 from keras_opt._state.watch import own_writes
 from keras_opt._step import tables
+from keras_opt._step.release import refusal
 from keras_opt._tools.batch_norm import guarded_statistics
 from keras_opt._tools.training_inputs import Sample
 
@@ -103,11 +104,21 @@ def _in_training(model: keras.Model) -> Iterator[list[Nesting]]:
             yield nestings
     finally:
         models_in_training.remove(model)
-        link(model)
+        for state in (state for nesting in link(model) for state in nesting.states):
+            if state.released:  # the run was cut between a backward pass and its `apply`
+                state.released.close()
 
 
 def _check_variables(model: keras.Model, nesting: Nesting) -> None:
     """Checks before the step, since on JAX an error inside it leaves the model without weights."""
+    nesting.check_release()
+    if (
+        _backend.backward
+        and model.jit_compile
+        and not model.run_eagerly
+        and any(map(releases, nesting.states))
+    ):
+        raise refusal("`torch.compile` makes them all at once. Set `model.jit_compile = False`")
     has_halves = any(state.kind == "SparseDense" for state in nesting.states)
     if has_halves and model.built and not any(map(tables.is_table, model.weights)):
         raise tables.none_found()

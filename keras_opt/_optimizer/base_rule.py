@@ -14,7 +14,7 @@ from keras_opt._kernels.scalars import both, select
 from keras_opt._kernels.sharded.state import Sharding
 from keras_opt._kernels.update import Formula, GroupOptions, Update
 from keras_opt._optimizer.configurable import cannot_change
-from keras_opt._optimizer.nesting import skips_nonfinite
+from keras_opt._optimizer.nesting import releases, skips_nonfinite
 from keras_opt._optimizer.rule_arguments import RuleArguments
 from keras_opt._state import slots
 from keras_opt._state.copies import Copy
@@ -119,7 +119,9 @@ class BaseRule(RuleArguments):
         add = functools.partial(state.add_for, category="accumulated gradients")
         state.add_vector("accumulated_calls", self._matcher.variables)
         for p in state.parameters:
-            add(p.variable, "sum", p.index, dtype=p.wide_dtype, sharding=p.sharding)
+            is_small = vars(self).get("accumulation_dtype") == "bfloat16" and p.dtype != "float64"
+            dtype = "bfloat16" if is_small else p.wide_dtype
+            add(p.variable, "sum", p.index, dtype=dtype, sharding=p.sharding)
         if self._storage(PROBE_SHAPE).is_row_wise:
             for p in state.parameters:
                 add(p.variable, "touches", p.index, dtype="float32", per_row=True)
@@ -148,6 +150,10 @@ class BaseRule(RuleArguments):
             self.global_clipnorm,
             acts_on_every_call=state.is_twin,
             wrappers_before_constraints=int(state.is_twin and self.use_ema),
+            releases=releases(state),
+            variable_skips=state["skipped_steps"]
+            if releases(state) and skips_nonfinite(state)
+            else None,
         )
         if self.use_ema:  # it acts as the innermost wrapper
             copies = {key: (average,) for key, average in state.owned("ema").items()}
@@ -172,6 +178,11 @@ class BaseRule(RuleArguments):
             raise ValueError(
                 f"{self._state.kind} calls `ops.total` for some groups or shapes and not for "
                 "others. Call it outside the `if`, and pass 0 for a variable that adds nothing."
+            )
+        if releases(self._state) and any(graph and graph.needs_all_variables for graph in graphs):
+            raise ValueError(
+                f"{self._state.kind} sums over all variables before it updates any, so it cannot "
+                "have `release_gradients`. Leave that out, and save memory with `state_dtype`."
             )
         if len({graph.shared for graph in graphs if graph and graph.shared}) > 1:
             raise ValueError(

@@ -66,6 +66,7 @@ class Configurable(KerasBase):
         self._take_arguments(values)
         self._check_combination()
         self._declare_state()
+        Nesting(self).check_release()
         self._is_constructed = True
 
     # What subclasses supply.

@@ -18,6 +18,7 @@ from keras_opt._state.averaging import Average, Values
 from keras_opt._state.state import State
 from keras_opt._step.deferred_error import DeferredError
 from keras_opt._step.plan import Enclosure, Plan
+from keras_opt._step.release import refusal
 from keras_opt._types import KerasOptimizer, Variable
 
 _CLIPS = ("clipnorm", "global_clipnorm")
@@ -39,6 +40,10 @@ def skips_nonfinite(state: State) -> bool:
     around = state.with_holders()
     is_clipped = any(vars(each.optimizer).get(name) for each in around for name in _CLIPS)
     return is_clipped and not any(each.scaler for each in around)
+
+
+def releases(state: State) -> bool:
+    return bool(state.matcher and vars(state.optimizer).get("release_gradients"))
 
 
 def is_stock_scaler(optimizer: object) -> bool:
@@ -151,13 +156,36 @@ class Nesting:
             self.scaler.scaler if self.scaler else None,
             self.errors,
             self.norm,
-            self.skip_counts,
+            () if any(map(releases, self.levels)) else self.skip_counts,
             self.levels[0].probe,
         )
 
     def check_arguments(self) -> None:
         for state in self.levels:
             state.optimizer._check_combination()  # type: ignore[attr-defined]
+        self.check_release()
+
+    def check_release(self) -> None:
+        """Raises if a rule has `release_gradients`, and anything needs all gradients first."""
+        if not any(map(releases, self.states)):
+            return
+        if any(map(_keras.held_by, self.stock)) and len(self.levels) < len(self.states):
+            raise refusal(
+                "Keras's LossScaleOptimizer and MultiOptimizer need all gradients first. In place "
+                "of a loss scale, train in bfloat16; in place of several optimizers, use `groups`"
+            )
+        for state in self.levels:
+            arguments = vars(state.optimizer)
+            if state.scaler:
+                raise refusal("a loss scaler needs all gradients first. Train in bfloat16")
+            if arguments.get("global_clipnorm") and (releases(state) or state.inner):
+                raise refusal("`global_clipnorm` needs all gradients first. Use `clipnorm`")
+            if arguments.get("skip_nonfinite") or (skips_nonfinite(state) and not releases(state)):
+                raise refusal(
+                    f"'{state.optimizer.name}' needs all gradients to skip a step. Use `clipnorm` "
+                    "on the rule that releases, which skips each variable by itself, and give any "
+                    "other rule `skip_nonfinite=False`"
+                )
 
     def replan(self) -> None:
         """Makes later steps use the current arguments and shapes. Raises if state is lacking."""
@@ -179,8 +207,7 @@ class Nesting:
 
     def finish_loading(self) -> None:
         for state in self.states:
-            if state.pending:
-                state.pending.finish()
+            state.finish_pending()
 
     def settle(self) -> None:
         """Brings the state up to date with loads, and with writes over a swapped-in average."""
@@ -263,14 +290,14 @@ class Nesting:
                 entries.get(id(variable)),
                 "stock optimizer" if variable.ndim else "counters",
             )
-            sizes[(entry.category, id(entry.owner)) if entry else (other, 0)] += _size(variable)
+            sizes[(entry.category, id(entry.owner)) if entry else (other, 0)] += size_of(variable)
         for average in (state.average for state in self.states if state.average):
             for i, backup in average.backups.items():
-                sizes["parked weights", id(average.parameters[i].variable)] += _size(backup)
+                sizes["parked weights", id(average.parameters[i].variable)] += size_of(backup)
         return sizes
 
 
-def _size(values: Variable | Values) -> int:
+def size_of(values: Variable | Values) -> int:
     return (
         math.prod(values.shape) * np.dtype(keras.backend.standardize_dtype(values.dtype)).itemsize
     )
@@ -296,5 +323,7 @@ def link(model: keras.Model) -> list[Nesting]:
     nestings = [each for each in map(Nesting, optimizers_of(model).values()) if each.states]
     is_in_fit = any(each is model for each in models_in_training)
     for state in (state for nesting in nestings for state in nesting.states):
+        if state.released and not is_in_fit:  # before Keras loads any weights
+            state.released.close_if_failed()
         state.model, state.is_in_fit = weakref.ref(model), is_in_fit
     return nestings

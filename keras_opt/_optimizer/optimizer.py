@@ -13,9 +13,9 @@ from keras_opt._backend import sparse, tensors
 from keras_opt._backend.sparse_rows import Rows
 from keras_opt._keras import callers
 from keras_opt._kernels.parameter import Parameter
-from keras_opt._optimizer import skips, summary, variable_lists
+from keras_opt._optimizer import release, skips, summary, variable_lists
 from keras_opt._optimizer.configurable import Configurable
-from keras_opt._optimizer.nesting import Nesting, inside, is_stock_scaler
+from keras_opt._optimizer.nesting import Nesting, inside, is_stock_scaler, releases
 from keras_opt._saving import adapters, checkpoints, loading
 from keras_opt._saving.restore import Lacking, restore
 from keras_opt._saving.snapshot import Snapshot
@@ -24,9 +24,10 @@ from keras_opt._state.averaging import Average, swapped_in
 from keras_opt._state.state import Entry, State
 from keras_opt._state.watch import own_writes
 from keras_opt._step import step, tables
-from keras_opt._step.gradients import gather
+from keras_opt._step.gradients import SparseRows, gather
 from keras_opt._step.interrupts import uninterrupted
 from keras_opt._step.plan import Enclosure, Partition, Plan
+from keras_opt._step.release import refusal
 from keras_opt._types import Store, Tensor, Variable
 
 _NO_GRADIENT = (
@@ -96,8 +97,7 @@ class Optimizer(Configurable):
                 Nesting(state.optimizer).plan()
 
     def _finish_loading(self) -> None:
-        if self._state.pending:
-            self._state.pending.finish()
+        self._state.finish_pending()
 
     @property
     def variables(self) -> list[Variable]:
@@ -126,33 +126,40 @@ class Optimizer(Configurable):
                 return
             if not self.built:
                 self.build(variables)
-        state, plan = self._state, self._plan()
+        state = self._state
+        if state.released:
+            state.released.close_if_failed()
+        released = state.released
+        plan = released.plan if released else self._plan()
         for error in plan.errors:
             if error.forbids_steps:
                 raise error.error()
         grads = variable_lists.in_plan_order(plan, grads, variables)
-        if grads and all(gradient is None for gradient in grads):
+        if grads and all(g is None for g in grads) and not (released and released.has_updated):
             if state.is_in_fit:
                 raise ValueError(_NO_GRADIENT)
             warnings.warn(_NO_GRADIENT, stacklevel=2)
-        if not (state.is_ready or _keras.stateless_scope()):
+        if not (state.is_ready or released or _keras.stateless_scope()):
             Nesting(self).prepare()
         is_traced = tensors.is_traced(tensors.read(state.calls))
         if is_traced and not tensors.RETRACES_BY_ITSELF:
             self._note_compiled_step()
         is_plain = tensors.is_plain_gradient
-        examined: list[Tensor] = []
+        examined: list[Any] = []
         for i, (gradient, shape) in enumerate(zip(grads, plan.shapes, strict=True)):
             if gradient is not None and not is_plain(gradient, shape):
-                grads[i] = gather(gradient, plan.variables[i])
-                examined += grads[i][:2] if isinstance(grads[i], Rows) else [grads[i]]
+                grads[i] = own = gather(gradient, plan.variables[i])
+                # The framework's own rows have sound values, which a backward pass makes last.
+                parts = 2 if isinstance(gradient, SparseRows) else 1
+                examined += own[:parts] if isinstance(own, Rows) else [own]
         # A graph checks some gradients only when it runs, and no state may change before that.
         with tensors.after(examined):
             if is_traced:
                 step.run(plan, grads, self.loss_scale_factor or 1.0)
                 return
             with uninterrupted(), own_writes:
-                is_taken = step.run(plan, grads, self.loss_scale_factor or 1.0)
+                scale = self.loss_scale_factor or 1.0
+                is_taken = released.finish(grads) if released else step.run(plan, grads, scale)
         if is_taken is False and not (state.is_in_fit or _keras.stateless_scope()):
             skips.check(Nesting(self))
 
@@ -219,6 +226,19 @@ class Optimizer(Configurable):
 
     # Loss scaling.
 
+    def scale_loss(self, loss: Tensor) -> Tensor:
+        """The loss to take the gradients of. `release_gradients` acts in its backward pass."""
+        scaled, plan = self._scaled(loss), self._state.plan
+        is_released = plan.releases if plan else any(map(releases, Nesting(self).levels))
+        if is_released and type(self).apply is not Optimizer.apply:
+            raise refusal(
+                f"{type(self).__name__} overrides `apply`. Use `clipnorm` or a rule of your own"
+            )
+        return release.armed(Nesting(self), scaled) if is_released else scaled
+
+    def _scaled(self, loss: Tensor) -> Tensor:
+        return loss if self.loss_scale_factor is None else loss * self.loss_scale_factor
+
     @property
     def loss_scale(self) -> Tensor:
         """The current factor by which the loss is multiplied."""
@@ -260,7 +280,8 @@ class Optimizer(Configurable):
     def summary(self, print_fn: Callable[[str], object] | None = None) -> None:
         """Prints a table of the variables, grouped by rule, rate, weight decay and state.
 
-        The optimizer must be built.
+        Below it are the bytes of state, and the expected peak of weights, gradients and state in a
+        step. The optimizer must be built.
         """
         (print_fn or print)(summary.text(Nesting(self)))
 

@@ -58,6 +58,8 @@ class Rule(BaseRule):
     state_dtype: str = keyword_only(argument("float32", _STATE_DTYPES, fixed=True))
     master_weights: bool = keyword_only(argument(True, fixed=True))
     shard_state: bool = in_kwargs(argument(False, fixed=True))
+    release_gradients: bool = in_kwargs(argument(False))
+    accumulation_dtype: str = in_kwargs(argument("float32", _STATE_DTYPES[:2], fixed=True))
 
     # What subclasses supply. They may read their arguments from `self`, and branch on them.
 
@@ -107,6 +109,8 @@ class Rule(BaseRule):
 
     def _check_combination(self) -> None:
         BaseRule._check_combination(self)
+        if self.accumulation_dtype != "float32" and not self.gradient_accumulation_steps:
+            raise ValueError("`accumulation_dtype` needs `gradient_accumulation_steps`.")
         # Another group may set what one leaves unset, so only the variables' combinations count.
         for membership in {Membership(), *self._matcher.memberships}:
             self._as_seen_by(membership)._check_arguments()

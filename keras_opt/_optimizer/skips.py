@@ -4,7 +4,7 @@ import math
 
 from keras_opt import _keras
 from keras_opt._backend import tensors
-from keras_opt._optimizer.nesting import Nesting, is_stock_scaler
+from keras_opt._optimizer.nesting import Nesting, is_stock_scaler, releases
 
 # Where no epoch says how long a run is. A loss scale can halve about as often before it fits.
 MOST_IN_A_ROW = 50
@@ -17,6 +17,8 @@ def check(nesting: Nesting, most: float = MOST_IN_A_ROW) -> None:
     for scaler in (each for each in nesting.stock if is_stock_scaler(each)):
         skips = -math.log2(float(scaler.scale_loss(1.0)) or 1e-300)  # each halves the scale
     state, calls = nesting.states[0], tensors.fetch(_keras.call_counter(nesting.optimizers[-1]))
+    if released := [each for each in nesting.states if releases(each) and "steps" in each]:
+        calls = sum(tensors.fetch(released[0]["steps"]))  # its calls count even if all is skipped
     if not state.last_update or calls != state.last_update[0]:
         state.last_update = calls, skips
     if skips - state.last_update[1] > most:

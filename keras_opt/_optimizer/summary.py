@@ -5,9 +5,12 @@ import math
 from collections.abc import Sequence
 
 from keras_opt import _keras
+from keras_opt._backend import backward
 from keras_opt._kernels.parameter import Parameter
-from keras_opt._optimizer.nesting import Nesting
+from keras_opt._optimizer.nesting import Nesting, size_of
 from keras_opt._optimizer.settings import Settings, settings_of
+from keras_opt._step.plan import Partition
+from keras_opt._step.release import values_at_once
 from keras_opt._types import KerasOptimizer
 
 _HEADINGS = "rule", "rate", "decay", "state", "bytes", "path", "variables"
@@ -45,7 +48,7 @@ def _cells_of_stock(optimizer: KerasOptimizer, parameter: Parameter) -> tuple[st
 
 
 def text(nesting: Nesting) -> str:
-    """A row's bytes include the wrappers' copies. The last line is `memory_report`."""
+    """A row's bytes include the wrappers' copies. The line below the table is `memory_report`."""
     plan = nesting.plan()
     plan.choose_paths()
     by_owner: collections.Counter[int] = collections.Counter()
@@ -77,7 +80,36 @@ def text(nesting: Nesting) -> str:
     title = "Optimizer: " + ", ".join(state.kind for state in nesting.levels)
     parts = ", ".join(f"{category} {size:,}" for category, size in by_category.most_common())
     rule, total = "-" * max(map(len, lines)), f"State: {by_category.total():,} bytes ({parts})"
-    return "\n".join([title, lines[0], rule, *lines[1:], rule, total])
+    peak = _peak(nesting, by_category.total())
+    return "\n".join([title, lines[0], rule, *lines[1:], rule, total, peak])
+
+
+def _peak(nesting: Nesting, state: int) -> str:
+    plan, model = nesting.plan(), nesting.levels[0].model()
+    weights = sum(
+        map(
+            size_of,
+            {id(v): v for v in (*plan.variables, *(model.weights if model else ()))}.values(),
+        )
+    )
+    gradients = sum(map(_gradients_at_once, plan.partitions))
+    return (
+        f"Expected peak: {weights + gradients + state:,} bytes (weights {weights:,}, gradients "
+        f"{gradients:,}, state {state:,}), and the activations and temporaries"
+    )
+
+
+def _gradients_at_once(partition: Partition) -> int:
+    """A compiler may free some early, but need not. A table's rows count among the activations."""
+    sizes, rule = [size_of(variable) for variable in partition.variables], partition.rule
+    if rule and rule.is_row_wise:
+        return 0
+    if not (rule and rule.releases and backward and sizes):
+        return sum(sizes)
+    widest = max(
+        size // max(p.size, 1) for size, p in zip(sizes, partition.parameters, strict=True)
+    )
+    return min(sum(sizes), max(sizes) + widest * values_at_once(partition))
 
 
 def _names(parameters: Sequence[Parameter]) -> list[str]:

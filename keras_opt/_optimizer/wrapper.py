@@ -174,7 +174,7 @@ class Wrapper(Optimizer):
         for inner in inside(self):
             inner.loss_scale_factor = factor
 
-    def scale_loss(self, loss: Tensor) -> Tensor:
+    def _scaled(self, loss: Tensor) -> Tensor:
         if not Nesting(self).scaler:
             return inside(self)[-1].scale_loss(loss)
         # Scale in float32: a scaled float16 loss can overflow even when its gradients do not.

@@ -16,7 +16,7 @@ class FusedAdafactor(Rule):
         w -= a * weight_decay * w + a * u / max(1, rms(u) / clip_threshold)
 
     A variable with more than two axes is treated as a batch of matrices. A vector keeps a full
-    second moment `v`. The rule is only partly fused: the means along an axis run on `keras.ops`.
+    second moment `v`. On a GPU the means along an axis run on `keras.ops`.
 
     >>> w = keras.Variable([[1.0, 2.0]])
     >>> ko.FusedAdafactor(0.25, scale_parameter=False).apply([np.array([[3.0, -3.0]])], [w])

@@ -23,6 +23,7 @@ from keras_opt._state.stock import Stock
 from keras_opt._state.watch import own_writes
 from keras_opt._step.plan import Plan, ScalerPlan
 from keras_opt._step.probe import Probe
+from keras_opt._step.release import ReleasedCall
 from keras_opt._types import KerasOptimizer, Variable
 
 
@@ -79,6 +80,7 @@ class State:
 
         self.plan: Plan | None = None
         self.pending: Pending | None = None
+        self.released: ReleasedCall | None = None  # one that has begun, and awaits its `apply`
         self.is_ready = False  # whether a step may use `plan` without asking its `Nesting`
         self.probe: Probe | None = None  # once a `Monitor` has watched it
         self.sampled_norm: float | None = None  # of all gradients, in that callback's last sample
@@ -120,6 +122,12 @@ class State:
         for state in found:
             found += state.holders
         return found
+
+    def finish_pending(self) -> None:
+        if self.released:
+            self.released.close_if_failed()
+        if self.pending:
+            self.pending.finish()
 
     def needs_settling(self) -> None:
         for state in self.with_holders():

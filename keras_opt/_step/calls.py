@@ -1,8 +1,7 @@
 """Runs the function of an `ops.whole` on real tensors."""
 
 import functools
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import keras
 
@@ -10,56 +9,33 @@ from keras_opt import _keras
 from keras_opt._backend import ops, tensors
 from keras_opt._kernels.formats import wide_dtype
 from keras_opt._kernels.parameter import Parameter
-from keras_opt._kernels.scalars import any_of, never, select
 from keras_opt._trace.trace import Graph, WholeCall
-from keras_opt._trace.values import Source
-from keras_opt._types import Flag, Tensor, Variable
-
-# The maximum number of elements in a batch. It limits the size of the function's temporaries, so
-# that on a CPU they fit in the cache.
-_BATCH_ON_GPU, _BATCH_ON_CPU = 1 << 24, 1 << 22
+from keras_opt._trace.values import Shape, Source
+from keras_opt._types import Tensor, Variable
 
 
-class Operands(NamedTuple):
-    """One variable's operands for a call of `ops.whole`."""
-
-    arguments: list[Tensor]
-    likes: list[Tensor]
-    is_due: Flag  # if not, the results are `likes`
-
-
-def batches(call: WholeCall, parameters: Sequence[Parameter]) -> Iterator[list[Parameter]]:
-    """Splits `parameters` into batches of one shape and dtype."""
-    most = _BATCH_ON_CPU if tensors.is_on_cpu(parameters[0].variable) else _BATCH_ON_GPU
+def batches(call: WholeCall, parameters: Sequence[Parameter]) -> list[list[Parameter]]:
+    """Splits a bucket's `parameters` into batches of one shape and dtype."""
     by_type: dict[object, list[Parameter]] = {}
     for parameter in parameters:
-        by_type.setdefault((parameter.shape, parameter.wide_dtype), []).append(parameter)
-    for alike in by_type.values():
-        size = max(most // max(alike[0].size, 1), 1) if call.is_batched else 1
-        yield from (alike[start : start + size] for start in range(0, len(alike), size))
+        key = (parameter.shape, parameter.wide_dtype) if call.is_batched else parameter
+        by_type.setdefault(key, []).append(parameter)
+    return list(by_type.values())
 
 
-def results_of(call: WholeCall, batch: Sequence[Operands], first: Parameter) -> list[list[Tensor]]:
-    """For each variable of the batch, the list of its results."""
-    count, is_due = call.result_count, any_of([each.is_due for each in batch])
-    if never(is_due) or not first.size:
-        return [each.likes for each in batch]
+def stacked(values: Sequence[Tensor]) -> Tensor:
+    return ops.stack(list(values)) if len(values) > 1 else values[0][None]
 
-    def run() -> list[Tensor]:
-        shapes = [tuple(like.shape) for like in batch[0].likes]
-        if not call.is_batched:
-            return _called(call, batch[0].arguments, shapes, first.variable)
-        arguments = zip(*(each.arguments for each in batch), strict=True)
-        stacked = [ops.stack(list(x)) if len(x) > 1 else x[0][None] for x in arguments]
-        results = _called(call, stacked, [(len(batch), *shape) for shape in shapes], first.variable)
-        return [
-            select(each.is_due, result[i], like) if len(batch) > 1 else result[i]
-            for i, each in enumerate(batch)
-            for result, like in zip(results, each.likes, strict=True)
-        ]
 
-    flat = tensors.either_way(is_due, run, [like for each in batch for like in each.likes])
-    return [list(flat[start : start + count]) for start in range(0, len(flat), count)]
+def results_of(
+    call: WholeCall, arguments: Sequence[Tensor], shapes: list[Shape], batch: Sequence[Parameter]
+) -> list[Tensor]:
+    """The results of the first variable of the batch, then those of the second, and so on."""
+    if not call.is_batched:
+        return _called(call, arguments, shapes, batch[0].variable)
+    results = _called(call, arguments, [(len(batch), *x) for x in shapes], batch[0].variable)
+    each = (ops.unstack(x) if len(batch) > 1 else [ops.reshape(x, x.shape[1:])] for x in results)
+    return [result for own in zip(*each, strict=True) for result in own]
 
 
 def check_shapes(graph: Graph, variable: Variable) -> None:

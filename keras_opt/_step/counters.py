@@ -38,9 +38,11 @@ class Counters:
         self.set(counter, count)
         return count
 
-    def write(self) -> None:
+    def write(self, only_vectors: bool = False) -> None:
+        """A vector has an entry for each variable."""
         for counter, value in self._new.values():
-            tensors.write(counter, value)
+            if not only_vectors or counter.ndim:
+                tensors.write(counter, value)
 
 
 def with_room(steps: Tensor) -> Tensor:

@@ -64,7 +64,10 @@ class PartitionStep(abc.ABC):
         self.factors = norms.clipped(self.factors, squares, limit)
 
     def measurement(self) -> Measurement:
-        return Measurement(self.squares(), self.unscale, self.is_update)
+        squares, before = self.squares(), self.partition.measured_before
+        if before is not None:
+            squares = before if squares is None else before + squares
+        return Measurement(squares, self.unscale, self.is_update)
 
     @abc.abstractmethod
     def begin(self) -> None:

@@ -4,6 +4,7 @@ It is made when the optimizer is built, and again when an argument is set. A ste
 the plan.
 """
 
+import copy
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -17,11 +18,12 @@ from keras_opt._kernels.selection import selector
 from keras_opt._kernels.sharded import variables as sharded
 from keras_opt._kernels.sharded.state_passes import ShardedStatePasses
 from keras_opt._kernels.update import NO_RULE, Copies, MasterUse, Passes, Update
+from keras_opt._step import buckets
 from keras_opt._step.accumulation import Accumulator
 from keras_opt._step.counters import Counters
 from keras_opt._step.deferred_error import DeferredError
 from keras_opt._step.probe import Probe
-from keras_opt._types import Flag, KerasOptimizer, Scalar, Variable
+from keras_opt._types import Flag, KerasOptimizer, Scalar, Tensor, Variable
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +44,9 @@ class RulePlan:
     # `use_ema`, which is the first wrapper, takes its sample before the constraints.
     acts_on_every_call: bool
     wrappers_before_constraints: int
+    releases: bool  # whether it has `release_gradients`
+    # If it releases and clips by norm: the count of calls in which a variable was skipped.
+    variable_skips: Variable | None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -132,12 +137,40 @@ class Partition:
             )
             for update in own
         ]
-        self.sum_passes = [update.sum_passes() for update in self.updates]
+        self.buckets = buckets.of(self.updates)
         self.has_graphs = any(update.graph for update in self.updates)
+        # In a piece of a partition: the indices of its variables, and the sums of squares that the
+        # earlier pieces of this call have measured.
+        self.members: frozenset[int] | None = None
+        self.measured_before: Tensor | None = None
+        self._pieces: dict[frozenset[int], Partition] = {}
+        self.tabulates = False  # whether its passes are `TabulatingPasses`
         self._has_sharded_state = any(parameter.sharding for parameter in parameters)
         self.path: Path | None = None  # the latest choice; None is keras.ops
         self._passes: Passes | None = None
         self._placement: object = None
+
+    def piece(self, members: frozenset[int]) -> "Partition":
+        """A rule's partition for a call that updates some of its variables before the others."""
+        self.passes()
+        if members not in self._pieces:
+            if len(self._pieces) > 2 * len(self.parameters):  # they may differ from step to step
+                self._pieces.clear()
+            self._pieces[members] = self._new_piece(members)
+        return copy.copy(self._pieces[members])
+
+    def _new_piece(self, members: frozenset[int]) -> "Partition":
+        assert self.rule
+        piece, accumulator = copy.copy(self), self.rule.accumulator
+        own = ((x, [p for p in x.parameters if p.index in members]) for x in self.updates)
+        piece.updates = [update.only(parameters) for update, parameters in own if parameters]
+        piece.buckets, piece.members, piece._pieces = buckets.of(piece.updates), members, {}
+        piece.rule = dataclasses.replace(
+            self.rule, accumulator=accumulator and accumulator.only(members)
+        )
+        if self._passes:
+            piece._prepare(self._passes)
+        return piece
 
     def passes(self) -> Passes:
         return (
@@ -155,16 +188,25 @@ class Partition:
             self._passes, self._placement = self._choose_path(), placement
         return self._passes
 
-    def _choose_path(self) -> Passes:
+    def _with_other_passes(self, updates: Sequence[Update]) -> list[Update]:
         accumulator = self.rule.accumulator if self.rule else None
-        updates = [*self.updates, *([accumulator.update] if accumulator else ())]
-        updates += (each for own in self.sum_passes for each in own)
-        choice = selector.choose(self.variables, updates)
+        sums = (each for update in updates for each in update.sum_passes)
+        return [*updates, *([accumulator.update] if accumulator else ()), *sums]
+
+    def _choose_path(self) -> Passes:
+        choice = selector.choose(self.variables, self._with_other_passes(self.updates))
         selector.tell(choice)
-        self.path = choice.path
-        passes = selector.passes(choice.path, any(map(sharded.is_split, self.parameters)))
-        passes.prepare(updates)
+        path, self.path, self._pieces = choice.path, choice.path, {}
+        is_split = any(map(sharded.is_split, self.parameters))
+        is_whole = not (is_split or self._has_sharded_state)
+        self.tabulates = is_whole and path is not None and not (path.on_cuda or path.pallas)
+        self._prepare(passes := selector.passes(path, is_split))
         return passes
+
+    def _prepare(self, passes: Passes) -> None:
+        updates = [update for bucket in self.buckets for update in bucket]
+        tables = (each for update in updates for each in update.table_passes if self.tabulates)
+        passes.prepare([*self._with_other_passes(updates), *tables])
 
 
 def _master_use(parameters: Sequence[Parameter]) -> MasterUse:
@@ -194,6 +236,7 @@ class Plan:
             for each in self.partitions
         ]
         self.shapes = [tuple(variable.shape) for variable in self.variables]
+        self.releases = any(each.rule and each.rule.releases for each in self.partitions)
         is_double = any(variable.dtype == "float64" for variable in self.variables)
         self.dtype = "float64" if is_double else "float32"  # of the step's scalars
         if self.probe:

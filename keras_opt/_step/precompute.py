@@ -12,7 +12,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 from keras_opt._backend import ops, tensors
 from keras_opt._kernels import formats, reference
@@ -20,16 +20,27 @@ from keras_opt._kernels.parameter import Parameter
 from keras_opt._kernels.reference.evaluation import compute
 from keras_opt._kernels.reference.step_values import bias_correction
 from keras_opt._kernels.scalars import (
+    any_of,
     as_tensor,
     both,
     entries_at,
     is_known,
+    never,
     real,
     select,
     vector_of,
 )
-from keras_opt._kernels.update import NO_RULE, GroupOptions, Passes, StepInputs, Update
-from keras_opt._step.calls import Operands, batches, results_of
+from keras_opt._kernels.update import (
+    NO_RULE,
+    GroupOptions,
+    Passes,
+    StepInputs,
+    TabulatingPasses,
+    Update,
+)
+from keras_opt._step.calls import batches, results_of, stacked
+from keras_opt._step.due_calls import DueCalls, conditions_of
+from keras_opt._step.tabulated import Tabulated
 from keras_opt._trace.trace import Graph, Term, Trace
 from keras_opt._trace.values import Op, Source
 from keras_opt._types import Flag, Scalar, Tensor, Variable
@@ -45,12 +56,17 @@ class Precomputation:
         graph: Graph,
         update: Update,
         inputs: StepInputs,
-        sum_passes: Sequence[Callable[[StepInputs], Tensor]] = (),
+        passes: Passes = reference,
         weights: Callable[[Parameter], Tensor] = Parameter.current,
+        tabulates: bool = False,
+        due: DueCalls | None = None,
     ) -> None:
         self.graph, self.update, self.inputs = graph, update, inputs
         self.peers: list[Precomputation] = []  # one for each of the rule's updates, for `ops.total`
-        self._sum_passes, self._weights = sum_passes, weights
+        self._passes, self._weights, self._due = passes, weights, due
+        self._tabulated = (
+            Tabulated(update, cast(TabulatingPasses, passes), inputs.dtype) if tabulates else None
+        )
         self._count, self._dtype = len(inputs.gradients), inputs.dtype
         self._parameters = [p for p in update.parameters if inputs.gradients[p.index] is not None]
         self._step: reference.InputsByVariable | None = None
@@ -72,6 +88,9 @@ class Precomputation:
             self.inputs, precomputed_numbers=matrix, precomputed_tensors=values
         )
 
+    def _inputs_without_wrappers(self, trace: Trace) -> StepInputs:
+        return dataclasses.replace(self.inputs_of(trace), actions=())
+
     def add_new_slots(self, new: dict[int, tuple[Variable, Scalar]]) -> None:
         """Adds to `new` the next values of the slots that have a shape of their own.
 
@@ -86,8 +105,11 @@ class Precomputation:
                 if slot.shared and id(variable) in new:
                     continue
                 old = new[id(variable)][1] if id(variable) in new else tensors.read(variable)
-                if slot.shape:  # adding zeros broadcasts the value and copies it
-                    value = ops.zeros_like(old) + self.values([term_id], parameter)[0]
+                value: Any
+                if slot.shape:
+                    (value,) = self.values([term_id], parameter)
+                    if not self._is_fresh(term_id) or tuple(value.shape) != slot.shape:
+                        value = ops.zeros_like(old) + value  # which broadcasts and copies it
                     moves = self._by_variable().has_step(parameter)
                 elif slot.shared:
                     value, moves = (
@@ -97,6 +119,11 @@ class Precomputation:
                 else:
                     value, moves = self.number(term_id), self._is_updated()
                 new[id(variable)] = variable, select(moves, real(value, variable.dtype), old)
+
+    def _is_fresh(self, term_id: int) -> bool:
+        """Whether a term's tensor is sure not to be that of a slot or of the weights."""
+        op = self.graph.terms[term_id].op
+        return op in (Op.ADD, Op.SUBTRACT, Op.MULTIPLY, Op.DIVIDE)
 
     # Numbers.
 
@@ -134,11 +161,10 @@ class Precomputation:
                 return first.number(first.graph.totals[k])
             shares = [peer.share_of_total(k) for peer in self.peers]
             return tensors.known(functools.reduce(operator.add, shares))
-        for run, (trace, sums) in zip(self._sum_passes, self.graph.sum_passes, strict=True):
+        for own, (trace, sums) in zip(self.update.sum_passes, self.graph.sum_passes, strict=False):
             if term_id in sums and self._parameters:
-                self._numbers.update(
-                    zip(sums, ops.unstack(run(self.inputs_of(trace))), strict=True)
-                )
+                found = self._passes.sums(own, self._inputs_without_wrappers(trace))
+                self._numbers.update(zip(sums, ops.unstack(found), strict=True))
                 return self._numbers[term_id]
         return self._gathered(term)
 
@@ -197,12 +223,14 @@ class Precomputation:
         """Evaluates a term for one variable.
 
         A value as large as the variable is cached only in the caller's `memo`, so that it is freed
-        soon. Other values are cached for the whole step.
+        soon. Other values are cached for the whole bucket, unless they are used only once.
         """
         term = self.graph.terms[term_id]
         if term.is_number:
             return self._entry(term_id, parameter)
         home = memo if term.is_elementwise else self._kept[parameter.index]
+        if term_id not in home and term_id in self.graph.used_once:
+            return self._compute_tensor(term_id, term, parameter, memo)
         if term_id not in home:
             home[term_id] = self._compute_tensor(term_id, term, parameter, memo)
         return home[term_id]
@@ -217,6 +245,10 @@ class Precomputation:
         if term.op is Source.CALL:
             self._call(term_id, term, parameter)
             return self._kept[parameter.index][term_id]
+        if term.op is Source.AXIS_SUM and self._tabulated:
+            found = self._tabulated.sum_along(term, parameter, self._inputs_without_wrappers)
+            if found is not None:
+                return found
         operands = [self._tensor(x, parameter, memo) for x in term.operands]
         if isinstance(term.op, Op):
             value = compute(term.op, operands, parameter.wide_dtype)
@@ -236,22 +268,73 @@ class Precomputation:
 
     def _call(self, term_id: int, term: Term, parameter: Parameter) -> None:
         """Runs an `ops.whole` on the batch that holds `parameter`, and caches all results."""
-        call = term.detail
-        count = call.tensor_count + call.result_count
-
-        def operands_of(each: Parameter) -> Operands:
-            values = self.values(term.operands[:count], each)
-            is_due: Flag = self._by_variable().has_step(each)
-            for when in term.operands[count:]:
-                is_due = both(is_due, self._entry(when, each))
-            return Operands(values[: -call.result_count], values[-call.result_count :], is_due)
-
         if term_id not in self._batches:
-            self._batches[term_id] = {p: x for x in batches(call, self._parameters) for p in x}
-        batch = self._batches[term_id][parameter]
-        results = results_of(call, [operands_of(each) for each in batch], parameter)
-        for each, own in zip(batch, results, strict=True):
-            self._kept[each.index][term_id] = own
+            self._batches[term_id] = {
+                p: x for x in batches(term.detail, self._parameters) for p in x
+            }
+        call, batch = term.detail, self._batches[term_id][parameter]
+        of_likes = term.operands[call.tensor_count :][: call.result_count]
+        is_due = [self._is_due(term_id, each) for each in batch]
+        runs = self._runs(term_id, any_of(is_due)) if parameter.size else False
+
+        def likes() -> list[Tensor]:
+            return [like for each in batch for like in self.values(of_likes, each)]
+
+        # All that a branch reads is computed before it, or it would be cached inside the branch.
+        has_condition = bool(conditions_of(self.graph, term_id))
+        others = [] if runs is True and not has_condition else likes()
+        arguments = [] if never(runs) else self._arguments(term, batch)
+
+        def run() -> list[Tensor]:
+            shapes = [self.graph.terms[x].shape(parameter.shape) for x in of_likes]
+            results = results_of(call, arguments, shapes, batch)
+            if not has_condition or (len(batch) == 1 and runs is is_due[0]):
+                return results  # those of a variable that is not updated are never used
+            flags = (flag for flag in is_due for _ in of_likes)
+            return list(map(select, flags, results, others))
+
+        flat = tensors.either_way(runs, run, others)
+        for k, each in enumerate(batch):
+            self._kept[each.index][term_id] = flat[k * call.result_count :][: call.result_count]
+
+    def _arguments(self, term: Term, batch: Sequence[Parameter]) -> list[Tensor]:
+        call, arguments = term.detail, []
+        for x in term.operands[: call.tensor_count]:
+            whole = (
+                self._tabulated.stacked(x, batch, self._inputs_without_wrappers)
+                if self._tabulated
+                else None
+            )
+            if whole is not None:
+                arguments.append(whole if call.is_batched else whole[0])
+            else:
+                values = [self.values([x], each)[0] for each in batch]
+                arguments.append(stacked(values) if call.is_batched else values[0])
+        return arguments
+
+    def _is_due(self, call: int, parameter: Parameter) -> Flag:
+        is_due = self._by_variable().has_step(parameter)
+        for when in conditions_of(self.graph, call):
+            is_due = both(is_due, self._entry(when, parameter))
+        return is_due
+
+    def _runs(self, call: int, is_due: Flag) -> Flag:
+        """Whether to run a call. It may run when it is not due, if that spares a branch."""
+        if isinstance(is_due, bool):
+            return is_due
+        is_usual = self.inputs.is_update is not None and not conditions_of(self.graph, call)
+        if is_usual and self.graph.terms[call].detail.is_built_in:
+            return True
+        if not (self._due and tensors.waits_to_branch(is_due)):
+            return is_due
+
+        def due_for(update: Update, call: int) -> Tensor:
+            assert update.graph
+            other = Precomputation(update.graph, update, self.inputs)
+            conditions = map(other.number, conditions_of(update.graph, call))
+            return functools.reduce(operator.and_, conditions, other._is_updated())
+
+        return is_due if (found := self._due.includes(self.graph, call, due_for)) is None else found
 
     def _by_variable(self) -> reference.InputsByVariable:
         self._step = self._step or reference.InputsByVariable(self.update, self.inputs)
@@ -259,24 +342,16 @@ class Precomputation:
 
 
 def precompute(
-    updates: Sequence[Update],
-    sum_passes: Sequence[Sequence[Update]],
-    inputs: StepInputs,
-    passes: Passes,
+    updates: Sequence[Update], inputs: StepInputs, passes: Passes, tabulates: bool, due: DueCalls
 ) -> tuple[list[StepInputs], list[tuple[Variable, Scalar]]]:
-    """Computes everything that a rule's updates need before they run. Writes nothing.
+    """Computes everything that a bucket's updates need before they run. Writes nothing.
 
     Returns the inputs of each update, and the new values of the slots that have a shape of their
     own. The caller must write those values after the updates.
     """
-
-    def sums(update: Update, own: StepInputs) -> Tensor:
-        # A sum pass has no wrappers.
-        return passes.sums(update, dataclasses.replace(own, actions=()))
-
     by_update = {
-        k: Precomputation(update.graph, update, inputs, [functools.partial(sums, x) for x in own])
-        for k, (update, own) in enumerate(zip(updates, sum_passes, strict=True))
+        k: Precomputation(update.graph, update, inputs, passes, tabulates=tabulates, due=due)
+        for k, update in enumerate(updates)
         if update.graph
     }
     completed = [inputs] * len(updates)

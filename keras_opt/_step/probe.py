@@ -22,7 +22,7 @@ class Probe:
         self._is_on = new_variable("is_sampling", (), "int32")
         # For each partition, the variables that it trains and the norms of their gradients.
         self._norms: list[tuple[Sequence[Variable], Variable]] = []
-        self.is_in_fit = self._is_switched_on = False
+        self.is_in_fit = self.is_switched_on = False
 
     @property
     def stateless_variables(self) -> list[Variable]:
@@ -53,7 +53,7 @@ class Probe:
 
     def switch(self, is_on: bool) -> None:
         tensors.assign(self._is_on, int(is_on))
-        self._is_switched_on = is_on
+        self.is_switched_on = is_on
         self._clear()
 
     def record(self, k: int, is_update: Flag, measure: Measure) -> None:
@@ -72,7 +72,7 @@ class Probe:
 
         # An eager step knows without asking the device, which would make it wait.
         is_on = (
-            self._is_switched_on
+            self.is_switched_on
             if not tensors.is_traced(tensors.read(target))
             else both(value_of(self._is_on) > 0, is_update)
         )

@@ -11,12 +11,13 @@ from keras_opt._kernels.parameter import Parameter
 from keras_opt._kernels.rows import densified
 from keras_opt._kernels.scalars import always, both, dtype_of, either, entries, never, select
 from keras_opt._kernels.update import Gradient, MasterUse, StepInputs, Update
-from keras_opt._step import tables
+from keras_opt._step import norms, tables
 from keras_opt._step.counters import Counters, with_room
+from keras_opt._step.due_calls import DueCalls
 from keras_opt._step.partition_step import PartitionStep, only_seeding, without_seeding
 from keras_opt._step.plan import Partition
 from keras_opt._step.precompute import precompute
-from keras_opt._types import Flag, Scalar, Tensor
+from keras_opt._types import Flag, Scalar, Tensor, Variable
 
 
 class RuleStep(PartitionStep):
@@ -29,12 +30,19 @@ class RuleStep(PartitionStep):
         self.rate = self.rule.learning_rate()
         # With accumulation: 1 for each variable that is updated in this call, and else 0.
         self.updated: Tensor | None = None
+        self.inputs: StepInputs | None = None  # if the call updates
+        self._due, self._constrained = DueCalls(partition.updates), set[int]()
+        # The rest is about the bucket under way. First the new values of its shaped slots.
+        self.new_slots: list[tuple[Variable, Scalar]] = []
         # Updates whose wrappers need a separate pass, and updates that share one pass with them.
         self.apart: list[tuple[Update, StepInputs]] = []
         self.together: list[tuple[Update, StepInputs]] = []
         self.given = self.gradients  # which accumulation replaces with its sums
         types = set(map(type, self.gradients))
-        self.has_all_gradients = type(None) not in types
+        self.has_all_gradients = self.all_dense = type(None) not in types
+        if partition.members is not None:
+            self.has_all_gradients = False
+            self.all_dense = all(self.gradients[i] is not None for i in partition.members)
         if self.rule.is_row_wise:
             tables.warn_of_dense_gradients(partition.variables, self.gradients)
         elif Rows in types:
@@ -56,11 +64,18 @@ class RuleStep(PartitionStep):
             return
         self.is_update = is_update = both(is_admitted, calls % accumulator.period == 0)
         self.updated = accumulator.add(
-            self.passes, self.gradients, unscale, is_admitted, is_update, self.counters, self.dtype
+            self.passes,
+            self.gradients,
+            unscale,
+            is_admitted,
+            is_update,
+            calls,
+            self.counters,
+            self.dtype,
         )
         # From here on the sums stand in for the gradients.
         self.gradients = [] if never(is_update) else accumulator.gradients()
-        self.has_all_gradients = True
+        self.all_dense = True
         self.unscale = self.factors = 1 / accumulator.period
         self.is_measured, self._squares = False, None
 
@@ -82,23 +97,31 @@ class RuleStep(PartitionStep):
             if self.rule.acts_on_every_call and not never(self.is_admitted):
                 self._act_without_an_update(actions)
             return
-        inputs = StepInputs(
+        is_alike = self.updated is None and self.rule.variable_skips is None
+        self.inputs = StepInputs(
             self.gradients,
             self._count_steps(),
             self.dtype,
             self.rate,
             self.factors,
             actions,
-            is_update=self.is_update if self.updated is None else None,
-            all_dense=self.has_all_gradients and not self.rule.is_row_wise,
+            is_update=self.is_update if is_alike else None,
+            all_dense=self.all_dense and not self.rule.is_row_wise,
             schedules=self.rule.schedules(),
         )
-        constrained = set(_keras.constrained(self.partition.variables))
-        updates, each_inputs = self.partition.updates, [inputs] * len(self.partition.updates)
+        self._constrained = set(_keras.constrained(self.partition.variables))
+        self._start(self.partition.buckets[0], self.inputs)
+
+    def _start(self, updates: Sequence[Update], inputs: StepInputs) -> None:
+        actions, constrained, each_inputs = (
+            inputs.actions,
+            self._constrained,
+            [inputs] * len(updates),
+        )
         if self.partition.has_graphs:
-            each_inputs, new = precompute(updates, self.partition.sum_passes, inputs, self.passes)
-            for slot, value in new:
-                self.counters.set(slot, value)
+            each_inputs, self.new_slots = precompute(
+                updates, inputs, self.passes, self.partition.tabulates, self._due
+            )
         for update, own in zip(updates, each_inputs, strict=True):
             if self.rule.is_row_wise:  # the rule visits some rows, the wrappers all rows
                 self.apart.append((update, own))
@@ -127,18 +150,28 @@ class RuleStep(PartitionStep):
             self._constrain(update.parameters, self.updated, None)
 
     def finish(self, actions: Sequence[Action]) -> None:
+        if self.inputs is not None:
+            self._complete(actions)
+            for bucket in self.partition.buckets[1:]:
+                self._start(bucket, self.inputs)
+                self._complete(actions)
+
+    def _complete(self, actions: Sequence[Action]) -> None:
         early = self.rule.wrappers_before_constraints
         late = [*[Blend()] * early, *without_seeding(actions[early:])]
         for update, inputs in self.apart:
             self._run_wrappers(update, late, inputs.steps, update.masters)
         for update, inputs in self.together:
             self.passes.update(update, inputs)
+        for slot, value in self.new_slots:
+            tensors.write(slot, value)
+        self.apart, self.together, self.new_slots = [], [], []
 
     def _count_steps(self) -> Tensor:
         """Advances each updated variable's step count. Returns the new counts, and 0 for others."""
         counts = with_room(tensors.read(self.rule.steps))
         updated = self.updated
-        if updated is None and self.has_all_gradients:
+        if updated is None and self.has_all_gradients and self.rule.variable_skips is None:
             stepped = counts + 1
             self.counters.set(self.rule.steps, select(self.is_update, stepped, counts))
             return select(self.is_update, stepped, 0)
@@ -147,9 +180,19 @@ class RuleStep(PartitionStep):
             updated = select(
                 self.is_update, tensors.constant(has_gradient, dtype_of(counts), counts), 0
             )
+        if self.rule.variable_skips is not None:
+            updated = self._only_finite(updated, self.rule.variable_skips)
         stepped = counts + updated
         self.counters.set(self.rule.steps, stepped)
         return stepped * updated
+
+    def _only_finite(self, updated: Tensor, skips: Variable) -> Tensor:
+        """A gradient that is not finite skips only its variable, since others may be done."""
+        if (squares := self.measurement().squares) is None:
+            return updated
+        is_finite = norms.is_finite(norms.Squares(squares[0], squares[1]))
+        self.counters.advance(skips, both(self.is_update, tensors.known(ops.any(~is_finite))))
+        return select(is_finite, updated, 0)
 
     def _constrain(
         self, parameters: Sequence[Parameter], steps: Tensor, is_update: Flag | None

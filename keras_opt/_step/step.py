@@ -45,13 +45,13 @@ def run(plan: Plan, gradients: list[Gradient], static_scale: float) -> Flag:
     for step in steps:
         step.admit(is_admitted, unscale)
 
-    _clip(steps)
+    clip(steps)
     _record_norm(plan, steps, counters)
     for k, step in enumerate(steps):
         if plan.probe:
             plan.probe.record(k, step.is_update, step.measurement)
         step.begin()
-    actions = _decide_actions(steps, counters, plan.dtype)
+    actions = decide_actions(steps, counters, plan.dtype)
     for step, own in zip(steps, actions, strict=True):
         step.update_early(own)
     _finish(steps, actions, counters)
@@ -62,7 +62,7 @@ def run(plan: Plan, gradients: list[Gradient], static_scale: float) -> Flag:
     return is_admitted
 
 
-def _clip(steps: Sequence[PartitionStep]) -> None:
+def clip(steps: Sequence[PartitionStep]) -> None:
     for step in steps:
         if never(step.is_update):
             continue
@@ -90,7 +90,7 @@ def _record_norm(plan: Plan, steps: Sequence[PartitionStep], counters: Counters)
     counters.set(plan.norm, norm)
 
 
-def _decide_actions(
+def decide_actions(
     steps: Sequence[PartitionStep], counters: Counters, dtype: str
 ) -> list[list[Action]]:
     """The wrappers' actions for each partition. A wrapper around several decides only once."""

@@ -23,7 +23,7 @@ def _usual_formulas() -> list[Formula]:
         for variant, shape in ((0, (2,)), (1, PROBE_SHAPE))  # a bias, and a kernel
         for has_decay in (False, True)
     ]
-    sums = [each.formula for formula in formulas for each in Update(formula, ()).sum_passes()]
+    sums = [each.formula for formula in formulas for each in Update(formula, ()).sum_passes]
     return [*formulas, *sums]
 
 
@@ -31,7 +31,8 @@ def default_loops() -> set[Loop]:
     """For the usual formulas, with and without small state."""
     return {
         loop
-        for trace in _usual_formulas()
+        for formula in _usual_formulas()
+        for trace in (formula, *(each.formula for each in Update(formula, ()).table_passes))
         for small_slots in (0, sum(bool(slot.small) << k for k, slot in enumerate(trace.slots)))
         for loop in of_formula(trace, small_slots=small_slots)
     }

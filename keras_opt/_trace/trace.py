@@ -1,6 +1,8 @@
 """The recorded form of a dense rule: a `Trace` for the kernel, a `Graph` for what precedes it."""
 
+import collections
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
@@ -118,6 +120,15 @@ class SumPass(NamedTuple):
     sums: tuple[int, ...]
 
 
+class TablePass(NamedTuple):
+    """An element-wise term that a kernel can compute for `keras.ops`, with no temporaries."""
+
+    trace: Trace
+    term: int
+    # The last two axes, if only the term's sums along each are needed. Otherwise ().
+    matrix: Shape
+
+
 @dataclasses.dataclass(frozen=True)
 class Graph:
     """All values that a rule computes. Each is identified by its index in `terms`."""
@@ -129,3 +140,28 @@ class Graph:
     new_slots: tuple[tuple[str, Slot, int], ...] = ()
     # The formulas of the shared slots and the number of totals. It must be equal for all variables.
     shared: object = None
+    table_passes: tuple[TablePass, ...] = ()
+
+    @functools.cached_property
+    def used_once(self) -> frozenset[int]:
+        """The operations whose result goes into one other operation, and nowhere else."""
+        uses = collections.Counter(x for term in self.terms for x in term.operands)
+        uses.update(term_id for _, _, term_id in self.new_slots)
+        by_operations = (x for term in self.terms if isinstance(term.op, Op) for x in term.operands)
+        return frozenset(
+            x for x in by_operations if uses[x] == 1 and isinstance(self.terms[x].op, Op)
+        )
+
+    @functools.cached_property
+    def calls(self) -> list[int]:
+        return [i for i, term in enumerate(self.terms) if term.op is Source.CALL]
+
+    @property
+    def needs_all_variables(self) -> bool:
+        return self.shared is not None
+
+    @property
+    def visits_tensors(self) -> bool:
+        """Whether it reads or makes any tensor before the update pass."""
+        is_early = (term.op in (Source.CALL, Source.AXIS_SUM, Source.SUM) for term in self.terms)
+        return any(is_early) or any(slot.shape for _, slot, _ in self.new_slots)

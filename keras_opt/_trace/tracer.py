@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from keras_opt._trace import ops
 from keras_opt._trace.slots import Slot
-from keras_opt._trace.trace import Graph, Instruction, Program, SumPass, Term, Trace
+from keras_opt._trace.trace import Graph, Instruction, Program, SumPass, TablePass, Term, Trace
 from keras_opt._trace.values import (
     NO_DECAY,
     Decay,
@@ -167,6 +167,7 @@ def trace(
             tuple(term_ids[id(node)] for node in totals),
             tuple((name, slots[name], term_ids[id(value)]) for name, value in apart.items()),
             _shared_formula({n: x for n, x in apart.items() if slots[n].shared}, totals),
+            tuple(_table_passes(inputs, nodes, term_ids, shape)),
         )
         return dataclasses.replace(kernel, graph=graph)
 
@@ -324,6 +325,26 @@ def _sum_passes(
             some = sums[start : start + MOST_SUMS]
             kernel = _kernel(inputs, [node.operands[0] for node in some], term_ids, is_sum=True)
             yield SumPass(kernel, tuple(term_ids[id(node)] for node in some))
+
+
+def _table_passes(
+    inputs: _Inputs, nodes: Sequence[Node], term_ids: Mapping[int, int], shape: Shape
+) -> Iterator[TablePass]:
+    wanted: dict[tuple[int, Shape], Node] = {}
+    for node in nodes:
+        if node.op is Source.CALL:
+            arguments = node.operands[: node.detail.tensor_count]  # type: ignore[attr-defined]
+            wanted |= {(id(x), ()): x for x in arguments if _is_for_a_kernel(x)}
+        elif node.op is Source.AXIS_SUM and is_along_a_matrix(node.detail, shape):
+            wanted[id(node.operands[0]), shape[-2:]] = node.operands[0]
+    for (key, matrix), node in wanted.items():
+        if node.is_elementwise and 0 not in matrix:
+            with contextlib.suppress(ValueError):  # past a kernel's limits, keras.ops computes it
+                yield TablePass(_kernel(inputs, [node], term_ids, True), term_ids[key], matrix)
+
+
+def is_along_a_matrix(axes: object, shape: Shape) -> bool:
+    return len(shape) > 1 and axes in ((len(shape) - 1,), (len(shape) - 2,))
 
 
 def _shared_formula(shared: Mapping[str, Node], totals: Sequence[Node]) -> object:

@@ -29,7 +29,7 @@ def formulas_of(name):
     membership = Membership(variant=name in ("muon", "emainplace"))  # a matrix, or a split table
     rules = (entry.make(**x)._as_seen_by(membership) for x in VARIANTS.get(name, [{}]))
     formulas = [rule._formula((4, 4), entry.has_decay) for rule in rules]
-    return formulas + [each.formula for x in formulas for each in Update(x, ()).sum_passes()]
+    return formulas + [each.formula for x in formulas for each in Update(x, ()).sum_passes]
 
 
 FORMULAS = {f"{name} {i}": x for name in RULES for i, x in enumerate(formulas_of(name))}

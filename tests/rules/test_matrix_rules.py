@@ -149,7 +149,7 @@ def test_muon_tells_of_a_fold_or_an_exclusion_that_cannot_be():
 @only(path="fused")
 @pytest.mark.parametrize(("is_fast", "tolerance"), [(False, 1e-4), (True, 0.05)])
 def test_muon_orthogonalizes_a_long_matrix_with_a_wide_spectrum(is_fast, tolerance, monkeypatch):
-    """In float32 on its Gram matrix, or in bfloat16 directly."""
+    """On its Gram matrix, in float32 or in bfloat16."""
     monkeypatch.setattr(tensors, "has_fast_bfloat16", lambda like: is_fast)
     rng = np.random.default_rng(0)
     left, _, right = np.linalg.svd(rng.normal(size=(300, 128)), full_matrices=False)

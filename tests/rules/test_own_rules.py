@@ -398,7 +398,7 @@ def test_no_name_or_number_of_a_rule_reaches_generated_source():
     optimizer = Unmistakable(name="unmistakable")
     optimizer.build([variable([1.0], name="unmistakable")])
     (partition,) = optimizer._plan().partitions
-    updates = [*partition.updates, *partition.sum_passes[0]]
+    updates = [*partition.updates, *partition.updates[0].sum_passes]
     formats = cuda_source.Formats.of(partition.parameters[0])
     sources = [loops.source(loop) for loop in loops.needed_by(updates)]
     sources += [cuda_source.module_for(update.formula, formats).source for update in updates]

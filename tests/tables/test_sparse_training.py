@@ -253,8 +253,8 @@ def test_xla_keeps_the_gradient_sparse(name):
     recipe = RECIPES[name].but(global_clipnorm=0.5)
     model, start = regression_for(recipe)
     with dense_warnings(0):
-        fit(model, recipe.optimizer(), jit_compile=True)
-    assert_close(model.weights, numpy_fit(recipe.numpy(start)))
+        fit(model, optimizer := recipe.optimizer(), jit_compile=True)
+    assert_close(training_weights(optimizer, model.weights), numpy_fit(recipe.numpy(start)))
 
 
 @pytest.mark.only("torch", path="fused")

@@ -10,7 +10,7 @@ import pytest
 import keras_opt as ko
 from keras_opt import optimizers
 from tests.models import digits, fit, gradients, make_data, make_model, make_variables
-from tests.support import assert_close, assert_same, snapshot, tensor
+from tests.support import ROOT, assert_close, assert_same, snapshot, tensor
 from tests.twins.calls import EVERYTHING, NAMES, UNUSUAL, step
 
 
@@ -53,6 +53,13 @@ def test_a_twin_resumes_exactly_from_its_own_file(name, tmp_path):
     for each in (model, loaded):
         step(each.optimizer, each.weights, gradients(3))
     assert_same([*loaded.weights, *loaded.optimizer.variables], [*model.weights, *twin.variables])
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_released_file_goes_on_to_the_recorded_numbers(name):
+    model = keras.saving.load_model(ROOT / f"tests/saved/twins/{name}.keras")
+    step(model.optimizer, model.weights, gradients(3))
+    assert_close(model.weights, np.load(ROOT / f"tests/saved/twins/{name}.npz").values())
 
 
 @pytest.mark.parametrize("name", ["Adam", "Nadam"])

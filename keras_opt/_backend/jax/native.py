@@ -53,6 +53,7 @@ def _open_cuda() -> None:
 class JaxNative(Native[jax.Device]):
     # The time that XLA takes to compile a call grows with the square of its aliased buffers.
     VARIABLES_PER_CALL = 100
+    CALLS_PER_UPDATE = 12
 
     def library(self) -> compiler.Library:
         return compiler.jax_binding()

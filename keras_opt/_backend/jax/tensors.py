@@ -37,6 +37,7 @@ def _unbatched_on_cpu(solve: Callable[[Tensor], object]) -> Callable[[Tensor], o
 
 ops = keras_ops_with(
     sum_along=_sum_along,
+    diagonals=lambda x: jnp.diagonal(x, 0, -2, -1),
     size=lambda x: x.size,
     # These narrow float64 unless Keras's own x64 mode is on as well as JAX's.
     sqrt=jnp.sqrt,

@@ -81,6 +81,8 @@ def _as_attribute(program: list[float]) -> bytes:
 
 
 class TensorFlowNative(Native[_Device]):
+    CALLS_PER_UPDATE = 12
+
     def library(self) -> compiler.Library:
         flags = tf.sysconfig.get_compile_flags(), tf.sysconfig.get_link_flags()
         return compiler.tensorflow_binding(*flags, tf.__version__)

@@ -24,6 +24,8 @@ from keras_opt._types import Flag
 
 ops = keras_ops_with(
     # One op and no temporary, since a graph does not fuse a product with a sum.
+    product=tf.matmul,
+    diagonals=tf.linalg.diag_part,
     sum_of_squares=lambda x: 2 * tf.nn.l2_loss(x),
     size=lambda x: x.shape.num_elements() if x.shape.is_fully_defined() else tf.size(x),
 )

@@ -41,6 +41,7 @@ ops = keras_ops_with(
     clip=torch.clamp,
     concatenate=torch.cat,
     cumsum=lambda x: torch.cumsum(x, 0),
+    diagonals=lambda x: torch.diagonal(x, 0, -2, -1),
     eigh=torch.linalg.eigh,
     exp=torch.exp,
     expm1=torch.expm1,
@@ -176,6 +177,9 @@ class TorchTensors(Tensors):
         action()
         for variable, old in zip(variables, before, strict=True):
             self.write(variable, torch.where(flag, self.read(variable), old))
+
+    def waits_to_branch(self, flag: Tensor) -> bool:
+        return not (flag.is_cpu or torch.compiler.is_compiling())
 
     def on_device_of(self, variable: Variable) -> Context:
         return self.creating_state(None if torch.compiler.is_compiling() else variable)

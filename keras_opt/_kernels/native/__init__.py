@@ -8,6 +8,7 @@ import enum
 import functools
 import math
 import operator
+import sys
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -19,12 +20,20 @@ from keras_opt._kernels.native import cuda, loops
 from keras_opt._kernels.native.encoding import encoded_formula
 from keras_opt._kernels.parameter import Parameter
 from keras_opt._kernels.scalars import as_tensor, dtype_of, real, select
-from keras_opt._kernels.update import NO_RULE, Gradient, NativeCall, StepInputs, Update
+from keras_opt._kernels.update import (
+    NO_RULE,
+    Gradient,
+    NativeCall,
+    StepInputs,
+    Update,
+    tabulated_size,
+)
 from keras_opt._trace.trace import Trace
 from keras_opt._types import Tensor
 
 _PROGRAM_IS_LAST_INPUT = [-1.0]
-_SUMS = -2.0
+_SUMS, _TABLE = -2.0, -3.0
+_FEWEST_VALUES = 2**16  # for a call of their own
 _MORE_ON_CUDA = 5  # a CUDA call takes this many times more variables, to save launches
 
 
@@ -113,6 +122,17 @@ class NativePasses:
             results.append(native.measure(program, operands, half, inputs.dtype, call.state[0]))
         return ops.reshape(functools.reduce(operator.add, results), (-1, count))[:rows]
 
+    def tabulate(self, update: Update, inputs: StepInputs, matrix: tuple[int, ...]) -> Tensor:
+        sizes, results = {p.index: tabulated_size(p, matrix) for p in update.parameters}, []
+        for call, operands in self._with_operands(update, inputs):
+            head = [_TABLE, *map(float, matrix or (0, 0)), len(call.state)]
+            program, operands = self._sent([*head, *call.program], operands)
+            operands = [*map(tensors.read, call.state), *operands]
+            size = sum(sizes[i] for i in call.gradient_indices)
+            halves = native.measure(program, operands, -(-size // 2), inputs.dtype, call.state[0])
+            results.append(ops.reshape(halves, (-1,))[: size if size % 2 else None])
+        return ops.concatenate(results) if len(results) > 1 else results[0]
+
     def update(self, update: Update, inputs: StepInputs) -> None:
         for call, operands in self._with_operands(update, inputs):
             program, operands = self._sent(call.program, operands)
@@ -177,11 +197,9 @@ class NativePasses:
         shared += (len(groups), *(x for group in groups for x in update.groups[group]))
 
         calls: list[NativeCall] = []
-        most = native.VARIABLES_PER_CALL or max(len(update.parameters), 1)
-        most *= _MORE_ON_CUDA if self.on_cuda else 1
-        for start in range(0, len(update.parameters), most):
+        for some in self._cut(update):
             program, state, indices = list(shared), [], []
-            for parameter in update.parameters[start : start + most]:
+            for parameter in some:
                 i = parameter.index
                 form = _GradientForm.DENSE if gradients is None else _form_of(gradients[i])
                 program += (i, groups[parameter.group], int(form))
@@ -194,6 +212,32 @@ class NativePasses:
                 NativeCall(kernel, [*formula.encoded, *map(float, program)], state, indices)
             )
         return calls
+
+    def _cut(self, update: Update) -> list[list[Parameter]]:
+        most = (native.VARIABLES_PER_CALL or sys.maxsize) * (_MORE_ON_CUDA if self.on_cuda else 1)
+        is_freeing = isinstance(update.formula, Trace) and not update.formula.is_sum
+        is_freeing &= not update.may_shrink  # a norm has needed all gradients at once
+        parts = _as_gradients_come(update.parameters) if is_freeing else [update.parameters]
+        return [[*part[i : i + most]] for part in parts for i in range(0, len(part), most)]
+
+
+def _as_gradients_come(parameters: Sequence[Parameter]) -> list[Sequence[Parameter]]:
+    """Cuts an update into calls, after each of which a compiler can free some gradients.
+
+    A call ends with a small variable of the layer before, if one comes soon. Its gradient shows
+    that the backward pass is done with the call's weights, which XLA would otherwise copy.
+    """
+    total = sum(parameter.size for parameter in parameters)
+    if (enough := max(total / native.CALLS_PER_UPDATE, _FEWEST_VALUES)) >= total:
+        return [parameters]
+    parts, size = [list[Parameter]()], 0
+    for parameter in reversed(parameters):
+        parts[-1].append(parameter)
+        size += parameter.size
+        if size >= (enough if 64 * parameter.size < enough else 3 * enough):
+            parts.append([])
+            size = 0
+    return [*parts]
 
 
 def _precomputed_numbers(update: Update, inputs: StepInputs) -> Tensor | None:

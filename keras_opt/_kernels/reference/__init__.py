@@ -84,6 +84,20 @@ def sums(update: Update, inputs: StepInputs) -> Tensor:
     return ops.stack([vector_of(row, len(inputs.gradients), zero) for row in rows])
 
 
+def tabulate(update: Update, inputs: StepInputs, matrix: tuple[int, ...]) -> Tensor:
+    assert isinstance(update.formula, Trace)
+    step, parts = InputsByVariable(update, inputs), list[Tensor]()
+    for parameter in update.parameters:
+        h, w = step.values(parameter), parameter.current()
+        term = ops.zeros_like(w)
+        if inputs.gradients[parameter.index] is not None:
+            slots = [formats.read_slot(slot, h.dtype) for slot in parameter.slots]
+            (found,) = evaluate(update.formula, w, step.gradient(parameter), slots, h)
+            term = select(step.has_step(parameter), term + found, term)
+        parts += (ops.sum(term, axis=-1), ops.sum(term, axis=-2)) if matrix else (term,)
+    return ops.concatenate([ops.reshape(part, (-1,)) for part in parts])
+
+
 class InputsByVariable:
     """Splits the inputs of a pass into values for each variable."""
 
