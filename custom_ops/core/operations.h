@@ -42,6 +42,18 @@ KO_INLINE T rest_of(T a, T b) {
   return std::fmod(a, b);
 }
 
+template <class T>
+KO_INLINE T choose(bool condition, T yes, T no) {
+  return condition ? yes : no;
+}
+#ifndef __CUDACC__
+// With a few branches on conditions that are the same for all elements, g++ stops vectorizing.
+KO_INLINE float choose(bool condition, float yes, float no) {
+  const uint32_t mask = -static_cast<uint32_t>(condition);
+  return bit_cast<float>((bit_cast<uint32_t>(yes) & mask) | (bit_cast<uint32_t>(no) & ~mask));
+}
+#endif
+
 // A comparison gives 1 or 0. An operation ignores the operands that it does not need. The code says
 // `T(-1)` because NVRTC before 12.2 cannot parse `T{-1}` here.
 template <Op kOp, class T>
@@ -55,12 +67,12 @@ KO_INLINE T compute(T a, [[maybe_unused]] T b = 0, [[maybe_unused]] T c = 0) {
   if constexpr (kOp == Op::kSign) return a > 0 ? T(1) : a < 0 ? T(-1) : a;
   if constexpr (kOp == Op::kExpm1) return std::expm1(a);
   // These two give NaN if either operand is one.
-  if constexpr (kOp == Op::kMaximum) return a != a ? a : a > b ? a : b;
-  if constexpr (kOp == Op::kMinimum) return a != a ? a : a < b ? a : b;
+  if constexpr (kOp == Op::kMaximum) return choose((a != a) | (a > b), a, b);
+  if constexpr (kOp == Op::kMinimum) return choose((a != a) | (a < b), a, b);
   if constexpr (kOp == Op::kLess) return a < b ? T(1) : T(0);
   if constexpr (kOp == Op::kLessEqual) return a <= b ? T(1) : T(0);
   if constexpr (kOp == Op::kEqual) return a == b ? T(1) : T(0);
-  if constexpr (kOp == Op::kWhere) return a != 0 ? b : c;
+  if constexpr (kOp == Op::kWhere) return choose(a != 0, b, c);
   if constexpr (kOp == Op::kBiasCorrection) return 1 - std::pow(a, b);  // 1 - beta^t
   if constexpr (kOp == Op::kExp) return std::exp(a);
   if constexpr (kOp == Op::kLog) return std::log(a);

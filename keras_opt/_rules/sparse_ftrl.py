@@ -79,9 +79,10 @@ def ftrl_update(rule: FtrlArguments, w: Value, g: Value, s: SlotValues, h: StepI
     p, n = -rule.learning_rate_power, s.n + g * g
     decayed = w - h.rate * h.decay * w
     shrunk = g + 2 * rule.l2_shrinkage_regularization_strength * decayed
-    z = s.z + shrunk - (n**p - s.n**p) / h.rate * decayed
+    root, per_rate = n**p, 1 / h.rate
+    z = s.z + shrunk - (root - s.n**p) * per_rate * decayed
     excess = ops.clip(z, -l1, l1) - z
     # Avoid 0 / 0, which the quotient would be while `n` is 0.
-    moved = ops.where(excess == 0, 0.0, excess / ((n**p + rule.beta) / h.rate + 2 * l2))
+    moved = ops.where(excess == 0, 0.0, excess / ((root + rule.beta) * per_rate + 2 * l2))
     s.n, s.z = ops.where(h.rate > 0, n, s.n), ops.where(h.rate > 0, z, s.z)
     return ops.where(h.rate > 0, moved, w)
