@@ -47,7 +47,7 @@ KO_INLINE T choose(bool condition, T yes, T no) {
   return condition ? yes : no;
 }
 #ifndef __CUDACC__
-// With a few branches on conditions that are the same for all elements, g++ stops vectorizing.
+// Without a branch, since g++ does not vectorize a loop with a chain of them, as in a clip.
 KO_INLINE float choose(bool condition, float yes, float no) {
   const uint32_t mask = -static_cast<uint32_t>(condition);
   return bit_cast<float>((bit_cast<uint32_t>(yes) & mask) | (bit_cast<uint32_t>(no) & ~mask));
@@ -72,7 +72,7 @@ KO_INLINE T compute(T a, [[maybe_unused]] T b = 0, [[maybe_unused]] T c = 0) {
   if constexpr (kOp == Op::kLess) return a < b ? T(1) : T(0);
   if constexpr (kOp == Op::kLessEqual) return a <= b ? T(1) : T(0);
   if constexpr (kOp == Op::kEqual) return a == b ? T(1) : T(0);
-  if constexpr (kOp == Op::kWhere) return choose(a != 0, b, c);
+  if constexpr (kOp == Op::kWhere) return a != 0 ? b : c;
   if constexpr (kOp == Op::kBiasCorrection) return 1 - std::pow(a, b);  // 1 - beta^t
   if constexpr (kOp == Op::kExp) return std::exp(a);
   if constexpr (kOp == Op::kLog) return std::log(a);

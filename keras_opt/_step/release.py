@@ -92,6 +92,7 @@ class ReleasedCall:
             self._update(progress)
         self.is_backward_over = True
 
+    @tensors.step_function
     def _update(self, progress: _Progress) -> None:
         waiting, progress.waiting, progress.room = progress.waiting, {}, progress.most
         piece, counters = progress.piece(frozenset(waiting)), Counters()

@@ -48,7 +48,6 @@ def listen(variables: Sequence[tuple[int, Variable]], listener: Listener) -> Cal
     own_pass = current_pass()
 
     def hook_for(position: int) -> Callable[[Tensor], None]:
-        @torch.no_grad()
         def hook(parameter: Tensor) -> None:
             if current_pass() == own_pass and listener.take(position, parameter.grad):
                 parameter.grad = None
@@ -66,5 +65,5 @@ def listen(variables: Sequence[tuple[int, Variable]], listener: Listener) -> Cal
         while handles:
             handles.pop().remove()
 
-    torch.autograd.Variable._execution_engine.queue_callback(torch.no_grad()(listener.end_backward))
+    torch.autograd.Variable._execution_engine.queue_callback(listener.end_backward)
     return stop
