@@ -54,7 +54,7 @@ COMPILE := -I keras_opt/_build/compiler.py
 check: setup
 	$(MAKE) --jobs=$(JOBS) --output-sync test-torch-fused lint ARGS="-m 'not slow'"
 
-GPU_JOBS = $(if $(filter Linux,$(shell uname)),$(GPU_CHECKS))
+GPU_JOBS = $(if $(filter Linux,$(shell uname)),$(if $(SAMPLE),gpu-check-torch,$(GPU_CHECKS)))
 # The longest come first, so that all cores are busy until the end.
 TEST_JOBS = test-torch-fused test-jax-fused test-tensorflow-fused $(GPU_JOBS) notebooks-short \
 	$(filter %-reference,$(SUITES)) test-keras-hub oldest-keras-quick docs lint native-test
@@ -63,7 +63,7 @@ TEST_JOBS = test-torch-fused test-jax-fused test-tensorflow-fused $(GPU_JOBS) no
 test: SAMPLE := --sample
 test test-all:
 	$(MAKE) --jobs=$(JOBS) --output-sync test-packages native-build $(if $(GPU_JOBS),gpu-simulation)
-	$(MAKE) --jobs=$(JOBS) --output-sync kernels $(if $(GPU_JOBS),$(GPU_PACKAGES))
+	$(MAKE) --jobs=$(JOBS) --output-sync kernels $(if $(GPU_JOBS),$(if $(SAMPLE),build/gpu/nvrtc/ready,$(GPU_PACKAGES)))
 	$(MAKE) --jobs=$(JOBS) --output-sync --keep-going --assume-old=kernels \
 		--assume-old=gpu-simulation SAMPLE=$(SAMPLE) $(TEST_JOBS)
 

@@ -18,7 +18,7 @@ Suite = tuple[str, str]
 SUITES = [
     (backend, path) for path in ("fused", "reference") for backend in ("torch", "jax", "tensorflow")
 ]
-ONE_IN = {"fused": 8, "reference": 16}
+ONE_IN = {"fused": 12, "reference": 24}
 
 _left_out = pytest.StashKey[list[pytest.Item]]()
 
@@ -27,8 +27,8 @@ def sample(items: Sequence[pytest.Item], suite: Suite) -> set[pytest.Item]:
     """The rule of `make test`.
 
     A case runs in the first of SUITES that it belongs to, and in all of them if it is marked
-    `unsampled`. Each later suite repeats its own share of the other cases, one in ONE_IN, and a
-    fused suite at least one case of every test. Only the names of the cases decide the share.
+    `unsampled`. Each later suite repeats its own share of the other cases, one in ONE_IN. Only the
+    names of the cases decide the share.
     """
     chosen, cases_of = set(), collections.defaultdict(list)
     for item in items:
@@ -36,13 +36,12 @@ def sample(items: Sequence[pytest.Item], suite: Suite) -> set[pytest.Item]:
             chosen.add(item)
         else:
             cases_of[item.nodeid.partition("[")[0]].append(item)
-    path = suite[1]
+    one_in = ONE_IN[suite[1]]
     for test, cases in cases_of.items():
         # Shuffled, or a suite could get the same value of a parameter in all its cases.
         cases.sort(key=lambda item: zlib.crc32(item.nodeid.encode()))
         turn = zlib.crc32(test.encode()) + SUITES.index(suite)
-        start = turn % (min(ONE_IN[path], len(cases)) if path == "fused" else ONE_IN[path])
-        chosen.update(cases[start :: ONE_IN[path]])
+        chosen.update(cases[turn % one_in :: one_in])
     return chosen
 
 

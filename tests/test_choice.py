@@ -60,10 +60,10 @@ def test_every_case_runs_in_some_suite(run):
 
 
 @pytest.mark.parametrize("backend", ["jax", "tensorflow"])
-def test_a_fused_suite_runs_every_test_and_names_the_cases_that_it_leaves_out(backend, run, capsys):
+def test_a_fused_suite_runs_its_share_and_names_the_cases_that_it_leaves_out(backend, run, capsys):
     sampled = run((backend, "fused"), "--sample")
     printed = capsys.readouterr().out.partition("cases left out")[2].split()
-    assert {"test_single", *cases("test_unsampled")} <= sampled
+    assert cases("test_unsampled") <= sampled
     assert len(sampled & cases("test_many")) == 48 // choice.ONE_IN["fused"]
     named = {word.partition("::")[2] for word in printed if "::" in word}
     assert named == run((backend, "fused")) - sampled

@@ -28,7 +28,10 @@ def keras_ops_with(**replacements: Callable[..., object]) -> Ops:
 
 
 def _add_product(x: Tensor, weight: float, a: Tensor, b: Tensor, factor: float) -> Tensor:
-    return weight * x + (a @ b if factor == 1 else factor * (a @ b))
+    product, dtype = a @ b, keras.backend.standardize_dtype(x.dtype)
+    if dtype == "bfloat16":  # which would round the two factors, and each term
+        x, product = keras.ops.cast(x, "float32"), keras.ops.cast(product, "float32")
+    return keras.ops.cast(weight * x + (product if factor == 1 else factor * product), dtype)
 
 
 @functools.cache

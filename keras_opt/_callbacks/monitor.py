@@ -160,7 +160,11 @@ class Monitor(keras.callbacks.Callback):
             # `compile` makes a default optimizer for a model that brings its own.
             if prefix != "optimizer_" or int(keras.ops.convert_to_numpy(optimizer.iterations)):
                 own = _figures_of(optimizer, norms.get(prefix))
-                figures |= {prefix + name: float(x) for name, x in own.items() if x is not None}
+                figures |= {
+                    prefix + name: float(keras.ops.convert_to_numpy(x))
+                    for name, x in own.items()
+                    if x is not None
+                }
         return figures
 
     def plot(self) -> Any:

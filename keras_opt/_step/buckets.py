@@ -30,7 +30,8 @@ def of(updates: Sequence[Update]) -> list[list[Update]]:
     in_buckets = set(bulky)
     buckets = [[update for update in updates if update not in in_buckets]]
     for update in bulky:
-        parameters, has_calls = list[Parameter](), bool(update.graph and update.graph.calls)
+        parameters: list[Parameter] = []
+        has_calls = bool(update.graph and update.graph.calls)
         # Variables of one shape go into one call of an `ops.whole`.
         for p in sorted(update.parameters, key=lambda p: p.shape if has_calls else ()):
             if p.size > room < most:

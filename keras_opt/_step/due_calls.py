@@ -54,7 +54,8 @@ def conditions_of(graph: Graph, call: int) -> tuple[int, ...]:
 
 def _is_known_early(graph: Graph, call: int) -> bool:
     """Whether the call's condition needs no tensor and no slot."""
-    waiting, seen = list(conditions_of(graph, call)), set[int]()
+    waiting = list(conditions_of(graph, call))
+    seen: set[int] = set()
     while waiting:
         term = graph.terms[waiting.pop()]
         if not (isinstance(term.op, Op) or term.op in _OF_THE_STEP):

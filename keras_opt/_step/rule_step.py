@@ -31,7 +31,8 @@ class RuleStep(PartitionStep):
         # With accumulation: 1 for each variable that is updated in this call, and else 0.
         self.updated: Tensor | None = None
         self.inputs: StepInputs | None = None  # if the call updates
-        self._due, self._constrained = DueCalls(partition.updates), set[int]()
+        self._due = DueCalls(partition.updates)
+        self._constrained: set[int] = set()
         # The rest is about the bucket under way. First the new values of its shaped slots.
         self.new_slots: list[tuple[Variable, Scalar]] = []
         # Updates whose wrappers need a separate pass, and updates that share one pass with them.

@@ -29,6 +29,7 @@ X, Y = make_data()
 @functools.cache
 def keras_code():
     """Keras's modules and classes, and its functions."""
+    keras.optimizers.AdamW()  # on torch, this imports more of Keras
     found = {}
 
     def visit(x):

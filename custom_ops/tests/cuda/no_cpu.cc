@@ -8,6 +8,7 @@ namespace ko::cpu {
 void measure(const std::vector<Measured>&, const Buffer&, Executor) { abort(); }
 void update_dense(const Update&, Executor) { abort(); }
 void sum_dense(const Update&, const Buffer&, Executor) { abort(); }
+void tabulate_dense(const Table&, const Buffer&, Executor) { abort(); }
 void update_rows(const Update&, Executor) { abort(); }
 void look_up(const Lookup&, Executor) { abort(); }
 

@@ -230,7 +230,8 @@ def _as_gradients_come(parameters: Sequence[Parameter]) -> list[Sequence[Paramet
     total = sum(parameter.size for parameter in parameters)
     if (enough := max(total / native.CALLS_PER_UPDATE, _FEWEST_VALUES)) >= total:
         return [parameters]
-    parts, size = [list[Parameter]()], 0
+    parts: list[list[Parameter]] = [[]]
+    size = 0
     for parameter in reversed(parameters):
         parts[-1].append(parameter)
         size += parameter.size

@@ -86,7 +86,8 @@ def sums(update: Update, inputs: StepInputs) -> Tensor:
 
 def tabulate(update: Update, inputs: StepInputs, matrix: tuple[int, ...]) -> Tensor:
     assert isinstance(update.formula, Trace)
-    step, parts = InputsByVariable(update, inputs), list[Tensor]()
+    step = InputsByVariable(update, inputs)
+    parts: list[Tensor] = []
     for parameter in update.parameters:
         h, w = step.values(parameter), parameter.current()
         term = ops.zeros_like(w)
