@@ -2,7 +2,7 @@
 
 import pytest
 
-from examples import clicks, fine_tuning, gan, lora, own_loop
+from examples import clicks, fine_tuning, gan, lora, own_loop, two_towers
 
 pytestmark = [pytest.mark.slow, pytest.mark.only(path="fused")]
 
@@ -12,6 +12,12 @@ def test_the_click_model_is_trained_resumed_and_served(tmp_path):
     assert figures["trained"] < 0.95 * figures["guessing the mean"]
     assert figures["served"] == pytest.approx(figures["trained"], rel=0.005)
     assert figures["size"] <= 0.3
+
+
+def test_two_towers_go_from_parquet_files_to_a_served_int8_model(tmp_path):
+    figures = two_towers.run(tmp_path, epochs=1)
+    assert figures["recall"] > 5 * figures["recall by chance"]
+    assert figures["agreement"] > 0.9
 
 
 def test_a_pretrained_transformer_is_fine_tuned_with_8_bit_state(capsys):

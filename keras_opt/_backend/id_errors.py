@@ -1,8 +1,11 @@
 """The errors and warnings for an id outside its table, and for lengths that do not fit."""
 
+import contextlib
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
+
+_held: list[list[str]] = []  # for each call of `fit` or the like that is under way
 
 
 class Check(NamedTuple):
@@ -26,12 +29,31 @@ class Check(NamedTuple):
         )
 
     def warn(self, received: int | None = None) -> None:
-        """Warns about the failed check, for a step that could not raise."""
+        """For a step that could not raise. Inside `held_back`, it is kept for an error instead."""
         outcome = "looked up zeros and changed no row for it"
         if self.rows is None:
             outcome = "took a negative length as 0, and cut the bags off where the values end"
         message = f"{self.message(received)} The step could not raise, so it {outcome}."
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        if _held:
+            _held[-1].append(message)
+        else:
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+@contextlib.contextmanager
+def held_back() -> Iterator[None]:
+    _held.append([])
+    try:
+        yield
+    finally:
+        _held.pop()
+
+
+def raise_held() -> None:
+    if messages := [message for own in _held for message in own]:
+        for own in _held:
+            own.clear()
+        raise ValueError(messages[0])
 
 
 def raise_problem(problem: Sequence[int], checks: Sequence[Check]) -> None:

@@ -159,6 +159,21 @@ def sublayers(model: keras.Layer) -> list[keras.Layer]:
     return list(model._flatten_layers())
 
 
+def outputs_of_graph(layer: keras.Layer) -> list[keras.KerasTensor]:
+    """Empty unless `layer` is a Functional model, or a Sequential one that has a graph."""
+    is_linked = isinstance(layer, Functional | keras.Sequential)
+    return list(getattr(layer, "outputs", None) or ()) if is_linked else []
+
+
+def is_model_input(value: object) -> bool:
+    history = (
+        value._keras_history
+        if isinstance(value, keras.KerasTensor) and hasattr(value, "_keras_history")
+        else [None]
+    )
+    return isinstance(history[0], keras.layers.InputLayer)
+
+
 def statistics_of(model: keras.Layer) -> list[Variable]:
     """The moving means and variances of the batch normalization layers that are not frozen."""
     layers = (x for x in sublayers(model) if isinstance(x, keras.layers.BatchNormalization))

@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 from keras.src.saving import saving_lib
 
+_UNFINISHED = "unfinished"
+
 
 def _is_one_file(store: Any) -> bool:
     return type(store) is saving_lib.H5IOStore
@@ -17,16 +19,25 @@ def new_dataset(store: Any, key: str, shape: tuple[int, ...], dtype: str) -> Any
     if not store._h5_entry_initialized:
         store._create_h5_group(store._h5_entry_path)
     dataset = store._h5_entry_group.create_dataset(key, shape, np.dtype(dtype))
+    dataset.attrs[_UNFINISHED] = True
     if dtype == "bfloat16":
         dataset.attrs["dtype"] = dtype
     return dataset
+
+
+def finish(dataset: Any) -> None:
+    """Until then `saved_array` refuses it, as rows that were never written would read as zeros."""
+    del dataset.attrs[_UNFINISHED]
 
 
 def saved_array(store: Any, key: str) -> Any:
     """A saved array to read with `rows_of`. Keras's checks for malicious files still apply."""
     if not _is_one_file(store):
         return store[key]
-    return saving_lib.safe_get_h5_dataset(store._h5_entry_group, key)
+    dataset = saving_lib.safe_get_h5_dataset(store._h5_entry_group, key)
+    if _UNFINISHED in dataset.attrs:
+        raise ValueError(f"The file was cut short while '{key}' was saved. Load an earlier one.")
+    return dataset
 
 
 def rows_of(saved: Any, rows: slice) -> np.ndarray:

@@ -11,6 +11,8 @@ from keras_opt import _backend, _keras
 from keras_opt._callbacks.monitor import probing
 from keras_opt._keras.link import arguments_of
 from keras_opt._link import callbacks
+from keras_opt._link import tables as for_tables
+from keras_opt._link.tables import raising_for_ids
 from keras_opt._optimizer import skips
 from keras_opt._optimizer.nesting import Nesting, link, models_in_training, releases
 from keras_opt._saving import adapters
@@ -25,11 +27,12 @@ Method = functools.partial[Any]  # Keras's own, bound to the model
 
 def fit(model: keras.Model, plain: Method, *args: object, **kwargs: object) -> object:
     arguments = arguments_of(plain, *args, **kwargs)
-    with _in_training(model) as nestings:
+    with _in_training(model) as nestings, raising_for_ids():
         for nesting in nestings:
             adapters.revive(nesting.states[0].owners)  # a part of the model may have been loaded
         sample, given = Sample(model, arguments), _callbacks_in(arguments)
         own = callbacks.for_fit(model, nestings, given, sample)
+        own += for_tables.for_fit(model, arguments)
         if any(nesting.averages for nesting in nestings):
             sample.set_aside()
         with callbacks.saving_averages(own), probing(model, own):
@@ -40,7 +43,7 @@ def fit(model: keras.Model, plain: Method, *args: object, **kwargs: object) -> o
 
 
 def train_on_batch(model: keras.Model, plain: Method, *args: object, **kwargs: object) -> object:
-    with _in_training(model) as nestings:
+    with _in_training(model) as nestings, raising_for_ids():
         for nesting in (each for each in nestings if not all(x.is_ready for x in each.states)):
             callbacks.prepare(model, nesting)
         with own_writes:  # JAX's trainer writes its results back
@@ -52,8 +55,10 @@ def train_on_batch(model: keras.Model, plain: Method, *args: object, **kwargs: o
 
 def infer(model: keras.Model, plain: Method, *args: object, **kwargs: object) -> object:
     nestings, arguments = link(model), arguments_of(plain, *args, **kwargs)
+    for_tables.for_inference(model, plain.func.__name__, arguments)
     try:
-        return _call_with(model, plain, arguments, callbacks.in_order(_callbacks_in(arguments)))
+        with raising_for_ids():
+            return _call_with(model, plain, arguments, callbacks.in_order(_callbacks_in(arguments)))
     except BaseException:
         if nestings:
             with own_writes:
@@ -63,7 +68,7 @@ def infer(model: keras.Model, plain: Method, *args: object, **kwargs: object) ->
 
 def infer_on_batch(model: keras.Model, plain: Method, *args: object, **kwargs: object) -> object:
     link(model)
-    with own_writes:
+    with own_writes, raising_for_ids():
         return plain(*args, **kwargs)
 
 

@@ -21,7 +21,7 @@ KerasBase: Any = keras.optimizers.Optimizer
 MOST_WRAPPERS = 32  # around one another
 BUILT_IN: dict[str, type["Configurable"]] = {}  # the package's own optimizers, by kind
 
-_BEFORE_FORMAT_3 = {"use_average": False, "skip_nonfinite": False}
+_BEFORE_FORMAT_3 = {"use_average": False, "skip_nonfinite": False, "stochastic_rounding": False}
 
 _Class = TypeVar("_Class", bound=type["Configurable"])
 

@@ -15,8 +15,6 @@ class LazyAdam(RowRule):
         v = beta_2 * v + (1 - beta_2) * g * g
         w -= rate * sqrt(1 - beta_2^t) / (1 - beta_1^t) * m / (sqrt(v) + epsilon)
 
-    A 16-bit table is rounded to nearest.
-
     >>> table = keras.Variable(np.zeros((3, 1), "float32"))
     >>> ko.LazyAdam(0.5).apply([ko.SparseRows([1], [[2.0]])], [table])
     >>> table.numpy().round(4).tolist()
@@ -27,6 +25,8 @@ class LazyAdam(RowRule):
         beta_1: The decay of the first moment.
         beta_2: The decay of the second moment.
         epsilon: Added to the square root of the second moment, before the bias correction.
+        stochastic_rounding: Whether a 16-bit table is rounded stochastically, so that small updates
+            add up, or to nearest.
         **kwargs: The arguments that all rules share, such as `groups` and `global_clipnorm`.
             `weight_decay` is not supported.
 
@@ -38,6 +38,7 @@ class LazyAdam(RowRule):
     beta_1: float = argument(0.9, "[0, 1)")
     beta_2: float = argument(0.999, "[0, 1)")
     epsilon: float = argument(1e-8)
+    stochastic_rounding: bool = argument(True)
 
     def _check_combination(self) -> None:
         super()._check_combination()

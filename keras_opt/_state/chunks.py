@@ -45,6 +45,10 @@ def of(variable: Variable) -> Iterator[Tensor]:
             yield whole[rows.start : rows.stop]
 
 
+def repeated(variable: Variable, times: int) -> Iterator[Tensor]:
+    return itertools.chain.from_iterable(of(variable) for _ in range(times))
+
+
 def fingerprint(variable: Variable, most: int | None = None) -> str:
     """A checksum of the shape and values, or of the first `most` chunks. Saved files hold it."""
     return fingerprint_of(variable.shape, itertools.islice(of(variable), most))
@@ -71,6 +75,7 @@ def save(store: Store, key: str, variable: Variable) -> None:
         return
     for rows, chunk in zip(ranges(shape), of(variable), strict=True):
         dataset[rows.start : rows.stop] = keras.ops.convert_to_numpy(chunk)
+    files.finish(dataset)
 
 
 def load(saved: Any, variable: Variable) -> None:

@@ -24,11 +24,18 @@ def check_editable(state: State, table: Variable) -> None:
     for stock in state.stock.values():
         if any(parameter.variable is table for parameter in stock.parameters):
             raise not_editable(type(stock.optimizer).__name__, table)
-    for parameter in (each for each in state.parameters if each.variable is table):
-        is_factored = any(each.slot.shape for each in parameter.shaped_slots)
-        has_blocks = any(each.block_scales is not None for each in parameter.slots)
-        if is_factored or has_blocks or parameter.sharding:
-            raise not_editable(state.kind, table)
+    if not _is_by_rows(state, table):
+        raise not_editable(state.kind, table)
+
+
+def _is_by_rows(state: State, table: Variable) -> bool:
+    return not any(
+        p.sharding
+        or any(each.slot.shape for each in p.shaped_slots)
+        or any(each.block_scales is not None for each in p.slots)
+        for p in state.parameters
+        if p.variable is table
+    )
 
 
 def _entries(state: State, table: Variable) -> list[Entry]:
@@ -48,15 +55,13 @@ def _first_values(state: State, entry: Entry, ids: np.ndarray) -> Tensor:
     return keras.ops.full((len(ids), *variable.shape[1:]), start, variable.dtype)
 
 
-def restart_rows(
-    states: Sequence[State], table: Variable, ids: np.ndarray, only_copies: bool = False
-) -> None:
+def restart_rows(states: Sequence[State], table: Variable, ids: np.ndarray) -> None:
+    """Of state that is not kept by rows, only the copies of the weights restart."""
     for state in states:
         # The accumulated sum of a row that is marked untouched is never read, so it needs no reset.
-        is_marked = id(table) in state.owned("touches")
+        is_marked, is_whole = id(table) in state.owned("touches"), _is_by_rows(state, table)
         for entry in (x for x in _entries(state, table) if not (is_marked and x.role == "sum")):
-            is_copy = entry.role in state.copies and held(entry.variable) is entry.variable
-            if is_copy or not only_copies:
+            if is_whole or (entry.role in state.copies and held(entry.variable) is entry.variable):
                 storage.overwrite_rows(entry.variable, ids, _first_values(state, entry, ids))
 
 
@@ -71,8 +76,15 @@ def grown(state: State, entry: Entry, old: Variable) -> Tensor:
     return storage.assembled((rows, *width), old.dtype, itertools.chain(chunks.of(old), added))
 
 
-def grow(state: State, table: Variable) -> None:
+def grow(state: State, table: Variable, copies: int | None) -> None:
+    """With `copies`, the table now holds its old rows that many times."""
     for entry in _entries(state, table):
-        storage.replace_value(entry.variable, grown(state, entry, entry.variable))
+        old, shape = entry.variable, (table.shape[0], *entry.variable.shape[1:])
+        new = (
+            storage.assembled(shape, old.dtype, chunks.repeated(old, copies))
+            if copies
+            else grown(state, entry, old)
+        )
+        storage.replace_value(old, new)
     for parameter in state.parameters:
         parameter.note_shape()

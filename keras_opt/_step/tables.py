@@ -41,6 +41,10 @@ def _mark_of(variable: Variable) -> _Mark | None:
     return getattr(variable, TABLE_MARK, None)
 
 
+def exist() -> bool:
+    return bool(_all)
+
+
 def is_table(variable: Variable) -> bool:
     return _mark_of(variable) is not None
 

@@ -11,7 +11,7 @@ from keras_opt._saving.format import check_version
 from keras_opt._tables.stored import SERVING, StoredTable, serving_mode
 from keras_opt._types import Config
 
-_FORMAT_VERSION = 1  # the file format version in which these layers last changed
+_FORMAT_VERSION = 3  # the file format version in which these layers last changed
 
 
 @dataclasses.dataclass(eq=False)
@@ -34,6 +34,9 @@ class TableLayer(keras.layers.Layer):
     def _is_plain(self) -> bool:
         """Whether lookups read the table variables in `_held` directly."""
         return True
+
+    def _is_hashed(self, table: str) -> bool:
+        return False
 
     def _note_rows(self, table: str, rows: int) -> None:
         """Records the new number of rows after a table has grown."""

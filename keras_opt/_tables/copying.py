@@ -1,5 +1,6 @@
 """Copies a model with its weights, and without its optimizer."""
 
+import tempfile
 from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
@@ -27,10 +28,29 @@ def copy_of(model: object, rows_of: RowSource = StoredTable.as_floats) -> keras.
     classes = {type(x).__name__: type(x) for x in _keras.sublayers(model)}
     with keras.saving.custom_object_scope(classes):
         copy = _copied(model, made)
+    _check_no_table_is_kept(copy)
     for outer, outer_copy in made.values():
         if not _keras.is_graph(outer):
             _copy_weights(outer, outer_copy, rows_of)
     return copy
+
+
+def tables_in(layers: Iterable[keras.Layer]) -> list[StoredTable]:
+    return [
+        x for each in layers if isinstance(each, TableLayer) for x in each._held.tables.values()
+    ]
+
+
+def _check_no_table_is_kept(copy: keras.Model) -> None:
+    layers = _keras.sublayers(copy)
+    held = {id(x): layer for layer in layers for x in vars(layer).values()}
+    for table in tables_in(layers):
+        early, table.decoded_too_early = table.decoded_too_early, []
+        if keepers := [held[id(x)] for x in early if id(x) in held]:
+            raise ValueError(
+                f"'{keepers[0].name}' keeps the table '{table.values.path}' in an attribute, so it "
+                "cannot be quantized to int8. Read the table in `call`, or leave `quantize` out."
+            )
 
 
 def _copied(layer: keras.Layer, made: dict[int, tuple[keras.Layer, keras.Layer]]) -> keras.Layer:
@@ -96,3 +116,7 @@ def _copy_weights(outer: keras.Layer, outer_copy: keras.Layer, rows_of: RowSourc
             layer.save_own_variables(store)
             # Go through NumPy: on JAX, a later step would delete a buffer that both layers shared.
             copy.load_own_variables({k: keras.ops.convert_to_numpy(x) for k, x in store.items()})
+        if layer is not copy and hasattr(layer, "save_assets"):  # such as a vocabulary
+            with tempfile.TemporaryDirectory() as folder:
+                layer.save_assets(folder)
+                copy.load_assets(folder)

@@ -1,55 +1,59 @@
-"""Batches for an `EmbeddingTables` layer, from columns in memory."""
+"""Batches for an `EmbeddingTables` layer, from columns in memory or in files."""
 
+import copy
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Self
 
 import keras
 import numpy as np
 
 from keras_opt import _checks
-from keras_opt._tables import columns
+from keras_opt._tables import order
+from keras_opt._tables.batches import Batches
 from keras_opt._tables.embedding_tables import EmbeddingTables
+from keras_opt._tables.examples import Examples, Key, Lists, joined
+from keras_opt._tables.meaning import HASHED, ROWS, Meaning
 from keras_opt._tables.specs import Bags
-
-_CAPACITY_STEP = 64  # capacities are multiples of this, so that they divide evenly among devices
-# A shuffled batch has room for the mean number of ids plus this many standard deviations.
-_DEVIATIONS = 6
-_SHUFFLES = 4  # attempts per epoch to draw an order in which every batch fits
+from keras_opt._tables.survey import Survey
 
 
 class TableDataset(keras.utils.PyDataset):
     """Makes batches for `fit`, `evaluate` and `predict` from a data frame, or from columns.
 
-    A batch is a dict from column names to arrays, paired with the targets if `y` is given. If a
-    feature has a combiner and its column holds lists, it becomes `Bags` of a fixed `capacity`, so
-    that the step compiles once and no id is cut off. The lists of a feature without a combiner are
-    padded with -1. A missing value becomes -1, or an empty bag.
-
-    A hashed value maps to row `xxhash.xxh3_64_intdigest(bytes) % rows`. A string is hashed as its
-    UTF-8 bytes, and an integer as 8 little-endian bytes, in two's complement if it is negative.
-    The result is the same on every backend and machine.
+    A batch is a dict from column names to arrays, paired with the targets if `y` is given. The
+    layer decides the form of each feature, so any second dataset fits the same model. A feature
+    with a combiner becomes `Bags` of a fixed `capacity`, so that the step compiles once and no id
+    is cut off. The lists of a feature without one are padded with -1. A missing id becomes -1, or
+    an empty bag. Any other missing value is an error.
 
     >>> tables = ko.layers.EmbeddingTables(
-    ...     {"tag": ko.Table(1000, 4)}, {"tags": ko.Feature("tag", combiner="mean")}
+    ...     {"tag": ko.Table(1000, 4, hashed=True)}, {"tags": ko.Feature("tag", combiner="mean")}
     ... )
     >>> x = {"tags": [["red", "new"], [], ["red"]], "price": [9.5, 3.0, 4.5]}
-    >>> batch = ko.TableDataset(tables, x, hashed=["tags"])[0]
+    >>> batch = ko.TableDataset(tables, x)[0]
     >>> batch["tags"].lengths.tolist(), batch["tags"].values[:4].tolist()
     ([2, 0, 1], [101, 784, 101, -1])
 
     Args:
         tables: The `EmbeddingTables` layer that the batches are for.
-        x: A pandas or Arrow table, or a dict of columns: arrays, lists, lists of lists, pandas or
-            Arrow columns, or `Bags`. A column that is not a feature of `tables` is passed through,
-            and must be numeric.
-        y: The targets: a column, or a dict or tuple of columns.
+        x: A pandas, polars or Arrow table, or a dict of columns: arrays, lists, lists of lists,
+            columns of those libraries, or `Bags`. An Arrow dataset is read in parts, and need not
+            fit in memory. A column that is not a feature is passed through, and must be numeric.
+        y: The targets: a column, the name of one to take out of `x`, or a dict or tuple of those.
         batch_size: The number of examples in a batch. The last batch may have fewer.
-        shuffle: Whether to shuffle the examples in each epoch. `keras.utils.set_random_seed` makes
-            the order reproducible.
-        hashed: The names of the features whose values are strings or 64-bit ids, which are hashed
-            to row indices.
+        shuffle: Whether training sees the examples in a new order in each pass. `evaluate` and
+            `predict` keep the order of the rows.
+        hashed: Names of features whose tables are to be hashed from now on, for tables that were
+            not made with `hashed=True`.
         sample_weight: A weight for each example's loss, in the same form as `y`.
+        seed: Decides the order of every pass. With None, `keras.utils.set_random_seed` does, or it
+            is 0 under a Keras distribution, whose processes must agree.
+        capacity: The room for ids in a batch of `Bags`: a number, or a dict by feature. By default
+            it is worked out from the data.
+        drop_remainder: Whether to leave out a short last batch. `predict` never does.
+        packed: Whether to hand Keras the features as a few tensors, which is faster with many.
+        features: The names of the features in `x`, if it has only those of one tower.
         **kwargs: `workers`, and the other arguments of `keras.utils.PyDataset`.
     """
 
@@ -62,117 +66,216 @@ class TableDataset(keras.utils.PyDataset):
         shuffle: bool = False,
         hashed: Iterable[str] = (),
         sample_weight: object = None,
+        seed: int | None = None,
+        capacity: int | Mapping[str, int] | None = None,
+        drop_remainder: bool = False,
+        packed: bool = False,
+        features: Iterable[str] | None = None,
         **kwargs: object,
     ) -> None:
+        from keras_opt._tables import reading  # late, as it imports pyarrow
+
         super().__init__(**kwargs)
         if not isinstance(tables, EmbeddingTables):
             raise ValueError(
                 f"`tables` must be an EmbeddingTables layer. Received: a {type(tables).__name__}."
             )
-        self.batch_size = _checks.integer("batch_size", batch_size)
-        self.shuffle = _checks.flag("shuffle", shuffle)
-        hashed = [hashed] if isinstance(hashed, str) else list(hashed)
-        for name in hashed:
-            _checks.known("feature", name, tables.features)
-        given = columns.by_name(x)
-        if missing := [name for name in tables.features if name not in given]:
-            raise ValueError(
-                f"`x` lacks the feature {_checks.listed(missing)}. It has {_checks.listed(given)}."
-            )
-        self._x: dict[str, Any] = {
-            name: columns.ids(name, column, tables, name in hashed)
-            if name in tables.features
-            else columns.numbers(name, column)
-            for name, column in given.items()
-        }
         if y is None and sample_weight is not None:
             raise ValueError("`sample_weight` weighs the loss, so it needs the targets `y` too.")
-        pairs = (("y", y), ("sample_weight", sample_weight))
-        self._y = {name: columns.targets(name, each) for name, each in pairs if each is not None}
-        self._count = _common_length(self._x, self._y)
-        jagged = {name: x.lengths for name, x in self._x.items() if isinstance(x, Bags)}
-        self._starts = {name: np.cumsum(lengths) - lengths for name, lengths in jagged.items()}
-
-        self._random = np.random.default_rng(np.random.randint(2**31) if shuffle else 0)
-        self._order = self._random.permutation(self._count) if shuffle else np.arange(self._count)
-        self.capacity: dict[str, int] = {name: self._room(x) for name, x in jagged.items()}
-
-    def _most_ids(self, lengths: np.ndarray, order: np.ndarray) -> int:
-        """The largest number of ids in any batch, with the examples in this order."""
-        return int(np.add.reduceat(lengths[order], np.arange(0, len(order), self.batch_size)).max())
-
-    def _room(self, lengths: np.ndarray) -> int:
-        needed, size = self._most_ids(lengths, self._order), self.batch_size
-        if self.shuffle:
-            likely = size * lengths.mean() + _DEVIATIONS * math.sqrt(size) * lengths.std()
-            worst = np.sort(lengths)[-size:].sum()
-            needed = max(needed, min(worst, likely + lengths.max()))
-        return max(math.ceil(needed / _CAPACITY_STEP), 1) * _CAPACITY_STEP
-
-    def on_epoch_end(self) -> None:
-        """Reshuffles the examples, and draws again if a batch would exceed its capacity.
-
-        If every attempt fails, the old order stays. Keras still shuffles the order of the batches.
-        """
-        for _ in range(_SHUFFLES if self.shuffle else 0):
-            order = self._random.permutation(self._count)
-            rooms = self.capacity.items()
-            if all(self._most_ids(self._x[name].lengths, order) <= room for name, room in rooms):
-                self._order = order
-                return
-
-    def __len__(self) -> int:
-        return math.ceil(self._count / self.batch_size)
-
-    def __getitem__(self, index: int) -> object:
-        first = range(0, self._count, self.batch_size)[index]
-        chosen = self._order[first : first + self.batch_size]
-        x = {
-            name: self._bags(name, chosen) if isinstance(column, Bags) else column.take(chosen, 0)
-            for name, column in self._x.items()
+        self.batch_size = _checks.integer("batch_size", batch_size)
+        self.shuffle = _checks.flag("shuffle", shuffle)
+        self.drop_remainder = _checks.flag("drop_remainder", drop_remainder)
+        self.seed = _seed(seed, self.shuffle)
+        meaning = tables._meaning
+        own = {name: meaning.features[name] for name in meaning.chosen(features)}
+        targets = {
+            name: x for name, x in (("y", y), ("sample_weight", sample_weight)) if x is not None
         }
-        rest = [keras.tree.map_structure(lambda y: y[chosen], each) for each in self._y.values()]
-        return (x, *rest) if rest else x
+        converter = reading.Converter(
+            dict(meaning.tables), own, _kinds(meaning, hashed), tables.bad_ids == "raise"
+        )
+        source = reading.Source(x, _by_key(targets), converter)
+        self._sizes, self._count = source.sizes, sum(source.sizes)
+        self._source = source if source.is_streamed else None
+        survey = Survey(self.batch_size)
+        for part in range(len(source.sizes)):
+            survey.add(examples := source.read(part))
+        self._in_memory: Examples = {} if source.is_streamed else examples
+        if not len(self):
+            raise ValueError(
+                f"`x` has {self._count} examples, so `drop_remainder` leaves no batch of "
+                f"{self.batch_size}. Lower `batch_size`."
+            )
+        structure = {
+            name: type(x) if isinstance(x, tuple) else dict if isinstance(x, Mapping) else None
+            for name, x in targets.items()
+        }
+        self._batches = Batches(meaning, survey, structure, _checks.flag("packed", packed))
+        self._wanted = _checked_capacity(capacity, own)
+        self.capacity = self._room()
+        self._batches.settle(converter.kinds, converter.listed)
+        meaning.seen = converter.seen | meaning.seen
 
-    def _bags(self, name: str, chosen: np.ndarray) -> Bags:
-        column, lengths = self._x[name], self._x[name].lengths[chosen]
-        shifts = self._starts[name][chosen] - (np.cumsum(lengths) - lengths)
-        indices = np.repeat(shifts, lengths) + np.arange(lengths.sum())
-
-        def filled(values: np.ndarray, padding: int) -> np.ndarray:
-            batch = np.full(self.capacity[name], padding, values.dtype)
-            batch[: len(indices)] = values[indices]
-            return batch
-
-        weights = None if column.weights is None else filled(column.weights, 0)
-        return Bags(filled(column.values, -1), lengths, weights)
+        self._start = 0  # the batches of all earlier passes
+        self._is_run = self._mixes_batches = False
+        self._in_proportion: str | None = None  # a feature whose room follows the batch's size
+        self._windows: dict[tuple[int, order.Window], tuple[Examples, np.ndarray]] = {}
+        self._pass: tuple[int, list[order.Window]] | None = None
 
     def inputs(self) -> dict[str, keras.KerasTensor | Bags]:
         """Returns a `keras.Input` for each entry of a batch, for building a functional model."""
+        return self._batches.inputs()
 
-        def input_for(name: str, column: np.ndarray) -> keras.KerasTensor:
-            return keras.Input(column.shape[1:], dtype=column.dtype.name, name=name)
+    def __len__(self) -> int:
+        full, rest = divmod(self._count, self.batch_size)
+        return full + bool(rest and not self.drop_remainder)
 
-        def inputs_for(name: str, bags: Bags) -> Bags:
-            parts = zip(("values", "lengths", "weights"), bags, strict=False)
-            return Bags(*(input_for(f"{name}_{part}", column) for part, column in parts))
+    def on_epoch_end(self) -> None:
+        """Goes on to the next pass's order."""
+        self._start += 0 if self._is_run else len(self)
 
-        return {
-            name: inputs_for(name, column) if isinstance(column, Bags) else input_for(name, column)
-            for name, column in self._x.items()
-        }
+    def __getitem__(self, index: int) -> object:
+        number, index = divmod(self._start + range(len(self))[index], len(self))
+        if self._pass is None or self._pass[0] != number:
+            self._pass = number, order.windows_of(self._sizes, self._order_seed, number)
+            self._batch_order = order.batch_order(number, len(self) * self._mixes_batches)
+        first = (self._batch_order[index] if self._mixes_batches else index) * self.batch_size
+        last, parts = min(first + self.batch_size, self._count), []
+        for window in (x for x in self._pass[1] if x.start < last and first < x.start + x.size):
+            examples, shuffled = self._loaded(number, window)
+            chosen = shuffled[max(first - window.start, 0) : last - window.start]
+            parts.append({key: column[chosen] for key, column in examples.items()})
+        return self._batches.made_of(joined(parts), self._capacity_for(last - first))
 
+    @property
+    def _order_seed(self) -> int | None:
+        return self.seed if self.shuffle else None
 
-def _common_length(x: Mapping[str, Any], y: Mapping[str, object]) -> int:
-    counts = {f"'{name}'": len(c.lengths if isinstance(c, Bags) else c) for name, c in x.items()}
-    (first, count), *others = counts.items()
-    others += [(f"`{name}`", len(each)) for name in y for each in keras.tree.flatten(y[name])]
-    for name, own in others:
-        if own != count:
-            raise ValueError(
-                f"All columns must be equally long. Received: {count} examples in {first}, and "
-                f"{own} in {name}."
+    def _loaded(self, number: int, window: order.Window) -> tuple[Examples, np.ndarray]:
+        key = number if self.shuffle else 0, window
+        if (found := self._windows.get(key)) is None:
+            self._windows = {}
+            source = self._source
+            examples = joined([*map(source.read, window.parts)]) if source else self._in_memory
+            shuffled = (
+                order.shuffled(self.seed, number, window, self._fits)
+                if self.shuffle
+                else np.arange(window.size)
             )
-    if not count:
-        raise ValueError("`x` has no examples.")
-    return count
+            self._windows = {key: (found := (examples, shuffled))}
+        return found
+
+    # The room for ids.
+
+    def _lengths(self) -> dict[str, np.ndarray]:
+        """Of the pooled features, if they are in memory."""
+        columns = ((name, self._in_memory.get(Key("x", name))) for name in self._batches.pooled)
+        return {name: column.lengths for name, column in columns if isinstance(column, Lists)}
+
+    def _room(self) -> dict[str, int]:
+        """Files get the room of the worst batch there could be."""
+        needed: dict[str, float] = {
+            name: self._batches.most_ids(name, self.batch_size) for name in self._batches.pooled
+        }
+        first = order.first_order(self._order_seed, self._count) if self._lengths() else None
+        for name, lengths in self._lengths().items():
+            assert first is not None
+            least = int(order.ids_by_batch(lengths, first, self.batch_size).max())
+            likely = min(needed[name], order.likely_most(lengths, self.batch_size))
+            needed[name] = max(least, likely * self.shuffle)
+            if self._wanted.get(name, least) < least:
+                raise self._batches.overflow(name, least, self._wanted[name])
+        return order.rounded_up(needed) | self._wanted
+
+    def _capacity_for(self, examples: int) -> Mapping[str, int]:
+        if (name := self._in_proportion) is None:
+            return self.capacity
+        return self.capacity | {name: self.capacity[name] // self.batch_size * examples}
+
+    def _fits(self, shuffled: np.ndarray) -> bool:
+        last = self._capacity_for(self._count % self.batch_size or self.batch_size)
+        counts = {
+            name: order.ids_by_batch(x, shuffled, self.batch_size)
+            for name, x in self._lengths().items()
+        }
+        return all(
+            x.max() <= self.capacity[name] and x[-1] <= last[name] for name, x in counts.items()
+        )
+
+    # What the link to the model uses.
+
+    def _for_run(self, model: keras.Model, method: str, mixes_batches: bool = False) -> Self:
+        """A copy for one call of `fit`, `evaluate` or `predict`."""
+        run = copy.copy(self)
+        run._batches = self._batches.for_model(model)
+        run._is_run, run._start, run._pass, run._windows = True, 0, None, {}
+        run._mixes_batches = mixes_batches and not (self.shuffle or self._source)
+        run.shuffle &= method == "fit"
+        run.drop_remainder &= method != "predict"
+        if run.shuffle != self.shuffle:
+            run._wanted = {}
+            run.capacity = {name: max(x, self.capacity[name]) for name, x in run._room().items()}
+        if method == "fit":
+            self._batches.note_training()
+        if method != "predict" and self._count % self.batch_size and not run.drop_remainder:
+            run._weigh_by_examples()
+        return run
+
+    def _weigh_by_examples(self) -> None:
+        """Keras weighs a batch's logged loss by the length of its first tensor, even of ids."""
+        if (name := self._batches.first_if_bags()) is None:
+            return
+        rest = self._count % self.batch_size
+        in_last = self._batches.most_ids(name, rest)
+        if (lengths := self._lengths().get(name)) is not None:
+            in_last = lengths[order.first_order(self._order_seed, self._count)[-rest:]].sum()
+        each = math.ceil(max(self.capacity[name] / self.batch_size, in_last / rest))
+        self._in_proportion, self.capacity = name, self.capacity | {name: each * self.batch_size}
+
+    def _start_at(self, batches: int) -> None:
+        self._start = batches
+
+
+def _seed(seed: int | None, shuffle: bool) -> int:
+    if seed is not None:
+        return _checks.integer("seed", seed, "[0, inf)")
+    return int(np.random.randint(2**31)) if shuffle and not keras.distribution.distribution() else 0
+
+
+def _kinds(meaning: Meaning, hashed: Iterable[str]) -> dict[str, str]:
+    """What each table's ids are, once those of the features in `hashed` are hashed."""
+    kinds = dict(meaning.ids)
+    for table in (meaning.features[name].table for name in meaning.chosen(hashed)):
+        if kinds.setdefault(table, HASHED) == ROWS:
+            raise ValueError(
+                f"The table '{table}' was trained on row numbers, and hashing would give its ids "
+                "other rows. Leave `hashed` out, or train a new table."
+            )
+    return kinds
+
+
+def _by_key(targets: Mapping[str, Any]) -> dict[Key, object]:
+    found: dict[Key, object] = {}
+    for argument, given in targets.items():
+        named = (
+            given.items()
+            if isinstance(given, Mapping)
+            else enumerate(given)
+            if isinstance(given, tuple)
+            else [(None, given)]
+        )
+        found |= {Key(argument, name): column for name, column in named}
+    return found
+
+
+def _checked_capacity(capacity: Any, features: Mapping[str, Any]) -> dict[str, int]:
+    pooled = [name for name, feature in features.items() if feature.combiner]
+    given = (
+        capacity
+        if isinstance(capacity, Mapping)
+        else dict.fromkeys(pooled * (capacity is not None), capacity)
+    )
+    return {
+        _checks.known("pooled feature", name, pooled): _checks.integer("capacity", x)
+        for name, x in given.items()
+    }

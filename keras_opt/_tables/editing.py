@@ -29,6 +29,9 @@ def resize_table(
 ) -> None:
     """Grows a table. The old rows keep their values and state, and the new ones are initialized.
 
+    A hashed table grows to a multiple of its size, by copying its rows and their state, so that
+    each id reads what it has learned. Make its datasets again afterwards.
+
     The table remains the same variable, and every keras_opt optimizer that trains it grows its
     state to match. `fit`, `evaluate` and `predict` recompile automatically, but you must recompile
     any function that you compiled yourself. The old and the new table are briefly both in memory.
@@ -52,6 +55,14 @@ def resize_table(
             f"'{table.path}' has {old_rows} rows, and a table can only grow. "
             f"Received: rows={rows}. To reuse rows, call `keras_opt.reset_rows`."
         )
+    copies = rows // old_rows if tables._is_hashed(name) else None
+    if copies and rows % old_rows:
+        raise ValueError(
+            f"'{table.path}' is hashed, so its ids keep their values only if it grows to a "
+            f"multiple of its {old_rows} rows, such as {(copies + 1) * old_rows}. "
+            f"Received: rows={rows}."
+        )
+    _build_for_loaded_state(table)
     _check_trainer(optimizer, table)
     trainers = _editable([Nesting(each).states[0] for each in marks.users_of(table)], table)
     if rows == old_rows:
@@ -62,14 +73,13 @@ def resize_table(
     ]
     new = stored.initializer.in_chunks((rows, width), table.dtype, added)
     with _training_weights(table):
-        grown = storage.assembled(
-            (rows, width), table.dtype, itertools.chain(chunks.of(table), new)
-        )
+        parts = chunks.repeated(table, copies) if copies else itertools.chain(chunks.of(table), new)
+        grown = storage.assembled((rows, width), table.dtype, parts)
         with uninterrupted(), own_writes:
             storage.replace_value(table, grown)
             tables._note_rows(name, rows)
             for state in trainers:
-                row_state.grow(state, table)
+                row_state.grow(state, table, copies)
             for state in trainers:
                 Nesting(state.optimizer).replan()
     for model in list(link.models_in_use):
@@ -82,7 +92,8 @@ def reset_rows(
 ) -> None:
     """Reinitializes some rows of a table, so that they can be reused for other items.
 
-    All other rows keep their values and state. The new values are seeded from NumPy's global
+    Their state in each keras_opt optimizer starts afresh, and all other rows keep their values and
+    state. The new values are seeded from NumPy's global
     generator, so `keras.utils.set_random_seed` makes them reproducible.
 
     >>> table = ko.Table(3, 1, initializer="zeros")
@@ -96,8 +107,8 @@ def reset_rows(
         tables: An `EmbeddingTables` layer, or a `SparseEmbedding`.
         name: The name of the table, or of the `SparseEmbedding`.
         ids: The indices of the rows to reset.
-        optimizer: If given, its state for these rows is reset too. Averages and slow weights
-            restart in any case.
+        optimizer: The optimizer that trains the table, if any. Passing it checks that its state can
+            be reset, and raises an error otherwise, as for a stock Keras optimizer.
     """
     stored = _table_of(tables, name)
     table, ids = (
@@ -108,8 +119,9 @@ def reset_rows(
         raise ValueError(f"`ids` must be integers. Received: {ids.dtype} values.")
     if ids.size:
         check_id_range(ids[0], ids[-1], table.path, table.shape[0])
+    _build_for_loaded_state(table)
     _check_trainer(optimizer, table)
-    trainers = _editable(Nesting(optimizer).states if optimizer and optimizer.built else [], table)
+    _editable(Nesting(optimizer).states if optimizer and optimizer.built else [], table)
     if not ids.size:
         return
     ids, seed = ids.astype("int32"), int(np.random.randint(1, 2**31))
@@ -117,8 +129,7 @@ def reset_rows(
     users = [Nesting(each).states[0] for each in marks.users_of(table)]
     with _training_weights(table), uninterrupted(), own_writes:
         storage.overwrite_rows(table, ids, new)
-        row_state.restart_rows(trainers, table, ids)
-        row_state.restart_rows(users, table, ids, only_copies=True)
+        row_state.restart_rows(users, table, ids)
 
 
 def _table_of(layer: Any, name: str) -> StoredTable:
@@ -130,6 +141,15 @@ def _table_of(layer: Any, name: str) -> StoredTable:
     if not layer.built:
         layer.build()
     return layer._held.tables[_checks.known("table", name, layer._held.tables)]
+
+
+def _build_for_loaded_state(table: Variable) -> None:
+    """State from a file finds its table by the values, so it must do so before they change."""
+    for model in list(link.models_in_use):
+        nesting = Nesting(getattr(model, "optimizer", None))
+        is_waiting = any(state.pending for state in nesting.states) and not model.optimizer.built
+        if is_waiting and any(variable is table for variable in model.trainable_variables):
+            model.optimizer.build(model.trainable_variables)
 
 
 def _check_trainer(optimizer: KerasOptimizer | None, table: Variable) -> None:

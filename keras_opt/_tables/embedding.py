@@ -1,7 +1,7 @@
 """Replacements for `keras.layers.Embedding`, each with one table."""
 
 import inspect
-from typing import Any
+from typing import Any, Self
 
 import keras
 
@@ -52,9 +52,8 @@ class SparseEmbedding(TableLayer, keras.layers.Embedding):
         input_dim: The number of rows.
         output_dim: The width of a row.
         combiner: How to pool the last axis of the ids: None, "sum", "mean" or "sqrtn".
-        output_dtype: The dtype of the output. None means the layer's compute dtype. For a 16-bit
-            table in a float32 model, pass "float32". Otherwise small gradients underflow before
-            they reach the table.
+        output_dtype: The dtype of the output. None means the layer's compute dtype, but the
+            global policy's for a float16 table, since small gradients would underflow in float16.
         **kwargs: The other arguments of `keras.layers.Embedding`.
 
     Call arguments:
@@ -85,10 +84,22 @@ class SparseEmbedding(TableLayer, keras.layers.Embedding):
         super().__init__(
             input_dim, output_dim, **kwargs | ({"lora_rank": None} if held.serving else {})
         )
+        if self.quantization_mode and (combiner or output_dtype):
+            raise ValueError(
+                f"Under the dtype policy {self.dtype_policy.name!r}, Keras would neither pool nor "
+                "cast the rows. Use a float policy, and quantize with `keras_opt.for_serving`."
+            )
+        if self.variable_dtype == "float16" and not (output_dtype or self.quantization_mode):
+            output_dtype = keras.config.dtype_policy().compute_dtype
         self._held, self.combiner, self.output_dtype = held, combiner, output_dtype
         if table is not None:
             self.build()
             self._take_table(table[0] if isinstance(table, list) and len(table) == 1 else table)
+
+    @property
+    def embeddings(self) -> Any:
+        table = self._held.tables.get(self.name) if self._held.serving else None
+        return table.whole() if table else super().embeddings
 
     def _take_table(self, table: object) -> None:
         self.set_weights([table])
@@ -192,6 +203,12 @@ class SparseEmbedding(TableLayer, keras.layers.Embedding):
     def get_config(self) -> Config:
         output = {"output_dtype": self.output_dtype} if self.output_dtype else {}
         return {**super().get_config(), "combiner": self.combiner, **output}
+
+    @classmethod
+    def from_config(cls, config: Config) -> Self:
+        layer = super().from_config(config)
+        layer.output_dtype = config.get("output_dtype")  # whatever the policy is now
+        return layer
 
 
 def as_sparse_embedding(layer: keras.layers.Embedding) -> None:

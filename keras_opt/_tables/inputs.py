@@ -11,8 +11,10 @@ import numpy as np
 from keras_opt import _keras
 from keras_opt._backend import ops, sparse, tensors
 from keras_opt._backend.id_errors import check_id_range
-from keras_opt._kernels.scalars import dtype_of
+from keras_opt._keras import callers
+from keras_opt._kernels.scalars import dtype_of, select
 from keras_opt._step.gradients import fits
+from keras_opt._tables.meaning import BAGS, ONE_ID, PADDED, WEIGHTED_BAGS, Form
 from keras_opt._tables.specs import Bags, Feature
 from keras_opt._types import Tensor, Variable
 
@@ -33,7 +35,7 @@ def as_tensors(name: str, given: Any, feature: Feature, table: Variable, raises:
             "`combiner`, or pad them with -1."
         )
     if not isinstance(given, Bags):
-        ids = _as_tensor(narrowed(name, given, table, raises))
+        ids = as_tensor(narrowed(name, given, table, raises))
         if len(ids.shape) == 0:
             raise ValueError(f"The ids of '{name}' need a batch axis. Received: a scalar.")
         return ids
@@ -41,7 +43,7 @@ def as_tensors(name: str, given: Any, feature: Feature, table: Variable, raises:
     if not _is_tensor(lengths):
         lengths = _integers(name, lengths).clip(-_MOST_INT32, _MOST_INT32).astype("int32")
     parts = tuple(
-        map(_as_tensor, (narrowed(name, given.values, table, raises), lengths, *given[2:]))
+        map(as_tensor, (narrowed(name, given.values, table, raises), lengths, *given[2:]))
     )
     shapes = [tuple(part.shape) for part in parts]
     if any(len(shape) != 1 for shape in shapes) or not all(fits(x, shapes[0]) for x in shapes[2:]):
@@ -58,6 +60,19 @@ def as_tensors(name: str, given: Any, feature: Feature, table: Variable, raises:
     return parts
 
 
+def form_of_input(given: Ids) -> Form | None:
+    """None unless `given` comes straight from a `keras.Input`."""
+    if isinstance(given, tuple):
+        return (
+            Form(WEIGHTED_BAGS if len(given) == 3 else BAGS)
+            if _keras.is_model_input(given[0])
+            else None
+        )
+    if not _keras.is_model_input(given) or is_jagged(given) or len(given.shape) > 2:
+        return None
+    return Form(PADDED, given.shape[1]) if len(given.shape) == 2 else Form(ONE_ID)
+
+
 def is_jagged(value: object) -> bool:
     """Whether it is a symbolic input whose rows differ in length."""
     return isinstance(value, keras.KerasTensor) and (value.sparse or value.ragged)
@@ -67,7 +82,7 @@ def _is_tensor(value: object) -> bool:
     return keras.ops.is_tensor(value) or isinstance(value, keras.KerasTensor)
 
 
-def _as_tensor(value: Any) -> Tensor:
+def as_tensor(value: Any) -> Tensor:
     return value if _is_tensor(value) else keras.ops.convert_to_tensor(np.asarray(value))
 
 
@@ -76,12 +91,21 @@ def _as_bags(given: object) -> Bags | None:
         return given
     if isinstance(given, tuple | list) and len(given) in (2, 3):
         is_tuple_of_arrays = isinstance(given, tuple) and hasattr(given[0], "shape")
-        if is_tuple_of_arrays or isinstance(given[0], keras.KerasTensor):
+        if (
+            is_tuple_of_arrays
+            or isinstance(given[0], keras.KerasTensor)
+            or _is_placeholder(given[0])
+        ):
             return Bags(*given)  # a loaded or exported model passes `Bags` as a plain sequence
     if isinstance(given, list) and given and isinstance(given[0], list | tuple | np.ndarray):
         return jagged(given) if len(set(map(len, given))) > 1 else None
     found = sparse.as_bags(given)
     return Bags(*found) if found else None
+
+
+def _is_placeholder(value: object) -> bool:
+    """Whether Keras is building a loaded model, which it calls with lists for its tuples."""
+    return keras.ops.is_tensor(value) and callers.is_loading()
 
 
 def jagged(bags: Sequence[Sequence[int]]) -> Bags:
@@ -109,7 +133,8 @@ def narrowed(name: str, ids: Any, table: Variable, raises: bool) -> Any:
     """
     if _is_tensor(ids):
         return ids
-    ids = _integers(name, ids)
+    ids = np.asarray(ids)
+    ids = _integers(name, np.where(np.isnan(ids), -1, ids) if ids.dtype.kind == "f" else ids)
     if not np.can_cast(ids.dtype, "int32") and ids.size:
         lowest, highest = int(ids.min()), int(ids.max())
         if raises and max(-lowest, highest) > _MOST_INT32:
@@ -119,12 +144,17 @@ def narrowed(name: str, ids: Any, table: Variable, raises: bool) -> Any:
 
 
 def as_integers(ids: Tensor) -> Tensor:
-    """Floats are cast as in Keras's `Embedding`, since a model's inputs are float by default."""
+    """Floats are cast as in Keras's `Embedding`, since a model's inputs are float by default.
+
+    NaN is a missing id, and becomes -1.
+    """
     dtype = dtype_of(ids)
     if dtype in ("int32", "int64"):
         return ids
     if dtype == "string":
         raise ValueError("Ids must be integers. Received: strings. `TableDataset` can hash those.")
+    if "float" in dtype:
+        ids = select(ids == ids, ids, -1.0)
     return ops.cast(ids, "int64" if dtype == "uint64" else "int32")
 
 

@@ -13,8 +13,7 @@ from keras_opt._backend import ops, tensors
 from keras_opt._optimizer.nesting import Nesting
 from keras_opt._state.averaging import swapped_in
 from keras_opt._state.watch import own_writes
-from keras_opt._tables.base import TableLayer
-from keras_opt._tables.copying import copy_of
+from keras_opt._tables.copying import copy_of, tables_in
 from keras_opt._tables.embedding import as_sparse_embedding
 from keras_opt._tables.stored import StoredTable, serving_mode
 from keras_opt._types import Tensor
@@ -44,9 +43,7 @@ def for_serving(
     weights = _checks.choice("weights", weights, ("current", "average", "slow"))
     quantize = _checks.choice("quantize", quantize, (None, "int8"))
     layers = _keras.sublayers(model) if isinstance(model, keras.Model) else []
-    tables = [
-        x for each in layers if isinstance(each, TableLayer) for x in each._held.tables.values()
-    ]
+    tables = tables_in(layers)
     if quantize and layers and not tables:
         raise ValueError(
             f"`quantize` is for the tables of keras_opt's layers, and '{model.name}' has none. "

@@ -27,6 +27,8 @@ class Table:
             needs more memory.
         slow_half: Whether each row also has a slow half, as in `FastSlowEmbedding`.
         trainable: Whether the table is trained.
+        hashed: Whether `TableDataset` and `rows_of` hash ids into rows, so that they may be strings
+            or 64-bit integers. It is saved with the model.
     """
 
     rows: int
@@ -35,6 +37,7 @@ class Table:
     initializer: str | keras.Initializer = "uniform"
     slow_half: bool = False
     trainable: bool = True
+    hashed: bool = False
 
     def __post_init__(self) -> None:
         dtype = None if self.dtype is None else keras.backend.standardize_dtype(self.dtype)
@@ -45,6 +48,7 @@ class Table:
             "dtype": _checks.choice("dtype", dtype, (None, *FLOATS)),
             "slow_half": _checks.flag("slow_half", self.slow_half),
             "trainable": _checks.flag("trainable", self.trainable),
+            "hashed": _checks.flag("hashed", self.hashed),
         }
         vars(self).update(checked)
 
@@ -60,17 +64,21 @@ class Feature:
         combiner: How a bag's rows are pooled: "sum", "mean" or "sqrtn", as in `SparseEmbedding`.
             With None, each id gives its own row.
         slow: Whether to read the slow half of the table. Such a lookup has no gradient.
+        max_length: `TableDataset` keeps the last so many ids of a list, and without a combiner pads
+            it to that length. With None the length is free.
     """
 
     table: str
     combiner: str | None = None
     slow: bool = False
+    max_length: int | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.table, str):
             raise ValueError(f"`table` must be the name of a table. Received: {self.table!r}.")
         _checks.choice("combiner", self.combiner, COMBINERS)
-        vars(self).update(slow=_checks.flag("slow", self.slow))
+        length = None if self.max_length is None else _checks.integer("max_length", self.max_length)
+        vars(self).update(slow=_checks.flag("slow", self.slow), max_length=length)
 
 
 class Bags(tuple[Any, ...]):

@@ -43,6 +43,7 @@ class StoredTable:
     ) -> None:
         """`arguments` are those of `add_weight`."""
         self.initializer, self.row_scales = initializer, None
+        self.decoded_too_early: list[Tensor] = []  # while `for_serving` had not yet filled it
         # A mixed policy would cast the whole table; the rows are cast after the lookup instead.
         arguments |= {"autocast": False, "initializer": "zeros" if serving else initializer}
         if serving:
@@ -58,6 +59,18 @@ class StoredTable:
             return rows
         row_scales = ops.cast(sparse.read_rows(self.row_scales, ids), "float32")
         return ops.cast(rows, "float32") * (row_scales / _LEVELS)[:, None]
+
+    def whole(self) -> Any:
+        """The variable, or what an int8 one stands for. Its codes alone would give wrong scores."""
+        if self.row_scales is None:
+            return self.values
+        values, scales = (
+            ops.cast(tensors.read(x), "float32") for x in (self.values, self.row_scales)
+        )
+        decoded = values * (scales / _LEVELS)[:, None]
+        if serving_mode.get():
+            self.decoded_too_early.append(decoded)
+        return decoded
 
     def fill(self, all_chunks: Iterable[np.ndarray]) -> None:
         """Overwrites the table with float rows, given in the chunks of `chunks.ranges`."""

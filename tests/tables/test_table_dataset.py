@@ -80,19 +80,17 @@ def test_shuffled_epochs_keep_every_id_within_one_capacity():
 
 @pytest.mark.once
 def test_hashed_ids_are_those_of_xxh3():
-    """source: `xxhash.xxh3_64_intdigest` of "", of "é" in UTF-8, and of 2^63 + 1 in eight bytes."""
-    tables = new_tables(item=ko.Table(1009, 1))
+    """source: `xxhash.xxh3_64_intdigest` of "é" in UTF-8, and of 2^63 + 1 in eight bytes."""
+    tables = new_tables(item=ko.Table(1009, 1, hashed=True))
     x = {
         "history": [["", "é"], None],
         "shown": pd.array([2**63 + 1, None], "UInt64"),
         "place": [0, 0],
     }
-    batch = ko.TableDataset(tables, x, hashed=("history", "shown"))[0]
-    assert bags_of(batch) == [[0x2D06800538D394C2 % 1009, 0xF7940A006CF10CB3 % 1009], []]
+    batch = ko.TableDataset(tables, x)[0]
+    assert bags_of(batch) == [[0xF7940A006CF10CB3 % 1009], []]
     assert batch["shown"].tolist() == [0xB8AD7AC4CAB25AC8 % 1009, -1]
-    signed = ko.TableDataset(
-        tables, {**x, "shown": np.array([1 - 2**63, 0])}, hashed=("history", "shown")
-    )
+    signed = ko.TableDataset(tables, {**x, "shown": np.array([1 - 2**63, 0])})
     assert signed[0]["shown"][0] == batch["shown"][0]
 
 
@@ -103,7 +101,7 @@ def test_hashed_ids_are_those_of_xxh3():
         ({"shown": ["a"] * 4}, {}, "'shown'.*hashed"),
         ({"shown": [2**32] * 4}, {}, f"{ITEMS} rows"),
         ({"shown": [0.5] * 4}, {"hashed": ["shown"]}, "strings or integers"),
-        ({"price": ["a"] * 4}, {}, "'price' is not a feature"),
+        ({"price": ["a"] * 4}, {}, "Row 0 of 'price'.*not a feature"),
         ({"price": [1.0]}, {}, "equally long"),
         ({"history": ko.Bags([1], [1, 1, 0, 0])}, {}, "exceed"),
         ({}, {"hashed": ["price"]}, "Unknown feature 'price'"),
@@ -122,7 +120,7 @@ def test_sample_weights_stay_with_their_examples():
     for x, y, weights in (data[i] for i in range(len(data))):
         assert (y.tolist(), weights.tolist()) == ((2 * x["id"]).tolist(), (3 * x["id"]).tolist())
     for wrong, message in [
-        ({"y": "click"}, "not its name"),
+        ({"y": "click"}, "Unknown column 'click'"),
         ({"sample_weight": ids}, "needs the targets"),
         ({"y": ids, "sample_weight": ids[1:]}, "8 in `sample_weight`"),
     ]:

@@ -1,7 +1,8 @@
 """Lookups and sparse gradients on TensorFlow."""
 
+import contextlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 from keras import Variable
@@ -48,7 +49,9 @@ class _RowSlices(tf.IndexedSlices):
         # Build in the graph of `values`. The first reader may be inside a conditional, and later
         # readers could not use tensors that were made there.
         values: tf.Tensor = self.rows.values
-        with values.graph.as_default() if tf.is_symbolic_tensor(values) else tf.init_scope():
+        # Leaving a graph pauses the tapes, which a second derivative needs.
+        outside = contextlib.nullcontext() if tf.executing_eagerly() else tf.init_scope()
+        with values.graph.as_default() if tf.is_symbolic_tensor(values) else outside:
             slices = sparse.sparse_for_stock(self.rows, tuple(self.table.shape))
             if tf.distribute.get_strategy().num_replicas_in_sync > 1:
                 slices = with_filler(slices, 0)
@@ -63,6 +66,18 @@ def _watched(table: Variable) -> Tensor:
         return tensors.read(table)
     resource_variable_ops.variable_accessed(_keras.storage(table))
     return local(table).handle
+
+
+def _with_gradient(
+    outputs: list[Tensor], inputs: list[Tensor], backward: Callable[..., Sequence[object]]
+) -> list[Tensor]:
+    """A tape is told directly, since in a graph `tf.custom_gradient` keeps `backward` for good."""
+    if not record.could_possibly_record():
+        return tf.custom_gradient(lambda *_: (outputs, backward))(*inputs)
+    with record.stop_recording():
+        results = [tf.identity(each) for each in outputs]
+    record.record_operation("Lookup", results, inputs, backward)
+    return results
 
 
 def with_filler(slices: tf.IndexedSlices, filler_id: int) -> tf.IndexedSlices:
@@ -99,7 +114,7 @@ class TensorFlowSparse(Sparse):
                 used.add(k)
                 return gradient
 
-            return tf.custom_gradient(lambda x: (x, note))(output)
+            return _with_gradient([output], [output], lambda gradient: [note(gradient)])[0]
 
         def backward(*of_outputs: Tensor) -> list[_RowSlices | None]:
             def by_bag(usage: Usage) -> Tensor:
@@ -112,7 +127,7 @@ class TensorFlowSparse(Sparse):
             pairs = zip(parts, tables, strict=True)
             return [_RowSlices(joined(own, ops), table) if own else None for own, table in pairs]
 
-        results = tf.custom_gradient(lambda *_: (outputs, backward))(*map(_watched, tables))
+        results = _with_gradient(outputs, [*map(_watched, tables)], backward)
         return results if len(results) == 1 else [noting_use(*each) for each in enumerate(results)]
 
     def as_bags(self, value: Tensor) -> tuple[Tensor, Tensor] | None:
