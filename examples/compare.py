@@ -4,10 +4,12 @@
 """
 
 import json
+import resource
+import sys
 import time
 from types import ModuleType
 
-import digits
+import diamonds
 import keras
 import numpy as np
 import recommender
@@ -23,6 +25,10 @@ class Progress(keras.callbacks.Callback):
         super().__init__()
         self.label = label
         self.step_ends: list[float] = []
+        self.losses: list[float] = []
+
+    def on_epoch_begin(self, epoch: int, logs: dict | None = None) -> None:
+        self.total = 0.0
 
     def on_train_begin(self, logs: dict | None = None) -> None:
         steps = self.params["epochs"] * self.params["steps"]
@@ -32,6 +38,8 @@ class Progress(keras.callbacks.Callback):
         # Reading the loss waits for a backend that runs ahead of Python.
         loss = float(logs["loss"])
         self.step_ends.append(time.perf_counter())
+        self.losses.append(loss * (batch + 1) - self.total)  # Keras logs the epoch's running mean
+        self.total += self.losses[-1]
         self.bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
         self.bar.update()
 
@@ -49,9 +57,15 @@ def path_taken(rules: tuple[str, ...]) -> str:
     return " + ".join(sorted({paths[rule] for rule in rules}))
 
 
-def measure(example: ModuleType, stock: bool) -> dict[str, str | float]:
-    backend, side = keras.backend.backend(), "stock" if stock else "keras_opt"
-    progress = Progress(f"{backend:<10} {example.__name__:<11} {side:<9}")
+def peak_megabytes() -> float:
+    """The most memory that this process has held so far."""
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
+
+
+def measure(example: ModuleType, stock: bool) -> dict[str, object]:
+    backend, side = keras.backend.backend(), example.NAMES[stock]
+    progress = Progress(f"{backend:<10} {example.__name__:<11} {side:<15}")
     score = example.train(stock, [progress])
     return {
         "example": example.__name__,
@@ -59,10 +73,13 @@ def measure(example: ModuleType, stock: bool) -> dict[str, str | float]:
         "optimizer": side,
         "held_out": f"{example.METRIC} {score:.3f}",
         "step_ms": progress.median_step_ms(),
+        "peak_mb": peak_megabytes(),
+        "losses": progress.losses,
         "path": "stock" if stock else path_taken(example.RULES),
     }
 
 
 if __name__ == "__main__":
-    examples = (digits, recommender)
-    print(json.dumps([measure(example, stock) for example in examples for stock in (True, False)]))
+    # From the least memory to the most, since a process's peak can only rise.
+    runs = (diamonds, True), (diamonds, False), (recommender, False), (recommender, True)
+    print(json.dumps([measure(*run) for run in runs]))

@@ -7,16 +7,20 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
+from matplotlib.figure import Figure
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
 BACKENDS = ("tensorflow", "torch", "jax")
+PICTURE, SMOOTHING = Path("build/demo.png"), 20
 LEGEND = """\
-digits       FusedAdam against AdamW, on scikit-learn's handwritten digits
+diamonds     presets.from_scratch against optimizer="adam", for as many steps
 recommender  SparseEmbedding and SparseDense(RowwiseAdagrad, FusedAdam) against
-             Embedding, Adagrad and Adam, on MovieLens ratings
-step         the median of a whole training step: forward, backward and update"""
+             Embedding, Adagrad and Adam, on MovieLens, with 500,000 rows
+step         the median of a whole training step: forward, backward and update
+peak         the most memory that the process has held, with the framework's own"""
 
 
 def compare_on(backend: str) -> list[dict]:
@@ -32,8 +36,10 @@ def compare_on(backend: str) -> list[dict]:
 
 
 def tabulate(results: list[dict]) -> Table:
-    step = Column("step", justify="right")
-    table = Table("example", "backend", "optimizer", "held out", step, "path", box=box.SIMPLE_HEAD)
+    step, peak = (Column(name, justify="right") for name in ("step", "peak"))
+    table = Table(
+        "example", "backend", "optimizer", "held out", step, peak, "path", box=box.SIMPLE_HEAD
+    )
     for result in sorted(results, key=lambda result: result["example"]):
         table.add_row(
             result["example"],
@@ -41,10 +47,24 @@ def tabulate(results: list[dict]) -> Table:
             result["optimizer"],
             result["held_out"],
             f"{result['step_ms']:.1f} ms",
+            f"{result['peak_mb']:,.0f} MB",
             result["path"],
-            style="bold" if result["optimizer"] == "keras_opt" else None,
+            style=None if result["path"] == "stock" else "bold",
         )
     return table
+
+
+def draw(results: list[dict], path: Path) -> None:
+    picture = Figure((7, 4), layout="constrained")
+    axes = picture.subplots()
+    for result in (each for each in results if each["example"] == "diamonds"):
+        means = np.convolve(result["losses"], np.full(SMOOTHING, 1 / SMOOTHING), "valid")
+        steps = np.arange(len(means)) + SMOOTHING
+        axes.plot(steps, means, label=f"{result['optimizer']} on {result['backend']}")
+    axes.set(xlabel="step", ylabel=f"training loss, mean of {SMOOTHING} steps", title="diamonds")
+    axes.legend()
+    path.parent.mkdir(exist_ok=True)
+    picture.savefig(path, dpi=100)
 
 
 def main() -> None:
@@ -54,7 +74,9 @@ def main() -> None:
 
     print(LEGEND, end="\n\n", flush=True)
     results = [result for backend in backends for result in compare_on(backend)]
-    Console().print(tabulate(results))
+    Console(width=100).print(tabulate(results))
+    draw(results, PICTURE)
+    print(f"The loss curves are in {PICTURE}")
 
 
 if __name__ == "__main__":

@@ -1,9 +1,20 @@
 """Fused, resumable optimizers for Keras 3 on TensorFlow, torch and JAX."""
 
 # `_backend` must be the first to import Keras, to explain a backend that is not installed.
-from keras_opt import _backend, _link, callbacks, interop, layers, ops, optimizers  # noqa: F401
+from keras_opt import (  # noqa: F401
+    _backend,
+    _link,
+    callbacks,
+    interop,
+    layers,
+    ops,
+    optimizers,
+    presets,
+    schedules,
+)
 from keras_opt._arguments.declarations import argument
 from keras_opt._arguments.groups import Group, layerwise_decay, no_decay
+from keras_opt._optimizer.matrix_rule import matrix_groups
 from keras_opt._optimizer.rule import Rule
 from keras_opt._rules.adabelief import AdaBelief
 from keras_opt._rules.adafactor import FusedAdafactor
@@ -95,6 +106,7 @@ __all__ = [
     "kernel_report",
     "layers",
     "layerwise_decay",
+    "matrix_groups",
     "memory_report",
     "no_decay",
     "ops",

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import keras_opt as ko
-from tests.support import ROOT, assert_same, snapshot
+from tests.support import ROOT, assert_same, snapshot, treatments
 from tests.test_docs import blocks
 
 pytestmark = pytest.mark.filterwarnings(
@@ -128,3 +128,50 @@ def test_only_kernels_and_embeddings_decay(family):
     decayed = [bool((value < 1).any()) for value in snapshot(weights)]
     assert decayed == [weight.name.endswith(("kernel", "embeddings")) for weight in weights]
     assert set(decayed) == {False, True}
+
+
+WIDTH, INNER, HEADS = 16, 24, 2
+SIZES = {"vocabulary_size": 11, "num_layers": 1, "hidden_dim": WIDTH, "intermediate_dim": INNER}
+GROUPED = {**SIZES, "num_query_heads": HEADS, "num_key_value_heads": 1}
+SQUARE, UP, DOWN, ONE_HEAD = "[16, 16]", "[16, 24]", "[24, 16]", "[16, 8]"
+models = keras_hub.models
+# Each tiny model, the matrices of its kernels, and what its other tensors are.
+TINY = {
+    "Gemma": (
+        lambda: models.GemmaBackbone(**GROUPED, head_dim=8),
+        {SQUARE, ONE_HEAD, "[16, 12]", "[12, 16]"},
+        {"table"},
+    ),
+    "Llama": (lambda: models.LlamaBackbone(**GROUPED), {SQUARE, ONE_HEAD, UP, DOWN}, {"table"}),
+    "GPT-2": (
+        lambda: models.GPT2Backbone(**SIZES, num_heads=HEADS, max_sequence_length=8),
+        {SQUARE, UP, DOWN},
+        {"table"},
+    ),
+    "Falcon": (
+        lambda: models.FalconBackbone(**SIZES, num_attention_heads=HEADS),
+        {SQUARE, UP, DOWN},
+        {"table"},
+    ),
+    "T5": (lambda: models.T5Backbone(**SIZES, num_heads=HEADS), {SQUARE, UP, DOWN}, {"table"}),
+    "Mixtral": (
+        lambda: models.MixtralBackbone(**GROUPED, num_experts=3),
+        {SQUARE, ONE_HEAD, "[16, 3]"},
+        {"table", "unknown"},
+    ),
+    "ViT": (
+        lambda: models.ViTBackbone((8, 8, 3), (4, 4), 1, HEADS, WIDTH, INNER),
+        {"[48, 16]", SQUARE, UP, DOWN},
+        {"table", "unknown"},
+    ),
+}
+
+
+@pytest.mark.parametrize(("make", "matrices", "others"), TINY.values(), ids=TINY)
+def test_muon_reads_every_variable_of_a_tiny_model(make, matrices, others):
+    optimizer = ko.FusedMuon(groups=ko.matrix_groups(model := make()))
+    optimizer.build(model.trainable_variables)
+    found = treatments(optimizer)
+    expected = {*(f"Muon on {x}" for x in matrices), *(f"AdamW ({x})" for x in ("vector", *others))}
+    assert set(found.values()) == expected
+    assert all(x.startswith("Muon") == path.endswith("/kernel") for path, x in found.items())

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import unittest.mock
 from pathlib import Path
 
 import keras
@@ -9,6 +10,7 @@ import numpy as np
 
 from keras_opt._build import loader
 from keras_opt._kernels.selection import selector
+from keras_opt._optimizer import summary
 
 ROOT = Path(__file__).parent.parent
 BACKEND = keras.backend.backend()
@@ -64,3 +66,16 @@ def assert_close(got, expected, rtol=2e-5, atol=2e-6):
     """Two lists of variables or arrays agree within float32 rounding."""
     for i, (a, b) in enumerate(zip(got, expected, strict=True)):
         np.testing.assert_allclose(to_numpy(a), to_numpy(b), rtol, atol, err_msg=f"item {i}")
+
+
+def treatments(optimizer):
+    """What `summary()` says a matrix rule makes of each variable, by its path."""
+    lines, found = [], {}
+    with unittest.mock.patch.object(summary, "_MOST_NAMES", 10_000):
+        optimizer.summary(lines.append)
+    for line in lines[0].splitlines()[3:-3]:
+        if line[0] != " ":
+            treatment = line.partition(": ")[2].partition("  ")[0]
+        else:
+            found[line.strip()] = treatment
+    return found

@@ -169,4 +169,4 @@ def test_private_keras_modules_have_one_home():
 
 def test_the_public_modules_are_deliberate():
     public = {home(path) for path in SOURCES if not home(path).startswith("_")}
-    assert public == {"callbacks", "interop", "layers", "ops", "optimizers"}
+    assert public == {"callbacks", "interop", "layers", "ops", "optimizers", "presets", "schedules"}

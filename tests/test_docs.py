@@ -26,7 +26,7 @@ REFERENCE = ROOT / "docs/reference.md"
 BLOCK = re.compile(r"^(?:<!-- only: ([a-z ]+) -->\n)?```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PUBLIC = {
     f"{module.__name__}.{name}": getattr(module, name)
-    for module in (ko, ko.layers, ko.callbacks, ko.interop)
+    for module in (ko, ko.layers, ko.callbacks, ko.interop, ko.presets, ko.schedules)
     for name in module.__all__
     if callable(getattr(module, name))
 }

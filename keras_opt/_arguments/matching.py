@@ -5,23 +5,29 @@ because an exclusion by `var_list` cannot be saved in any other way.
 """
 
 import collections
+import json
 import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+import keras
+
 from keras_opt import _checks
 from keras_opt._arguments.groups import Group, group_config, no_match
+from keras_opt._arguments.layouts import Layout
 from keras_opt._arguments.members import USUAL_NAMES, Index, endings
 from keras_opt._backend import tensors
 from keras_opt._types import Config, Variable
+
+FROM_LAYERS = "from_layers"  # the option of a group whose layers a matrix rule reads
 
 
 class Membership(NamedTuple):
     groups: tuple[int, ...] = ()  # the indices of the groups that select the variable
     decays: bool = True
-    # A code that the rule derives from the variable's path and shape: whether it is a table with a
-    # fast and a slow half, or how Muon reshapes it into a matrix.
-    variant: int = 0
+    # What else the rule needs to know of the variable: whether it is a table with a fast and a slow
+    # half, or its layout as matrices.
+    variant: int | Layout = 0
 
 
 class _Outcome(NamedTuple):
@@ -41,8 +47,9 @@ class _Outcome(NamedTuple):
 
 
 class Matcher:
-    def __init__(self, groups: Sequence[Group], variant_of: Callable[[Variable], int]) -> None:
-        self.groups, self._variant_of = groups, variant_of
+    def __init__(self, variants_of: Callable[[Sequence[Variable]], Sequence[int | Layout]]) -> None:
+        self.groups: Sequence[Group] = ()
+        self.variants_of = variants_of
         self.variables: Sequence[Variable] = ()  # these two are known from the build on
         self.memberships: list[Membership] = []
         self.saved: list[_Outcome] = []  # kept until a loaded file matches them to variables
@@ -54,6 +61,15 @@ class Matcher:
         """A variable's options, each taken from the first of its groups that sets it."""
         chain = (self.groups[i].options for i in reversed(membership.groups))
         return {name: value for options in chain for name, value in options.items()}
+
+    def layers_to_read(self) -> list[keras.Layer]:
+        told = (
+            x
+            for group in self.groups
+            if group.options.get(FROM_LAYERS)
+            for x in group.select.objects
+        )
+        return [each for each in told if isinstance(each, keras.Layer)]
 
     def exclude(self, variables: Sequence[object], names: Sequence[str]) -> None:
         self._excluded_names = [_checks.pattern("var_names", name) for name in names]
@@ -73,8 +89,9 @@ class Matcher:
             for own in (groups[i] for i in group.select.among(index)):
                 if not (own and self.groups[own[-1]].select.is_exclusive):
                     own.append(k)
-        pairs = zip(groups, variables, strict=True)
-        return [Membership(tuple(own), self._decays(v), self._variant_of(v)) for own, v in pairs]
+        decays = map(self._decays, variables)
+        variants = self.variants_of(variables) if variables else ()
+        return list(map(Membership, map(tuple, groups), decays, variants))
 
     def _as_saved(self, outcome: _Outcome, variable: Variable) -> Membership:
         saved = outcome.membership
@@ -155,11 +172,14 @@ class Matcher:
     def correct(self, positions: Sequence[int | None]) -> None:
         """Reassigns the config's outcomes, now that a file gives each variable's saved index."""
         anew, by_path = self.selected(self.variables), self._saved_for(self.variables)
+        built = list(self.memberships)
         for i, (variable, k) in enumerate(zip(self.variables, positions, strict=False)):
             if k is not None and k < len(self.saved) and self.saved[k].shape == [*variable.shape]:
                 self.memberships[i] = self._as_saved(self.saved[k], variable)
             elif not by_path[i]:
                 self.memberships[i] = anew[i]
+            if isinstance(layout := built[i].variant, Layout):  # its slots are made for that one
+                self.memberships[i] = self.memberships[i]._replace(variant=layout)
         self.saved = []
 
     def regroup(self, groups: Sequence[Group]) -> None:
@@ -184,8 +204,11 @@ class Matcher:
                     "A Group of a function, or of a layer that is not built, can be saved only "
                     "with the variables. Call `optimizer.build(model.trainable_variables)` first."
                 )
-            variables = expected or [x for x in self._excluded.values() if hasattr(x, "path")]
-            memberships = self.selected(variables) if self._excluded else []
+            # A config can hold neither variables nor layers, so it holds what they come to.
+            named = [x for x in self._excluded.values() if hasattr(x, "path")]
+            named += [v for x in self.layers_to_read() for v in x.trainable_weights]
+            variables = expected or [*{id(variable): variable for variable in named}.values()]
+            memberships = self.selected(variables) if self._excluded or named else []
         config: Config = {"groups": [group_config(x, variables) for x in self.groups] or None}
         pairs = zip(variables, memberships, strict=False)
         outcomes = [_Outcome([*v.shape], v.path, m) for v, m in pairs] or self.saved
@@ -208,7 +231,7 @@ class Matcher:
         if matched["shapes"] and patterns == [[*x.select.patterns] for x in self.groups]:
             paths = matched.get("paths") or [None] * len(matched["shapes"])
             rows = zip(matched["shapes"], paths, matched["outcomes"], strict=True)
-            self.saved = [_Outcome([*shape], path, _from_list(*m)) for shape, path, m in rows]
+            self.saved = [_Outcome([*shape], path, _from_list(m, shape)) for shape, path, m in rows]
 
 
 def _agree(group: Group, options: Iterable[tuple[str, object]]) -> bool:
@@ -219,9 +242,12 @@ def _agree(group: Group, options: Iterable[tuple[str, object]]) -> bool:
 def _as_list(membership: Membership) -> list[object]:
     """The config form of a membership. Its groups are None, a single index, or a list."""
     groups, decays, variant = membership
-    return [[*groups] if len(groups) > 1 else next(iter(groups), None), decays, variant]
+    plain = json.loads(json.dumps(variant))  # lists in place of tuples
+    return [[*groups] if len(groups) > 1 else next(iter(groups), None), decays, plain]
 
 
-def _from_list(groups: int | list[int] | None, decays: bool, variant: int) -> Membership:
+def _from_list(saved: Sequence[Any], shape: list[int]) -> Membership:
+    groups, decays, variant = saved
     listed = () if groups is None else (groups,) if isinstance(groups, int) else tuple(groups)
-    return Membership(listed, decays, variant)
+    is_layout = isinstance(variant, list | tuple)
+    return Membership(listed, decays, Layout.from_saved(variant, shape) if is_layout else variant)

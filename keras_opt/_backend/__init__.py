@@ -1,10 +1,11 @@
 """Framework-specific code for what keras.ops cannot do. Only the backend in use is imported.
 
-Each backend has a module for each part of `protocols.py`. Four more apply to one backend each.
+Each backend has a module for each part of `protocols.py`. Five more apply to one backend each.
   shards         JAX: updates variables that are split over devices, one shard at a time
   checkpoints    TensorFlow: exposes the optimizer's state to `tf.train.Checkpoint`
   joining        torch, whose `fit` is eager: concatenates small variables to save op calls
   backward       torch, likewise: hears of each gradient as it is made, for `release_gradients`
+  modules        torch: describes the parameters of a wrapped module, for the matrix rules
 """
 
 from typing import TYPE_CHECKING, Any
@@ -68,9 +69,9 @@ if TYPE_CHECKING or NAME != "tensorflow":
 else:
     from keras_opt._backend.tensorflow import checkpoints
 if TYPE_CHECKING or NAME == "torch":
-    from keras_opt._backend.torch import backward, joining
+    from keras_opt._backend.torch import backward, joining, modules
 else:
-    backward = joining = None
+    backward = joining = modules = None
 
 ops = tensors.ops
 
@@ -80,6 +81,7 @@ __all__ = [
     "checkpoints",
     "data_parallel",
     "joining",
+    "modules",
     "native",
     "ops",
     "shards",

@@ -159,19 +159,25 @@ def sublayers(model: keras.Layer) -> list[keras.Layer]:
     return list(model._flatten_layers())
 
 
+def layers_directly_in(layer: keras.Layer) -> list[keras.Layer]:
+    return list(layer._flatten_layers(include_self=False, recursive=False))
+
+
 def outputs_of_graph(layer: keras.Layer) -> list[keras.KerasTensor]:
     """Empty unless `layer` is a Functional model, or a Sequential one that has a graph."""
     is_linked = isinstance(layer, Functional | keras.Sequential)
     return list(getattr(layer, "outputs", None) or ()) if is_linked else []
 
 
+def source_of(tensor: keras.KerasTensor) -> tuple[keras.Operation, list[keras.KerasTensor]]:
+    """The operation that made a graph's tensor, and its inputs in that call."""
+    operation, call, _ = tensor._keras_history
+    return operation, list(operation._inbound_nodes[call].input_tensors)
+
+
 def is_model_input(value: object) -> bool:
-    history = (
-        value._keras_history
-        if isinstance(value, keras.KerasTensor) and hasattr(value, "_keras_history")
-        else [None]
-    )
-    return isinstance(history[0], keras.layers.InputLayer)
+    is_in_graph = isinstance(value, keras.KerasTensor) and hasattr(value, "_keras_history")
+    return is_in_graph and isinstance(source_of(value)[0], keras.layers.InputLayer)
 
 
 def statistics_of(model: keras.Layer) -> list[Variable]:
@@ -273,6 +279,10 @@ def call_counter(optimizer: Any) -> Variable:
 def tracked_variables(optimizer: Any) -> list[Variable]:
     """Its own variables, without those of the optimizers inside it."""
     return list(optimizer._variables)
+
+
+def set_tracked_variables(optimizer: Any, variables: Sequence[Variable]) -> None:
+    optimizer._variables[:] = variables
 
 
 def rate_source(optimizer: Any) -> Any:

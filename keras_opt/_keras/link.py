@@ -15,7 +15,9 @@ Around: TypeAlias = Callable[..., Any]
 models_in_use: "weakref.WeakSet[keras.Model]" = weakref.WeakSet()
 
 
-def wrap(name: str, around: Around) -> None:
+def wrap(name: str, around: Around, where_defined: bool = False) -> None:
+    """`where_defined` is for `compile`, which Keras must not find overridden in `Model`."""
+    owners = (cls for cls in keras.Model.__mro__ if name in vars(cls))
     plain = getattr(keras.Model, name)
 
     @functools.wraps(plain)
@@ -23,7 +25,7 @@ def wrap(name: str, around: Around) -> None:
         models_in_use.add(model)
         return around(model, functools.partial(plain, model), *args, **kwargs)
 
-    setattr(keras.Model, name, method)
+    setattr(next(owners) if where_defined else keras.Model, name, method)
 
 
 _signature = functools.cache(inspect.signature)

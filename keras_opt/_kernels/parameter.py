@@ -22,18 +22,21 @@ class Parameter:
         self.index = index  # into the vectors that have one entry per variable of the rule
         self.variable = variable
         self.master = master  # the float32 value of a 16-bit variable
-        self.slots = tuple(x for x in slots if x.slot.is_elementwise)  # the kernel updates these
-        # A slot of shape () is stored in a variable that it shares with the other parameters.
-        self.shaped_slots = tuple(x for x in slots if not x.slot.is_elementwise)
+        self.set_slots(slots)
         self.group = 0  # an index into `Update.groups`, which each new plan sets
         self.constrained_slots: Sequence[tuple[str, float]] = ()  # likewise; see `Storage`
         self.sharding = sharding  # under `shard_state`, how its state is divided among the devices
 
         self.weights = (variable,) if master is None else (variable, master)
-        self.slot_variables = tuple(v for slot in self.slots for v in slot.variables)
         self.dtype = variable.dtype
         self.wide_dtype = formats.wide_dtype(self.dtype)
         self.note_shape()
+
+    def set_slots(self, slots: Sequence[StoredSlot]) -> None:
+        self.slots = tuple(x for x in slots if x.slot.is_elementwise)  # the kernel updates these
+        # A slot of shape () is stored in a variable that it shares with the other parameters.
+        self.shaped_slots = tuple(x for x in slots if not x.slot.is_elementwise)
+        self.slot_variables = tuple(v for slot in self.slots for v in slot.variables)
 
     def note_shape(self) -> None:
         """Caches the variable's shape. Call it again after a table has grown."""

@@ -1,11 +1,12 @@
 """The one link between an optimizer of ours and its model: code around the model's own methods.
 
-For a model with other optimizers, each of them only calls Keras's method.
+For a model with other optimizers and no tables, each of them only calls Keras's method.
 """
 
 from keras_opt._keras.link import wrap
 from keras_opt._link import saving, state_tree, training
 
+wrap("compile", training.compile, where_defined=True)
 wrap("fit", training.fit)
 wrap("train_on_batch", training.train_on_batch)
 wrap("evaluate", training.infer)

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,10 +11,12 @@ from keras.callbacks import Callback
 
 from keras_opt import _keras
 from keras_opt._arguments.schedules import is_schedule
+from keras_opt._arguments.warmup_stable_decay import WarmupStableDecay
 from keras_opt._callbacks.monitor import Monitor
 from keras_opt._callbacks.use_average import UseAverage
 from keras_opt._optimizer import skips
 from keras_opt._optimizer.nesting import Nesting
+from keras_opt._optimizer.settings import schedule_count
 from keras_opt._tools.training_inputs import Sample
 
 # With only these, nobody looks at the weights between two epochs.
@@ -40,20 +43,50 @@ def can_skip(nesting: Nesting) -> bool:
     return any(is_scaler) or nesting.skips_nonfinite
 
 
+def _ended_schedules(nesting: Nesting) -> Iterator[tuple[WarmupStableDecay, int]]:
+    for state in (each for each in nesting.states if each.matcher):
+        if isinstance(schedule := _keras.rate_source(state.optimizer), WarmupStableDecay):
+            if model := state.model():
+                _keras.sync_state(model)
+            if (count := schedule_count(state)) >= schedule.total_steps:
+                yield schedule, count
+
+
+def _past_the_end(schedule: WarmupStableDecay, count: int) -> str:
+    return (
+        f"The run has taken {count:,} steps, but its schedule ends at total_steps="
+        f"{schedule.total_steps:,}, and stays at {schedule.final:.0%} of its peak rate. Set "
+        "`total_steps` to the epochs times the batches in one. To go on from here, compile with a "
+        "new optimizer."
+    )
+
+
 class _AroundEpochs(Callback):
     """Starts each from the training weights, and stops a run that skips a whole one."""
 
     def __init__(self, nestings: Sequence[Nesting]) -> None:
         super().__init__()
-        self._nestings = nestings
+        self._nestings, self._has_warned = nestings, False
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         for nesting in self._nestings:
             prepare(self.model, nesting)
             if can_skip(nesting):
                 skips.check(nesting)
+            for schedule, count in _ended_schedules(nesting):
+                if not schedule.final:
+                    raise ValueError(_past_the_end(schedule, count))
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        for schedule, count in (x for each in self._nestings for x in _ended_schedules(each)):
+            # A few steps more come from a short last batch that was not counted.
+            if (
+                schedule.final < 0.1
+                and count > 1.05 * schedule.total_steps
+                and not self._has_warned
+            ):
+                self._has_warned = True
+                warnings.warn(_past_the_end(schedule, count), stacklevel=2)
         for nesting in filter(can_skip, self._nestings):
             # While the loss is finite, a loss scale may still be on its way down.
             is_settling = not nesting.skips_nonfinite and math.isfinite(logs.get("loss", 0))
@@ -86,9 +119,21 @@ class _UseAverageByDefault(UseAverage):
             super().on_epoch_end(epoch, logs)
 
 
+def _check_rate_is_not_scheduled(model: keras.Model, given: Sequence[Callback]) -> None:
+    """Or the run would fail only at its first plateau."""
+    rules = (x for x in Nesting(getattr(model, "optimizer", None)).states if x.matcher)
+    has_own = any(isinstance(_keras.rate_source(x.optimizer), WarmupStableDecay) for x in rules)
+    if has_own and any(isinstance(each, keras.callbacks.ReduceLROnPlateau) for each in given):
+        raise ValueError(
+            "A preset, or WarmupStableDecay, lowers the rate by itself, and ReduceLROnPlateau "
+            "cannot change it. Leave that callback out."
+        )
+
+
 def for_fit(
     model: keras.Model, nestings: Sequence[Nesting], given: Sequence[Callback], sample: Sample
 ) -> list[Callback]:
+    _check_rate_is_not_scheduled(model, given)
     uses = [each for each in given if isinstance(each, UseAverage)]
     chosen = {id(use.optimizer or getattr(model, "optimizer", None)) for use in uses}
     is_watched = any(type(each) not in _BLIND for each in given)

@@ -16,6 +16,7 @@ from keras_opt._link.tables import raising_for_ids
 from keras_opt._optimizer import skips
 from keras_opt._optimizer.nesting import Nesting, link, models_in_training, releases
 from keras_opt._saving import adapters
+from keras_opt._state import relayout
 from keras_opt._state.watch import own_writes
 from keras_opt._step import tables
 from keras_opt._step.release import refusal
@@ -23,6 +24,11 @@ from keras_opt._tools.batch_norm import guarded_statistics
 from keras_opt._tools.training_inputs import Sample
 
 Method = functools.partial[Any]  # Keras's own, bound to the model
+
+
+def compile(model: keras.Model, plain: Method, *args: object, **kwargs: object) -> None:
+    plain(*args, **kwargs)
+    link(model)
 
 
 def fit(model: keras.Model, plain: Method, *args: object, **kwargs: object) -> object:
@@ -103,6 +109,7 @@ def _in_training(model: keras.Model) -> Iterator[list[Nesting]]:
         for nesting in nestings:
             _check_variables(model, nesting)
             for state in nesting.states:
+                relayout.follow_model(state)
                 state.compiled.discard_if_stale()
         is_guarded = any(map(callbacks.can_skip, nestings))
         with guarded_statistics(model) if is_guarded else contextlib.nullcontext():

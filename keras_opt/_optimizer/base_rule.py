@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 from keras_opt._arguments.matching import Membership
 from keras_opt._backend import data_parallel, shards
@@ -22,7 +22,7 @@ from keras_opt._state.state import State
 from keras_opt._step.accumulation import Accumulator
 from keras_opt._step.counters import Counters
 from keras_opt._step.plan import Enclosure, Partition, RulePlan, WrapperPlan
-from keras_opt._trace.slots import Slot
+from keras_opt._trace.slots import Slot, Storage
 from keras_opt._trace.trace import Trace
 from keras_opt._trace.values import Decay, Shape
 from keras_opt._types import Flag, Variable
@@ -31,18 +31,6 @@ from keras_opt._types import Flag, Variable
 PROBE_SHAPE = (2, 2)
 
 Case: TypeAlias = tuple[Membership, Shape]  # all that a variable's formula depends on
-
-
-class Storage(NamedTuple):
-    """How a rule stores the state of one variable."""
-
-    slots: Mapping[str, Slot]
-    state_dtype: str = "float32"  # applies to the slots that are declared `small`
-    has_master: bool = False  # applies only to a 16-bit variable
-    rounds_stochastically: bool = False  # applies only to a 16-bit variable without a master
-    is_row_wise: bool = False
-    # The slots that a constraint also applies to, each with its share in the weights.
-    constrained: tuple[tuple[str, float], ...] = ()
 
 
 class BaseRule(RuleArguments):
@@ -84,6 +72,10 @@ class BaseRule(RuleArguments):
         trained = [v for v in variables if not v.overwrite_with_gradient]
         cases = self._cases(trained)
         matcher.variables, matcher.memberships = trained, [membership for membership, _ in cases]
+        state.storage_of = lambda p: self._as_seen_by(matcher.memberships[p.index])._storage(
+            p.shape
+        )
+        state.was_built_blind = not (state.model() or matcher.saved)
         state.add_vector("steps", trained)
         self._count_skips()
         devices = data_parallel.devices() if vars(self).get("shard_state") else None

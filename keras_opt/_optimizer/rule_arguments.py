@@ -10,6 +10,7 @@ import keras
 from keras_opt import _checks, _keras
 from keras_opt._arguments.declarations import argument, in_kwargs, number_in
 from keras_opt._arguments.groups import Group, checked_groups, group_from_config
+from keras_opt._arguments.layouts import Layout
 from keras_opt._arguments.matching import Matcher, Membership
 from keras_opt._arguments.schedules import (
     Check,
@@ -41,7 +42,7 @@ def _decay_or_none(name: str, value: object) -> float:
 class RuleArguments(Optimizer):
     # Set on the per-group copies that `_as_seen_by` returns.
     _group: Mapping[str, Any] = types.MappingProxyType({})
-    _variant = 0
+    _variant: int | Layout = 0
     # Declared here and not below, because the attributes with these names are properties.
     _arguments: ClassVar = {
         "learning_rate": argument(1e-3, _rate),
@@ -65,9 +66,9 @@ class RuleArguments(Optimizer):
 
     # What subclasses supply.
 
-    def _variant_of(self, variable: Variable) -> int:
-        """The variable's `Membership.variant`."""
-        return 0
+    def _variants_of(self, variables: Sequence[Variable]) -> Sequence[int | Layout]:
+        """Each variable's `Membership.variant`."""
+        return [0] * len(variables)
 
     def _group_options(self) -> dict[str, Check]:
         """What a group may set."""
@@ -82,7 +83,7 @@ class RuleArguments(Optimizer):
 
     def _take_arguments(self, given: dict[str, Any]) -> None:
         if "learning_rate" in given:  # from the constructor
-            self._matcher = self._state.matcher = Matcher((), self._variant_of)
+            self._matcher = self._state.matcher = Matcher(self._variants_of)
             if not callable(rate := given.pop("learning_rate")):
                 # Keras would use floatx, and 16 bits are too few for a rate.
                 dtype = formats.wide_dtype(keras.config.floatx())

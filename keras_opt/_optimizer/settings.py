@@ -4,7 +4,10 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import keras
+
 from keras_opt import _keras
+from keras_opt._arguments.layouts import Layout
 from keras_opt._arguments.matching import Membership
 from keras_opt._kernels.update import Formula
 from keras_opt._state.state import State
@@ -21,6 +24,7 @@ class Settings(NamedTuple):
     values: Mapping[str, Any]  # each argument, and each option of its groups
     grouped: set[str]  # the names that a group sets
     scheduled: set[str]  # the names whose value comes from a schedule
+    treatment: str = ""  # what a matrix rule makes of the variable
 
 
 def settings_of(state: State) -> list[Settings]:
@@ -40,7 +44,21 @@ def settings_of(state: State) -> list[Settings]:
         scale = values.get("learning_rate_scale", 1.0)
         return Settings(rate, scale, values | scheduled, set(own._group), names)
 
-    return list(map(settings, rule._matcher.memberships))
+    @functools.cache
+    def treated(membership: Membership, shape: Shape) -> Settings:
+        if not isinstance(membership.variant, Layout):
+            return settings(membership)
+        return settings(membership)._replace(
+            treatment=rule._as_seen_by(membership)._treatment(shape)
+        )
+
+    return list(map(treated, rule._matcher.memberships, (p.shape for p in state.parameters)))
+
+
+def schedule_count(state: State) -> int:
+    """The step at which a rule reads its schedules next."""
+    rule: Any = state.optimizer
+    return int(keras.ops.convert_to_numpy(rule._schedule_count()))
 
 
 def slots_of(state: State, variables: Sequence[Variable]) -> list[Mapping[str, Slot]]:
@@ -50,6 +68,8 @@ def slots_of(state: State, variables: Sequence[Variable]) -> list[Mapping[str, S
     return [rule._as_seen_by(own)._storage(tuple(v.shape)).slots for own, v in pairs]
 
 
-def formula_of(rule: Any, shape: Shape, has_decay: bool = False, variant: int = 0) -> Formula:
+def formula_of(
+    rule: Any, shape: Shape, has_decay: bool = False, variant: int | Layout = 0
+) -> Formula:
     """The trace of a rule for a variable that is in no group."""
     return rule._as_seen_by(Membership(variant=variant))._formula(shape, has_decay)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 
 from keras_opt import _keras
+from keras_opt._arguments.matching import FROM_LAYERS
 from keras_opt._backend import backward
 from keras_opt._kernels.parameter import Parameter
 from keras_opt._optimizer.nesting import Nesting, size_of
@@ -15,6 +16,7 @@ from keras_opt._types import KerasOptimizer
 
 _HEADINGS = "rule", "rate", "decay", "state", "bytes", "path", "variables"
 _MOST_NAMES = 12
+_SHOWN_ELSEWHERE = {"learning_rate_scale", "weight_decay", "state_dtype", FROM_LAYERS}
 
 
 def _number(value: float, is_scheduled: bool = False) -> str:
@@ -26,7 +28,7 @@ def _cells_of_rule(kind: str, settings: Settings, parameter: Parameter) -> tuple
     shown_rate = _number(rate * scale)
     if "learning_rate" in settings.scheduled:  # a warm-up starts at 0, which would hide the scale
         shown_rate = f"{_number(scale)} x " * (scale != 1) + _number(rate, True)
-    names = sorted(settings.grouped - {"learning_rate_scale", "weight_decay", "state_dtype"})
+    names = sorted(settings.grouped - _SHOWN_ELSEWHERE)
     options = ", ".join(
         f"{name}={_number(value, True) if name in settings.scheduled else value}"
         for name, value in ((name, settings.values[name]) for name in names)
@@ -34,7 +36,9 @@ def _cells_of_rule(kind: str, settings: Settings, parameter: Parameter) -> tuple
     small = [slot.values.dtype for slot in parameter.slots if slot.is_small]
     state = next(iter(small), parameter.wide_dtype if parameter.all_slots else "none")
     return (
-        f"{kind}({options})" if options else kind,
+        kind
+        + f"({options})" * bool(options)
+        + f": {settings.treatment}" * bool(settings.treatment),
         shown_rate,
         _number(decay, "weight_decay" in settings.scheduled),
         state + (", sharded" if parameter.sharding else ""),

@@ -75,13 +75,16 @@ class EMAInPlaceRowwiseAdagrad(RowwiseAdagrad):
     def _check_paths(self, variables: Sequence[Variable]) -> None:
         if self.tables is not None and not any(map(self._is_named, variables)):
             raise groups.no_match("tables", self.tables, variables)
-        if not any(map(self._variant_of, variables)):
+        if not any(self._variants_of(variables)):
             raise ValueError(
                 "EMAInPlaceRowwiseAdagrad found no table to split. Use a "
                 "keras_opt.layers.FastSlowEmbedding layer, or name a variable with `tables`."
             )
 
-    def _variant_of(self, variable: Variable) -> bool:
+    def _variants_of(self, variables: Sequence[Variable]) -> Sequence[bool]:
+        return list(map(self._is_split, variables))
+
+    def _is_split(self, variable: Variable) -> bool:
         is_split = self._is_named(variable) or marks.is_split(variable)
         if is_split and (width := math.prod(variable.shape[1:])) % 2:
             raise ValueError(

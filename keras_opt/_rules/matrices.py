@@ -1,4 +1,4 @@
-"""Linear algebra for `ops.whole`, using the framework's matrix products.
+"""SOAP's linear algebra for `ops.whole`, using the framework's matrix products.
 
 The first axis of every tensor is a batch axis over variables. `axis` arguments do not count it.
 """
@@ -6,63 +6,12 @@ The first axis of every tensor is a batch axis over variables. `axis` arguments 
 import math
 from collections.abc import Sequence
 
-from keras_opt._backend import ops, tensors
-from keras_opt._kernels.scalars import dtype_of
+from keras_opt._backend import ops
 from keras_opt._types import Tensor
-
-# If a matrix's shorter side is below this, bfloat16 does not make its products faster.
-_SMALLEST_IN_BFLOAT16 = 128
-# Rounding errors grow with each step on the Gram matrix, so it is recomputed after this many. With
-# a third step in bfloat16, some singular values would grow past 1.4.
-_STEPS_ON_ONE_GRAM = {"bfloat16": 2, "float32": 3, "float64": 3}
 
 
 def transposed(x: Tensor) -> Tensor:
     return ops.swapaxes(x, -1, -2)
-
-
-def orthogonalized(
-    x: Tensor, rows: int, steps: int, coefficients: tuple[float, float, float], epsilon: float
-) -> Tensor:
-    """Reshapes `x` to a matrix of `rows` rows, normalizes it, and runs Newton-Schulz steps."""
-    shape, dtype = tuple(x.shape), dtype_of(x)
-    x = ops.reshape(x, (shape[0], rows, -1))
-    short, long = sorted(x.shape[1:])
-    if dtype == "float32" and short >= _SMALLEST_IN_BFLOAT16 and tensors.has_fast_bfloat16(x):
-        x = ops.cast(x, "bfloat16")
-    at_once = _STEPS_ON_ONE_GRAM[dtype_of(x)] if long >= 2 * short else 1
-    for done in range(0, max(steps, 1), at_once):
-        least_norm = None if done else tensors.constant(epsilon, dtype, x)
-        x = _newton_schulz(x, min(at_once, steps - done), least_norm, *coefficients)
-    return ops.reshape(ops.cast(x, dtype), shape)
-
-
-def _newton_schulz(
-    x: Tensor, steps: int, least_norm: Tensor | None, a: float, b: float, c: float
-) -> Tensor:
-    """Runs `steps` iterations, each of which multiplies `x` by a polynomial of its Gram matrix.
-
-    All of them run on the small Gram matrix alone, and their product is applied to `x` once. With a
-    `least_norm`, that product also normalizes `x`.
-    """
-    is_tall, dtype = x.shape[1] > x.shape[2], dtype_of(x)
-    gram = ops.product(x, x, is_tall, not is_tall)
-    product = one = tensors.identity(gram)
-    if least_norm is not None:
-        squares = ops.sum(ops.cast(ops.diagonals(gram), dtype_of(least_norm)), axis=1)
-        scale = ops.cast(1 / ops.maximum(ops.sqrt(squares), least_norm), dtype)[:, None, None]
-        gram = ops.where(
-            scale == 0, ops.zeros_like(scale), gram * scale * scale
-        )  # if it overflowed
-    for step in range(steps):
-        factor = ops.add_product(gram, b, gram, gram, c)  # all of the polynomial but `a`
-        product = ops.add_product(product, a, factor, product, 1.0) if step else factor + a * one
-        if step < steps - 1:
-            gram = ops.add_product(gram, a, factor, gram, 1.0)
-            gram = ops.add_product(gram, a, gram, factor, 1.0)
-    if least_norm is not None:
-        product = product * scale
-    return ops.product(x, product, False, True) if is_tall else product @ x
 
 
 def _around(x: Tensor, axis: int) -> Tensor:

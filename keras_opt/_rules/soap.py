@@ -1,9 +1,14 @@
 """SOAP, which runs Adam in the eigenbasis of Shampoo's preconditioner."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Callable
 
-from keras_opt._optimizer import LearningRate, Rule, argument, saved_as
+from keras_opt._arguments.layouts import HEAD, MATRIX, UNKNOWN
+from keras_opt._backend import ops as tensor_ops
+from keras_opt._optimizer import LearningRate, argument, saved_as
+from keras_opt._optimizer.matrix_rule import MatrixRule
 from keras_opt._rules.adam import track_moments
+from keras_opt._rules.folding import Folding
 from keras_opt._rules.matrices import (
     eigenvectors,
     gram,
@@ -13,15 +18,16 @@ from keras_opt._rules.matrices import (
     rotated_back,
 )
 from keras_opt._trace import Slot, SlotValues, StepInfo, Value, ops
+from keras_opt._trace.values import Shape
 from keras_opt._types import Tensor
 
 
 @saved_as("SOAP")
-class SOAP(Rule):
+class SOAP(MatrixRule):
     """Adam in the eigenbasis of Shampoo's preconditioner. Matches its authors' code.
 
-    It follows their version of December 2024. For a variable with two or more axes, each axis has a
-    Gram matrix `G` of the gradients, and a basis `Q` of the eigenvectors of `G`. A variable's first
+    It follows their version of December 2024. Each side of a matrix has a Gram matrix `G` of the
+    gradients, and a basis `Q` of the eigenvectors of `G`. A variable's first
     gradient only initializes these, and `t` counts the later gradients. For a matrix:
 
         x = Q0.T @ g @ Q1
@@ -37,6 +43,9 @@ class SOAP(Rule):
     computes the matrix products and decompositions. For a matrix that is not square, the first `G`
     of the longer axis has many valid eigenbases, so two backends take different but equally good
     steps.
+
+    It reads each kernel's matrices from its layer, as `FusedMuon` does. Vectors, tables and LoRA's
+    adapters get no basis. A tensor that no layer explains has one for each axis.
 
     >>> w, optimizer = keras.Variable([1.0, 2.0]), ko.SOAP(0.25, weight_decay=0.0)
     >>> for _ in range(2):
@@ -76,63 +85,125 @@ class SOAP(Rule):
     max_precond_dim: int = argument(10000, fixed=True)
     bias_correction: bool = argument(True)
 
-    def _axes(self, shape: tuple[int, ...]) -> list[int]:
-        """The axes that are preconditioned, and so have a Gram matrix and a basis."""
-        return [i for i, n in enumerate(shape) if len(shape) > 1 and n <= self.max_precond_dim]
+    def _view(self, shape: Shape) -> "_View":
+        layout = self._layout(shape)
+        if layout.role not in (MATRIX, HEAD, UNKNOWN):
+            return _View(shape, ())
+        if layout.role == UNKNOWN or (len(shape) == 2 and layout.pieces == 1):
+            return _View(shape, tuple(i for i, n in enumerate(shape) if n <= self.max_precond_dim))
+        folding = Folding.of(layout, shape)
+        sides = folding.inputs, folding.outputs
+        return _View(
+            sides, tuple(i for i, n in enumerate(sides) if 1 < n <= self.max_precond_dim), folding
+        )
 
-    def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
+    def _treatment(self, shape: Shape) -> str:
+        view = self._view(shape)
+        return (
+            f"on {view.folding or list(shape)}"
+            if view.axes
+            else f"Adam ({self._layout(shape).role})"
+        )
+
+    def slots(self, shape: Shape) -> dict[str, Slot]:
+        view = self._view(shape)
         squares = {
-            f"{name}{i}": Slot(shape=(shape[i], shape[i]))
-            for i in self._axes(shape)
+            view.slot(name, i): Slot(shape=(view.count * view.shape[i], view.shape[i]))
+            for i in view.axes
             for name in ("gram", "basis")
         }
         return {"m": Slot(small="signed"), "v": Slot(small="positive"), **squares}
 
     def update(self, w: Value, g: Value, s: SlotValues, h: StepInfo) -> Value:
-        t, axes = h.t - 1, self._axes(h.shape)
-        bases = [s[f"basis{i}"] for i in axes]
+        t, view = h.t - 1, self._view(h.shape)
+        bases = [s[view.slot("basis", i)] for i in view.axes]
 
         # The first gradient must not reach the moments. The bases start at 0, so rotating zeroes
         # it. A variable with no basis multiplies it by `t > 0` instead.
-        x = ops.whole(rotated, g, axes, *bases, batched=True) if axes else (t > 0) * g
+        x = ops.whole(_turned, g, view, rotated, *bases, batched=True) if bases else (t > 0) * g
         track_moments(s, x, self.beta_1, self.beta_2)
         u = s.m / (ops.sqrt(s.v) + self.epsilon)
         rate = h.rate
         if self.bias_correction:
             c1, c2 = h.bias_correction(self.beta_1, t), h.bias_correction(self.beta_2, t)
             rate = rate * ops.sqrt(c2) / c1
-        if axes:
-            u = ops.whole(rotated_back, u, axes, *bases, batched=True)
-            self._update_preconditioner(g, s, t, axes)
+        if bases:
+            u = ops.whole(_turned, u, view, rotated_back, *bases, batched=True)
+            self._update_preconditioner(g, s, t, view)
         moved = w - rate * u
         return ops.where(t > 0, moved - h.rate * h.decay * moved, w)
 
-    def _update_preconditioner(self, g: Value, s: SlotValues, t: Value, axes: list[int]) -> None:
+    def _update_preconditioner(self, g: Value, s: SlotValues, t: Value, view: "_View") -> None:
         beta = self.beta_2 if self.shampoo_beta is None else self.shampoo_beta
         grams, bases = [], []
-        for i in axes:
-            old, basis = s[f"gram{i}"], s[f"basis{i}"]
-            new = beta * old + (1 - beta) * ops.whole(gram, g, i, like=old, batched=True)
-            s[f"gram{i}"] = new
+        for i in view.axes:
+            old, basis = s[view.slot("gram", i)], s[view.slot("basis", i)]
+            new = beta * old + (1 - beta) * ops.whole(_gram, g, view, i, like=old, batched=True)
+            s[view.slot("gram", i)] = new
             grams.append(new)
-            bases.append(ops.whole(eigenvectors, new, like=basis, when=t == 0, batched=True))
+            bases.append(ops.whole(_first_basis, new, like=basis, when=t == 0, batched=True))
         is_due = (t > 0) & (t % self.precondition_frequency == 0)
         state = s.m, s.v, *bases
         s.m, s.v, *bases = ops.whole(
-            _refreshed, axes, *state, *grams, like=state, when=is_due, batched=True
+            _refreshed, view, *state, *grams, like=state, when=is_due, batched=True
         )
-        for i, basis in zip(axes, bases, strict=True):
-            s[f"basis{i}"] = basis
+        for i, basis in zip(view.axes, bases, strict=True):
+            s[view.slot("basis", i)] = basis
 
 
-def _refreshed(axes: Sequence[int], m: Tensor, v: Tensor, *squares: Tensor) -> list[Tensor]:
+@dataclasses.dataclass(frozen=True)
+class _View:
+    """A variable as `count` tensors of one `shape`, whose `axes` each have a basis."""
+
+    shape: Shape
+    axes: tuple[int, ...]
+    folding: Folding | None = None  # None if that is the variable as it is
+
+    @property
+    def count(self) -> int:
+        return self.folding.count if self.folding else 1
+
+    def slot(self, name: str, axis: int) -> str:
+        """A slot has the squares of all `count` tensors, one above the other."""
+        return f"{name}_{('in', 'out')[axis]}" if self.folding else f"{name}{axis}"
+
+    def of(self, x: Tensor) -> Tensor:
+        return self.folding.folded(x) if self.folding else x
+
+    def back(self, y: Tensor, like: Tensor) -> Tensor:
+        return self.folding.unfolded(y, like) if self.folding else y
+
+
+def _squares(slot: Tensor) -> Tensor:
+    return tensor_ops.reshape(slot, (-1, slot.shape[-1], slot.shape[-1]))
+
+
+def _as_slot(squares: Tensor, like: Tensor) -> Tensor:
+    return tensor_ops.reshape(squares, (like.shape[0], -1, squares.shape[-1]))
+
+
+def _turned(x: Tensor, view: _View, turn: Callable[..., Tensor], *bases: Tensor) -> Tensor:
+    return view.back(turn(view.of(x), view.axes, *map(_squares, bases)), like=x)
+
+
+def _gram(g: Tensor, view: _View, axis: int) -> Tensor:
+    return _as_slot(gram(view.of(g), axis), like=g)
+
+
+def _first_basis(grams: Tensor) -> Tensor:
+    return _as_slot(eigenvectors(_squares(grams)), like=grams)
+
+
+def _refreshed(view: _View, m: Tensor, v: Tensor, *slots: Tensor) -> list[Tensor]:
     """Refines the bases, and returns `m` and `v` in the new bases, followed by those bases.
 
-    `squares` holds the old bases and then the Gram matrices, one of each for every axis.
+    `slots` holds the old bases and then the Gram matrices, one of each for every axis.
     """
+    axes, squares, second = view.axes, list(map(_squares, slots)), view.of(v)
     old_bases, grams, bases = squares[: len(axes)], squares[len(axes) :], []
     for axis, old, symmetric in zip(axes, old_bases, grams, strict=True):
         basis, order = refined(symmetric, old)
         bases.append(basis)
-        v = reordered(v, axis, order)
-    return [rotated(rotated_back(m, axes, *old_bases), axes, *bases), v, *bases]
+        second = reordered(second, axis, order)
+    first = rotated(rotated_back(view.of(m), axes, *old_bases), axes, *bases)
+    return [view.back(first, m), view.back(second, v), *(_as_slot(x, like=m) for x in bases)]

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import keras
 import numpy as np
 
+from keras_opt._arguments.layouts import Layout
 from keras_opt._saving import adapters
 from keras_opt._saving.snapshot import Owner, Snapshot
 from keras_opt._state import chunks
@@ -56,7 +57,7 @@ def write(snapshot: Snapshot, store: Store) -> None:
         entries["owners"] = np.array(len(snapshot.owners))
         # One entry for each, since no entry may be larger than a shard of the file.
         for i, owner in enumerate(with_fingerprints(snapshot.owners)):
-            entries[f"{_OWNER}{i}"] = _as_bytes(json.dumps(owner))
+            entries[f"{_OWNER}{i}"] = _as_bytes(json.dumps(owner if owner.layout else owner[:-1]))
     for name, value in entries.items():
         if isinstance(value, keras.Variable):
             chunks.save(store, name, value)
@@ -133,6 +134,9 @@ def _as_owner(entry: np.ndarray) -> Owner:
     owner = Owner(*json.loads(_as_text(entry)))
     names = dict.values(owner.entries)
     is_text = all(isinstance(x, str) for x in (owner.key, owner.path, *names))
-    if not (is_text and isinstance(owner.position, int | None)):
+    has_layout = isinstance(owner.layout, list) and len(owner.layout) == len(Layout._fields)
+    if not (
+        is_text and isinstance(owner.position, int | None) and (has_layout or not owner.layout)
+    ):
         raise TypeError("another text in place of a variable's description")
     return owner

@@ -16,10 +16,11 @@ import numpy as np
 from keras_opt import _checks, _keras
 from keras_opt._backend import tensors
 from keras_opt._keras import callers, files
-from keras_opt._saving import adapters, format, from_stock
+from keras_opt._saving import adapters, format, from_stock, layouts
 from keras_opt._saving.matching import Match, Positions, by_fingerprint
 from keras_opt._saving.restore import RATE, Change, restore
 from keras_opt._saving.snapshot import Owner, Snapshot
+from keras_opt._state import relayout
 from keras_opt._state.state import State
 from keras_opt._state.watch import own_writes
 from keras_opt._types import KerasOptimizer, Store
@@ -190,7 +191,9 @@ class RestoredCheckpoint:
         with tensors.creating_state(None):
             is_right = by_fingerprint(state, self.owners) == in_order
             state.pending = None
-            if not is_right:
+            if is_right:  # the framework fills a new slot as it is made
+                relayout.change(state, layouts.saved_for(state, self.owners, in_order))
+            else:
                 snapshot = dataclasses.replace(Snapshot.of(state), owners=self.owners)
                 restore([(state, snapshot)], by_fingerprint, review=self._review)
             state.take_weights_as_they_are()

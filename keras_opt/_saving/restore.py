@@ -1,5 +1,6 @@
 """The one way in for state. It checks everything, assigns, and restarts what found no match."""
 
+import contextlib
 import enum
 import itertools
 import re
@@ -12,10 +13,11 @@ import numpy as np
 from keras_opt import _keras
 from keras_opt._arguments.schedules import is_schedule
 from keras_opt._backend import tensors
+from keras_opt._saving import layouts
 from keras_opt._saving.format import BACKUP, Mismatch
 from keras_opt._saving.matching import Match, by_identity
 from keras_opt._saving.snapshot import Snapshot, describe_inner, owners_of
-from keras_opt._state import rows, stock
+from keras_opt._state import relayout, rows, stock
 from keras_opt._state.state import State
 from keras_opt._state.watch import own_writes
 from keras_opt._step.interrupts import uninterrupted
@@ -42,8 +44,8 @@ def restore(
     review: Callable[[Sequence["Change"]], None] = lambda changes: None,
 ) -> None:
     """Changes every state or none. `review` sees the changes before they are made."""
-    with tensors.creating_state(None):
-        changes = [Change(state, snapshot, match, lacking) for state, snapshot in pairs]
+    with tensors.creating_state(None), contextlib.ExitStack() as undo:
+        changes = [Change(state, snapshot, match, lacking, undo) for state, snapshot in pairs]
         review(changes)
         with uninterrupted(), own_writes:
             for change in changes:
@@ -57,9 +59,19 @@ def _stock_in(optimizer: KerasOptimizer, snapshot: Snapshot) -> list[KerasOptimi
 
 
 class Change:
-    """What a snapshot will do to one state. The constructor raises if it does not fit."""
+    """What a snapshot will do to one state. The constructor raises if it does not fit.
 
-    def __init__(self, state: State, snapshot: Snapshot, match: Match, lacking: Lacking) -> None:
+    A matrix rule takes the saved layouts at once, and `undo` gives it back its own after an error.
+    """
+
+    def __init__(
+        self,
+        state: State,
+        snapshot: Snapshot,
+        match: Match,
+        lacking: Lacking,
+        undo: contextlib.ExitStack,
+    ) -> None:
         lacking = Lacking.RESET if snapshot.is_partial else lacking
         self.state, self.snapshot, self._lacking = state, snapshot, lacking
         # Before the build there are only numbers, so that `iterations` is right at once.
@@ -68,6 +80,9 @@ class Change:
         own = owners_of(state)
         self.owners = snapshot.owners if has_owners and snapshot.owners is not None else own
         self.positions = match(state, self.owners) if has_owners else list(range(len(own)))
+        if has_owners and (saved := layouts.saved_for(state, self.owners, self.positions)):
+            undo.enter_context(relayout.changed_to(state, saved))
+            own = owners_of(state)
         pairs = list(zip(state.parameters, self.positions, strict=False))
         self.new = [parameter for parameter, k in pairs if k is None]
         # Format 1 does not record the period.

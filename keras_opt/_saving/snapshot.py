@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from keras_opt._state.averaging import Values
+from keras_opt._state.relayout import layouts_of
 from keras_opt._state.state import State
 from keras_opt._types import Variable
 
@@ -19,6 +20,7 @@ class Owner(NamedTuple):
     path: str
     entries: dict[str, str]  # the role of each entry, such as "m" -> its name, such as "m_3"
     position: int | None = None  # among the model's weights, if the model is known
+    layout: Sequence[Any] | None = None  # under a matrix rule
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +68,11 @@ def owners_of(state: State) -> list[Owner]:
     for name, entry in state.entries.items():
         names[id(entry.owner)][entry.role] = name
     positions = {id(variable): i for i, variable in enumerate(weights_of_model(state))}
-    return [Owner(v, v.path, names[id(v)], positions.get(id(v))) for v in state.owners]
+    layouts = layouts_of(state)
+    return [
+        Owner(v, v.path, names[id(v)], positions.get(id(v)), layouts.get(i))
+        for i, v in enumerate(state.owners)
+    ]
 
 
 def weights_of_model(state: State) -> list[Variable]:

@@ -24,6 +24,7 @@ from keras_opt._state.watch import own_writes
 from keras_opt._step.plan import Plan, ScalerPlan
 from keras_opt._step.probe import Probe
 from keras_opt._step.release import ReleasedCall
+from keras_opt._trace.slots import Storage
 from keras_opt._types import KerasOptimizer, Variable
 
 
@@ -75,6 +76,8 @@ class State:
         self.parameters: list[Parameter] = []  # trained by it or by its inner optimizers
         self.overwritten: list[Variable] = []  # those with `overwrite_with_gradient`
         self.stock: dict[str, Stock] = {}  # for each stock optimizer in `inner`
+        self.storage_of: Callable[[Parameter], Storage]  # what a rule would keep for it now
+        self.was_built_blind = False  # whether a rule had no model, or saved config, to go by
         # Native framework variables that the user passed, each with its Keras wrapper, by id.
         self.foreign: dict[int, tuple[object, Variable]] = {}
 
@@ -174,6 +177,13 @@ class State:
         return [p for p, t in zip(self.parameters, tensors.fetch(self["steps"]), strict=True) if t]
 
     # Creating entries.
+
+    def set_entries(self, entries: dict[str, Entry]) -> None:
+        """Makes these the only ones."""
+        self.entries = entries
+        self._owned.clear()
+        for entry in (each for each in entries.values() if each.owner is not None):
+            self._owned[entry.role][id(entry.owner)] = entry.variable
 
     def add_number(
         self, name: str, dtype: str, initial_value: float = 0, most: float | None = None

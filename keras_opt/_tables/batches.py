@@ -97,6 +97,10 @@ class Batches:
                     "dataset again."
                 )
 
+    def seed_of_run(self, first: int) -> int:
+        self._meaning.seed = first if self._meaning.seed is None else self._meaning.seed
+        return self._meaning.seed
+
     def note_training(self) -> None:
         for table in self._tables:
             self._meaning.ids.setdefault(table, ROWS)

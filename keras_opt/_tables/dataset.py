@@ -47,8 +47,9 @@ class TableDataset(keras.utils.PyDataset):
         hashed: Names of features whose tables are to be hashed from now on, for tables that were
             not made with `hashed=True`.
         sample_weight: A weight for each example's loss, in the same form as `y`.
-        seed: Decides the order of every pass. With None, `keras.utils.set_random_seed` does, or it
-            is 0 under a Keras distribution, whose processes must agree.
+        seed: Decides the order of every pass. With None, `fit` keeps the seed that is saved with
+            the layer. The first one comes from `keras.utils.set_random_seed`, or is 0 under a Keras
+            distribution, whose processes must agree.
         capacity: The room for ids in a batch of `Bags`: a number, or a dict by feature. By default
             it is worked out from the data.
         drop_remainder: Whether to leave out a short last batch. `predict` never does.
@@ -85,7 +86,7 @@ class TableDataset(keras.utils.PyDataset):
         self.batch_size = _checks.integer("batch_size", batch_size)
         self.shuffle = _checks.flag("shuffle", shuffle)
         self.drop_remainder = _checks.flag("drop_remainder", drop_remainder)
-        self.seed = _seed(seed, self.shuffle)
+        self.seed, self._has_own_seed = _seed(seed, self.shuffle), seed is not None
         meaning = tables._meaning
         own = {name: meaning.features[name] for name in meaning.chosen(features)}
         targets = {
@@ -212,7 +213,9 @@ class TableDataset(keras.utils.PyDataset):
         run._mixes_batches = mixes_batches and not (self.shuffle or self._source)
         run.shuffle &= method == "fit"
         run.drop_remainder &= method != "predict"
-        if run.shuffle != self.shuffle:
+        if run.shuffle and not self._has_own_seed:
+            run.seed = self._batches.seed_of_run(self.seed)
+        if (run.shuffle, run.seed) != (self.shuffle, self.seed):
             run._wanted = {}
             run.capacity = {name: max(x, self.capacity[name]) for name, x in run._room().items()}
         if method == "fit":

@@ -161,7 +161,9 @@ class EmbeddingTables(TableLayer):
                 f"{_checks.listed(meaning.features)}. Received: a {type(inputs).__name__}, for "
                 f"{_checks.listed(names)}."
             )
-        found = {key: forms.as_tensor(inputs[key]) for key in packing.KEYS if key in inputs}
+        found: dict[str, forms.Ids] = {
+            key: forms.as_tensor(inputs[key]) for key in packing.KEYS if key in inputs
+        }
         if meaning.is_packed is None and any(
             map(
                 _keras.is_model_input,

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -73,7 +73,7 @@ Examples: TypeAlias = Mapping[Key, np.ndarray | Lists]
 
 
 def joined(parts: Sequence[Examples]) -> Examples:
-    def column(own: list) -> np.ndarray | Lists:  # type: ignore[type-arg]
+    def column(own: list[Any]) -> np.ndarray | Lists:
         return Lists.joined(own) if isinstance(own[0], Lists) else np.concatenate(own)
 
     return (

@@ -33,6 +33,7 @@ class Meaning:
     ids: dict[str, str] = dataclasses.field(default_factory=dict)  # by table
     forms: dict[str, Form] = dataclasses.field(default_factory=dict)  # by feature
     seen: dict[str, str] = dataclasses.field(default_factory=dict)  # a hashed table's first ids
+    seed: int | None = None  # of the first dataset without one of its own that `fit` shuffled
     has_masks: bool = True  # False for a model that was saved before padding gave a mask
     # The first model that is built on the layer has the last word on these two.
     is_packed: bool | None = None
@@ -71,7 +72,12 @@ class Meaning:
 
     def record(self) -> Config:
         forms = {name: list(form) for name, form in self.forms.items()}
-        return {"ids": dict(self.ids), "forms": forms, "has_masks": self.has_masks}
+        return {
+            "ids": dict(self.ids),
+            "forms": forms,
+            "has_masks": self.has_masks,
+            "seed": self.seed,
+        }
 
     def record_of_old_file(self, tables: Iterable[str]) -> Config:
         """Such a file's tables hashed ids as they came, so the data must say what they are."""
@@ -97,3 +103,5 @@ class Meaning:
         for table in ids.keys() & self.tables.keys():
             self.settle_ids(table, ids[table])
         self.forms = forms | self.forms
+        if record.get("seed") is not None:
+            self.seed = _checks.integer("seed", record["seed"], "[0, inf)")

@@ -1,16 +1,26 @@
 """The rules that the package exports, for the report and for building ahead."""
 
+from keras_opt._arguments.layouts import Layout
 from keras_opt._kernels.native.cuda_source import COMMON, Formats, Module, module_for
 from keras_opt._kernels.native.loops import Loop, of_formula
 from keras_opt._kernels.update import NO_RULE, Formula, Update
 from keras_opt._optimizer.base_rule import PROBE_SHAPE, BaseRule
 from keras_opt._optimizer.configurable import BUILT_IN
+from keras_opt._optimizer.matrix_rule import MatrixRule
 from keras_opt._optimizer.settings import formula_of
+from keras_opt._trace.values import Shape
 
 
 def rules() -> list[BaseRule]:
     """One of each, with its default arguments, and named after its class."""
     return [cls(name=kind) for kind, cls in BUILT_IN.items() if issubclass(cls, BaseRule)]
+
+
+def _variants(rule: BaseRule) -> list[tuple[int | Layout, Shape]]:
+    """A bias, and a kernel or a table with a slow half."""
+    shapes = (2,), PROBE_SHAPE
+    is_by_layout = isinstance(rule, MatrixRule)
+    return [(Layout.of_rank(len(x)) if is_by_layout else k, x) for k, x in enumerate(shapes)]
 
 
 def _usual_formulas() -> list[Formula]:
@@ -20,7 +30,7 @@ def _usual_formulas() -> list[Formula]:
     formulas = [
         formula_of(rule, shape, has_decay, variant)
         for rule in usual
-        for variant, shape in ((0, (2,)), (1, PROBE_SHAPE))  # a bias, and a kernel
+        for variant, shape in _variants(rule)
         for has_decay in (False, True)
     ]
     sums = [each.formula for formula in formulas for each in Update(formula, ()).sum_passes]

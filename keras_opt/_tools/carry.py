@@ -1,5 +1,6 @@
 """Copies state between two optimizers that have some variables in common."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 
 import keras
@@ -7,10 +8,11 @@ import keras
 from keras_opt import _checks, _keras
 from keras_opt._backend import tensors
 from keras_opt._optimizer.nesting import Nesting, is_stock_scaler, state_of
-from keras_opt._saving.matching import by_identity
+from keras_opt._saving import layouts
+from keras_opt._saving.matching import Positions, by_identity
 from keras_opt._saving.restore import RATE, Lacking, restore
 from keras_opt._saving.snapshot import Snapshot, owners_of
-from keras_opt._state import rows
+from keras_opt._state import relayout, rows
 from keras_opt._state.state import State
 from keras_opt._step import tables
 from keras_opt._types import KerasOptimizer, Variable
@@ -75,10 +77,14 @@ def carry_state(
     pairs = list(_paired(Nesting(old), Nesting(new)))
     if not new_optimizer.built:
         new_optimizer.build(variables)
-    for source, target in pairs:
-        _check_each_variable(source, target)
     snapshots = [(target, Snapshot.of(x).without(RATE, "gradient_norm")) for x, target in pairs]
-    restore(snapshots, by_identity, Lacking.RESET)
+    with contextlib.ExitStack() as undo:
+        for source, target in pairs:
+            positions = by_identity(target, owners := owners_of(source))
+            kept = layouts.saved_for(target, owners, positions)
+            undo.enter_context(relayout.changed_to(target, kept))
+            _check_each_variable(source, target, positions)
+        restore(snapshots, by_identity, Lacking.RESET)
     for _, target in pairs:
         target.take_weights_as_they_are()
         if restart_schedule and target.matcher:  # a partial accumulation is kept
@@ -123,9 +129,9 @@ def _paired(old: Nesting, new: Nesting) -> Iterator[tuple[State, State]]:
             yield source, wrapper
 
 
-def _check_each_variable(old: State, new: State) -> None:
+def _check_each_variable(old: State, new: State, positions: Positions) -> None:
     """A group can give a variable different slots from the others, and a table may have grown."""
-    for parameter, k in zip(new.parameters, by_identity(new, owners_of(old)), strict=False):
+    for parameter, k in zip(new.parameters, positions, strict=False):
         source = parameter if k is None else old.parameters[k]
         if source.shape != parameter.shape:
             rows.check_editable(new, parameter.variable)

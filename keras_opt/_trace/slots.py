@@ -1,7 +1,7 @@
 """A rule's state for one variable: how the rule declares it, and how it is stored."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Literal, NamedTuple
 
 from keras_opt import _checks
@@ -68,6 +68,18 @@ class RowSlot(Slot):
     """Declares state with one value for each row. A count is stored as an integer."""
 
     is_count: bool = False
+
+
+class Storage(NamedTuple):
+    """How a rule stores the state of one variable."""
+
+    slots: Mapping[str, Slot]
+    state_dtype: str = "float32"  # applies to the slots that are declared `small`
+    has_master: bool = False  # applies only to a 16-bit variable
+    rounds_stochastically: bool = False  # applies only to a 16-bit variable without a master
+    is_row_wise: bool = False
+    # The slots that a constraint also applies to, each with its share in the weights.
+    constrained: tuple[tuple[str, float], ...] = ()
 
 
 class StoredSlot(NamedTuple):

@@ -8,6 +8,7 @@ from unittest import mock
 
 import pytest
 
+from keras_opt._arguments.layouts import Layout
 from keras_opt._arguments.matching import Membership
 from keras_opt._build import cache, compiler, nvrtc
 from keras_opt._kernels.native.cuda_source import COMMON, Formats, module_for
@@ -26,7 +27,7 @@ VARIANTS = {
 
 def formulas_of(name):
     entry = RULES[name]
-    membership = Membership(variant=name in ("muon", "emainplace"))  # a matrix, or a split table
+    membership = Membership(variant={"muon": Layout.of_rank(2), "emainplace": 1}.get(name, 0))
     rules = (entry.make(**x)._as_seen_by(membership) for x in VARIANTS.get(name, [{}]))
     formulas = [rule._formula((4, 4), entry.has_decay) for rule in rules]
     return formulas + [each.formula for x in formulas for each in Update(x, ()).sum_passes]

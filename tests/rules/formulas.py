@@ -248,7 +248,7 @@ def muon(
     epsilon=1e-8,
     adam_weight_decay=0.01,
 ):
-    if g.ndim < 2:
+    if g.ndim != 2:
         return adam(
             w, g, s, r * adam_lr_ratio, adam_weight_decay, adam_beta_1, adam_beta_2, epsilon
         )

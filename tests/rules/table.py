@@ -152,7 +152,7 @@ RULES = {
         ko.FusedMuon,
         formulas.muon,
         1e-3,
-        2,
+        4,
         variants=(
             {"nesterov": False, "adjust_lr": "match_rms_adamw", "ns_steps": 2, "ns_epsilon": 1.0},
             {"adam_lr_ratio": 0.5, "adam_weight_decay": 0.3, "adam_beta_1": 0.5, "epsilon": 0.1},

@@ -76,7 +76,7 @@ FOLDS = {
     **dict.fromkeys(("attention/query", "attention/key", "attention/value"), 8),
     "attention/attention_output": 6,
     "conv": 24,
-    "head": 5,
+    "head": 0,
 }
 
 
@@ -85,20 +85,21 @@ FOLDS = {
     ("arguments", "changes"),
     [
         ({}, {}),
-        ({"exclude_layers": ["head", "^conv"]}, {"head": 0, "conv": 0}),
-        ({"exclude_layers": "head"}, {"head": 0}),
+        ({"exclude_layers": ["head", "^conv"]}, {"conv": 0}),
+        ({"exclude_layers": "conv"}, {"conv": 0}),
         ({"exclude_embeddings": False}, {"embedding": 9}),
-        ({"groups": [ko.Group("head", muon=False)]}, {"head": 0}),
-        ({"groups": [ko.Group("embedding|query", muon=True)]}, {"embedding": 9}),
+        ({"groups": [ko.Group("conv", muon=False)]}, {"conv": 0}),
+        ({"groups": [ko.Group("embedding|query|head", muon=True)]}, {"embedding": 9, "head": 5}),
         ({"groups": [ko.Group("conv", input_axes=1)]}, {"conv": 3}),
     ],
 )
 def test_muon_folds_each_kernel_where_its_inputs_end(arguments, changes):
-    variables = small_network().trainable_variables
+    variables = (model := small_network()).trainable_variables
     grads = draw(1, [v.shape for v in variables])
     for each in variables:
         each.assign(np.zeros(each.shape, "float32"))
     optimizer = ko.FusedMuon.from_config(ko.FusedMuon(1.0, **arguments).get_config())
+    model.compile(optimizer)
     train(optimizer, variables, [grads])
     for each, g in zip(variables, grads, strict=True):
         inputs = 0 if each.name == "bias" else (FOLDS | changes).get(each.path.rpartition("/")[0])

@@ -101,6 +101,9 @@ def test_a_config_comes_back_as_it_was_recorded(name, folder):
                 own = [key for key in own if key not in ("groups", "matched")]
             if isinstance(old.get("sparse"), list):  # `our_configs` goes into it
                 own.remove("sparse")
+            for key in {"tables", "features"} & set(own if "features" in old else ()):
+                pairs = zip(old[key], new[key], strict=True)  # which may have gained arguments
+                new[key] = [{name: after[name] for name in before} for before, after in pairs]
             assert {key: new[key] for key in own} == {key: old[key] for key in own}
 
 

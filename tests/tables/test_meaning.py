@@ -178,10 +178,9 @@ def test_a_nan_id_is_padding():
 
 
 class NextItem(keras.Model):
-    def __init__(self, keeps_table=False, **kwargs):
+    def __init__(self, **kwargs):
         super().__init__(**kwargs)
-        self.tables, self.head, self.keeps_table = layer("mean"), keras.layers.Dense(2), keeps_table
-        self.kept = self.tables.table("item") if keeps_table else None
+        self.tables, self.head = layer("mean"), keras.layers.Dense(2)
 
     def call(self, x):
         return keras.ops.matmul(
@@ -206,7 +205,12 @@ def test_a_tied_subclass_on_bags_reloads_and_is_served_in_int8(tmp_path):
 
 @once
 def test_a_table_that_is_kept_in_an_attribute_is_not_quantized():
-    model = NextItem(keeps_table=True)
+    class Keeper(NextItem):
+        def __init__(self, **kwargs):
+            super().__init__(**kwargs)
+            self.kept = self.tables.table("item")
+
+    model = Keeper()
     model({"id": np.array([[1]])})
     with pytest.raises(ValueError, match="keeps the table"):
         ko.for_serving(model, quantize="int8")

@@ -132,3 +132,14 @@ def test_a_tower_looks_up_only_its_features(packed):
     tower = keras.Model(inputs, tables(inputs, features=["tags", "row"]))
     whole = to_numpy(tables(data[0][0]))
     assert_close([tower.predict_on_batch(data[0][0])], [whole[:, [4, 5, 0, 1]]])
+
+
+@pytest.mark.once
+def test_a_dataset_with_no_seed_resumes_with_the_saved_one(tmp_path):
+    model, data = made(seed=None)
+    model.fit(data, verbose=0)
+    model.save(tmp_path / "run.keras")
+    loaded = keras.saving.load_model(tmp_path / "run.keras")
+    model.fit(data, verbose=0)
+    loaded.fit(ko.TableDataset(loaded.get_layer("tables"), COLUMNS, "click", 8, True), verbose=0)
+    assert_same(loaded.weights, model.weights)

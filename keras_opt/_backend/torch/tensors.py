@@ -31,6 +31,12 @@ def _segment_sum(data: Tensor, segments: Tensor, count: int) -> Tensor:
     return data.new_zeros((count, *data.shape[1:])).index_add_(0, segments, data)
 
 
+def _product(a: Tensor, b: Tensor, transposes_a: bool, transposes_b: bool) -> Tensor:
+    """On a CPU, a batched product copies a transposed operand, and a plain one does not."""
+    a, b = a.mT if transposes_a else a, b.mT if transposes_b else b
+    return (a[0] @ b[0])[None] if len(a) == 1 else a @ b
+
+
 # Keras's versions narrow 64-bit tensors, move them to its default device, and take ten times as
 # long on small ones.
 ops = keras_ops_with(
@@ -50,6 +56,7 @@ ops = keras_ops_with(
     maximum=torch.clamp_min,
     min=_reduction(torch.amin),
     minimum=torch.clamp_max,
+    product=_product,
     qr=torch.linalg.qr,
     reshape=torch.reshape,
     right_shift=torch.bitwise_right_shift,
@@ -64,6 +71,7 @@ ops = keras_ops_with(
     swapaxes=torch.swapaxes,
     take_along_axis=torch.take_along_dim,
     take=lambda x, indices, axis: torch.index_select(x, axis, indices),
+    transpose=torch.permute,
     unstack=torch.unbind,
     view=lambda x, dtype: x.view(getattr(torch, dtype)),
     where=torch.where,
