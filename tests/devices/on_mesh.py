@@ -236,13 +236,14 @@ def test_what_a_shard_cannot_do_alone_is_left_to_keras_ops_and_reported(case, mo
     assert re.search(f"{reason}.*met in this process", ko.kernel_report())
 
 
-def test_a_bad_id_on_one_device_warns_and_reads_zeros():
+def test_a_bad_id_on_one_device_raises():
     with model_parallel().running():
         table = ko.layers.SparseEmbedding(8, 2, embeddings_initializer="ones")
         model = keras.Sequential([keras.Input((), dtype="int32"), table])
-        with pytest.warns(RuntimeWarning, match="Id 8 is out of range"):
-            rows = model.predict(np.array([0, 7, 3, 8]), batch_size=4, verbose=0)
-    assert_same([rows[:, 0]], [np.array([1.0, 1.0, 1.0, 0.0])])
+        with pytest.raises(ValueError, match="Id 8 is out of range"):
+            model.predict(np.array([0, 7, 3, 8]), batch_size=4, verbose=0)
+        rows = model.predict(np.array([0, 7, 3, 7]), batch_size=4, verbose=0)
+    assert_same([rows[:, 0]], [np.ones(4)])
 
 
 def test_the_manuals_example_splits_the_tables():

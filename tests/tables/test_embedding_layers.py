@@ -295,7 +295,7 @@ def test_a_tables_gradient_shares_no_memory_with_another():
 
 
 @pytest.mark.only("jax", path="fused")
-def test_a_step_from_the_compilation_cache_still_warns_of_a_bad_id(tmp_path):
+def test_a_step_from_the_compilation_cache_still_reports_a_bad_id(tmp_path):
     script = """if True:
         import keras, numpy as np, keras_opt as ko
         table = ko.layers.SparseEmbedding(5, 1)

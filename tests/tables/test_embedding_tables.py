@@ -231,13 +231,10 @@ def test_fit_reports_bad_input(history, message):
     model = new_model(is_jagged=True)
     history = ko.Bags(np.where(history.values == 99, 1, history.values), history.lengths)
     before = snapshot(model.weights)
-    if BACKEND == "jax":
-        with pytest.warns(RuntimeWarning, match=message):
-            trained(model, both_rules(), batch(history), steps=1)
-        return
     with pytest.raises(Exception, match=message):
         trained(model, both_rules(), batch(history), steps=1)
-    assert_same(model.weights, before)
+    if BACKEND != "jax":  # whose compiled step has run by then
+        assert_same(model.weights, before)
 
 
 def test_with_zeros_a_bad_id_reads_zeros_in_silence_and_touches_no_row():

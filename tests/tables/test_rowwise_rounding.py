@@ -76,8 +76,11 @@ def test_updates_under_half_a_gap_add_up_as_in_full_precision(name):
 @both_dtypes
 @pytest.mark.parametrize(
     "recipe",
-    [Recipe("RowwiseAdagrad", {"stochastic_rounding": False}), Recipe("LazyAdam", {})],
-    ids=["switched_off", "lazy_adam"],
+    [
+        Recipe("RowwiseAdagrad", {"stochastic_rounding": False}),
+        Recipe("LazyAdam", {"stochastic_rounding": False}),
+    ],
+    ids=["rowwise", "lazy_adam"],
 )
 @pytest.mark.parametrize(("step", "nearest"), [(0.4, 0), (0.6, 1)])
 def test_without_stochastic_rounding_a_value_goes_to_the_nearest(dtype, recipe, step, nearest):

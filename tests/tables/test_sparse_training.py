@@ -287,12 +287,12 @@ def test_fit_stops_at_an_id_out_of_range_before_it_changes_a_weight():
         pytest.param("xla", marks=pytest.mark.only("tensorflow")),
     ],
 )
-def test_a_compiled_fit_drops_ids_out_of_range_and_warns(backend):
+def test_a_compiled_fit_drops_ids_out_of_range_and_then_raises(backend):
     def real(ids):
         return ids[(ids >= 0) & (ids < ROWS)]
 
     model = regression(sparse_embedding())
-    with pytest.warns(RuntimeWarning, match=rf"\b{ROWS} rows"):
+    with pytest.raises(ValueError, match=rf"\b{ROWS} rows"):
         fit(model, SENSITIVE.optimizer(), BAD_IDS, jit_compile=True)
     expected = numpy_fit(
         SENSITIVE.numpy(START),
