@@ -5,6 +5,7 @@ They need keras-hub and the Keras that it imports on, so only `make test-keras-h
 
 import contextlib
 import types
+import warnings
 
 import keras
 import keras_hub
@@ -131,8 +132,8 @@ def test_only_kernels_and_embeddings_decay(family):
 
 
 WIDTH, INNER, HEADS = 16, 24, 2
-SIZES = {"vocabulary_size": 11, "num_layers": 1, "hidden_dim": WIDTH, "intermediate_dim": INNER}
-GROUPED = {**SIZES, "num_query_heads": HEADS, "num_key_value_heads": 1}
+COMMON = {"vocabulary_size": 11, "num_layers": 1, "hidden_dim": WIDTH, "intermediate_dim": INNER}
+GROUPED = {**COMMON, "num_query_heads": HEADS, "num_key_value_heads": 1}
 SQUARE, UP, DOWN, ONE_HEAD = "[16, 16]", "[16, 24]", "[24, 16]", "[16, 8]"
 models = keras_hub.models
 # Each tiny model, the matrices of its kernels, and what its other tensors are.
@@ -144,16 +145,16 @@ TINY = {
     ),
     "Llama": (lambda: models.LlamaBackbone(**GROUPED), {SQUARE, ONE_HEAD, UP, DOWN}, {"table"}),
     "GPT-2": (
-        lambda: models.GPT2Backbone(**SIZES, num_heads=HEADS, max_sequence_length=8),
+        lambda: models.GPT2Backbone(**COMMON, num_heads=HEADS, max_sequence_length=8),
         {SQUARE, UP, DOWN},
         {"table"},
     ),
     "Falcon": (
-        lambda: models.FalconBackbone(**SIZES, num_attention_heads=HEADS),
+        lambda: models.FalconBackbone(**COMMON, num_attention_heads=HEADS),
         {SQUARE, UP, DOWN},
         {"table"},
     ),
-    "T5": (lambda: models.T5Backbone(**SIZES, num_heads=HEADS), {SQUARE, UP, DOWN}, {"table"}),
+    "T5": (lambda: models.T5Backbone(**COMMON, num_heads=HEADS), {SQUARE, UP, DOWN}, {"table"}),
     "Mixtral": (
         lambda: models.MixtralBackbone(**GROUPED, num_experts=3),
         {SQUARE, ONE_HEAD, "[16, 3]"},
@@ -169,7 +170,9 @@ TINY = {
 
 @pytest.mark.parametrize(("make", "matrices", "others"), TINY.values(), ids=TINY)
 def test_muon_reads_every_variable_of_a_tiny_model(make, matrices, others):
-    optimizer = ko.FusedMuon(groups=ko.matrix_groups(model := make()))
+    with warnings.catch_warnings(action="ignore"):  # T5's own layers warn of their masks
+        model = make()
+    optimizer = ko.FusedMuon(groups=ko.matrix_groups(model))
     optimizer.build(model.trainable_variables)
     found = treatments(optimizer)
     expected = {*(f"Muon on {x}" for x in matrices), *(f"AdamW ({x})" for x in ("vector", *others))}

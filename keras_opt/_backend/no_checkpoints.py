@@ -13,5 +13,9 @@ def track_text(*arguments: object) -> None:
     pass
 
 
+def untrack_positions(*arguments: object) -> None:
+    pass
+
+
 def untrack_weights(*arguments: object) -> None:
     pass

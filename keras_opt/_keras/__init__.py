@@ -282,7 +282,10 @@ def tracked_variables(optimizer: Any) -> list[Variable]:
 
 
 def set_tracked_variables(optimizer: Any, variables: Sequence[Variable]) -> None:
-    optimizer._variables[:] = variables
+    """With a new list, since TensorFlow cannot checkpoint one that has lost an item."""
+    _overwrite(optimizer, _variables=type(optimizer._variables)(list(variables)))
+    stores = optimizer._tracker.config
+    stores["variables"] = stores["variables"][0], optimizer._variables
 
 
 def rate_source(optimizer: Any) -> Any:

@@ -10,6 +10,7 @@ from keras_opt._arguments.layouts import MATRIX, UNKNOWN, VECTOR, Layout
 from keras_opt._arguments.matching import FROM_LAYERS
 from keras_opt._arguments.reading import layouts_in
 from keras_opt._arguments.schedules import Check
+from keras_opt._backend import checkpoints
 from keras_opt._optimizer.rule import Rule
 from keras_opt._trace.values import Shape
 from keras_opt._types import Variable
@@ -40,6 +41,10 @@ def matrix_groups(model: keras.Layer) -> list[Group]:
 
 class MatrixRule(Rule):
     """A variable's variant is its `Layout`."""
+
+    def _declare_state(self) -> None:
+        super()._declare_state()
+        checkpoints.untrack_positions(self)
 
     def _variants_of(self, variables: Sequence[Variable]) -> Sequence[Layout]:
         model, known = self._state.model(), dict[int, Layout]()

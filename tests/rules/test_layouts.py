@@ -212,3 +212,24 @@ def test_a_file_that_is_refused_leaves_the_treatment_as_it_was(tmp_path):
     with pytest.raises(ValueError, match="does not fit"):
         new.load_weights(tmp_path / "run.weights.h5")
     assert (treatments(new.optimizer), list(map(id, new.optimizer.variables))) == before
+
+
+@only("tensorflow", path="fused")
+@pytest.mark.parametrize("rule", [ko.FusedMuon, ko.SOAP])
+@pytest.mark.parametrize("is_built", [False, True])
+def test_a_tensorflow_checkpoint_keeps_its_treatment(rule, is_built, tmp_path):
+    import tensorflow as tf
+
+    old, new = mixed_model(), mixed_model()
+    steps = [draw(k, [v.shape for v in old.trainable_weights]) for k in range(4)]
+    train(blind := rule(0.1), old.trainable_weights, steps[:2])
+    path = tf.train.Checkpoint(weights=old.weights, optimizer=blind).save(tmp_path / "run")
+    new.compile(optimizer := rule(0.1), "mse")
+    if is_built:
+        optimizer.build(new.trainable_weights)
+    checkpoint = tf.train.Checkpoint(weights=new.weights, optimizer=optimizer)
+    checkpoint.restore(path).expect_partial()
+    train(blind, old.trainable_weights, steps[2:])
+    train(optimizer, new.trainable_weights, steps[2:])
+    assert_same(new.weights, old.weights)
+    checkpoint.save(tmp_path / "later")

@@ -17,6 +17,14 @@ def track(optimizer: keras.Optimizer, name: str, variable: Variable) -> None:
     optimizer._track_trackable(variable, f"state_{name}", overwrite=True)
 
 
+def untrack_positions(optimizer: keras.Optimizer) -> None:
+    """Leaves its state to be found by name alone, since the saved one may have other slots."""
+    own = list(map(id, _keras.tracked_variables(optimizer)))
+    for name, child in optimizer._trackable_children().items():
+        if isinstance(child, list) and list(map(id, child)) == own:
+            optimizer._delete_tracking(name)
+
+
 def untrack_weights(optimizer: keras.Optimizer) -> None:
     """A stock optimizer's list of what it trains would restore the weights by their position."""
     trained = list(map(id, _keras.built_variables(optimizer)))
