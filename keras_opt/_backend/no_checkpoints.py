@@ -13,9 +13,5 @@ def track_text(*arguments: object) -> None:
     pass
 
 
-def untrack_positions(*arguments: object) -> None:
-    pass
-
-
-def untrack_weights(*arguments: object) -> None:
+def untrack_list(*arguments: object) -> None:
     pass

@@ -17,6 +17,7 @@ from keras_opt._callbacks.use_average import UseAverage
 from keras_opt._optimizer import skips
 from keras_opt._optimizer.nesting import Nesting
 from keras_opt._optimizer.settings import schedule_count
+from keras_opt._state.state import State
 from keras_opt._tools.training_inputs import Sample
 
 # With only these, nobody looks at the weights between two epochs.
@@ -32,8 +33,11 @@ _BLIND = (
 
 def prepare(model: keras.Model, nesting: Nesting) -> None:
     """A loaded state may hold the training weights, and Keras builds too late for those."""
-    is_waiting = any(state.pending for state in nesting.states) and not nesting.outermost.built
-    if is_waiting and model.built and getattr(model, "optimizer", None) is nesting.outermost:
+    if (
+        nesting.awaits_build
+        and model.built
+        and getattr(model, "optimizer", None) is nesting.outermost
+    ):
         model.optimizer.build(model.trainable_variables)
     nesting.prepare()
 
@@ -43,13 +47,18 @@ def can_skip(nesting: Nesting) -> bool:
     return any(is_scaler) or nesting.skips_nonfinite
 
 
+def _planned_runs(nesting: Nesting) -> Iterator[tuple[State, WarmupStableDecay]]:
+    """The rules whose rate is a schedule with an end."""
+    rates = ((x, _keras.rate_source(x.optimizer)) for x in nesting.states if x.matcher)
+    return ((state, rate) for state, rate in rates if isinstance(rate, WarmupStableDecay))
+
+
 def _ended_schedules(nesting: Nesting) -> Iterator[tuple[WarmupStableDecay, int]]:
-    for state in (each for each in nesting.states if each.matcher):
-        if isinstance(schedule := _keras.rate_source(state.optimizer), WarmupStableDecay):
-            if model := state.model():
-                _keras.sync_state(model)
-            if (count := schedule_count(state)) >= schedule.total_steps:
-                yield schedule, count
+    for state, schedule in _planned_runs(nesting):
+        if model := state.model():
+            _keras.sync_state(model)
+        if (count := schedule_count(state)) >= schedule.total_steps:
+            yield schedule, count
 
 
 def _past_the_end(schedule: WarmupStableDecay, count: int) -> str:
@@ -121,8 +130,7 @@ class _UseAverageByDefault(UseAverage):
 
 def _check_rate_is_not_scheduled(model: keras.Model, given: Sequence[Callback]) -> None:
     """Or the run would fail only at its first plateau."""
-    rules = (x for x in Nesting(getattr(model, "optimizer", None)).states if x.matcher)
-    has_own = any(isinstance(_keras.rate_source(x.optimizer), WarmupStableDecay) for x in rules)
+    has_own = any(_planned_runs(Nesting(getattr(model, "optimizer", None))))
     if has_own and any(isinstance(each, keras.callbacks.ReduceLROnPlateau) for each in given):
         raise ValueError(
             "A preset, or WarmupStableDecay, lowers the rate by itself, and ReduceLROnPlateau "

@@ -72,10 +72,14 @@ class _KeepOrder(Callback):
         return passes * len(self._data) + steps * self._ranks
 
 
+def _raise_for_ids() -> None:
+    sparse.warn_of_dropped_ids()
+    id_errors.raise_held()
+
+
 class _RaiseForIds(Callback):
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        sparse.warn_of_dropped_ids()
-        id_errors.raise_held()
+        _raise_for_ids()
 
 
 @contextlib.contextmanager
@@ -87,5 +91,4 @@ def raising_for_ids() -> Iterator[None]:
     sparse.warn_of_dropped_ids()  # those of an earlier loop of the user's
     with id_errors.held_back():
         yield
-        sparse.warn_of_dropped_ids()
-        id_errors.raise_held()
+        _raise_for_ids()

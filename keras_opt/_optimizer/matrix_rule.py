@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import keras
 
-from keras_opt import _checks
+from keras_opt import _checks, _keras
 from keras_opt._arguments.groups import Group
 from keras_opt._arguments.layouts import MATRIX, UNKNOWN, VECTOR, Layout
 from keras_opt._arguments.matching import FROM_LAYERS
@@ -44,7 +44,8 @@ class MatrixRule(Rule):
 
     def _declare_state(self) -> None:
         super()._declare_state()
-        checkpoints.untrack_positions(self)
+        # Its state is found by name alone, since the saved one may have other slots.
+        checkpoints.untrack_list(self, _keras.tracked_variables(self))
 
     def _variants_of(self, variables: Sequence[Variable]) -> Sequence[Layout]:
         model, known = self._state.model(), dict[int, Layout]()

@@ -107,6 +107,11 @@ class Nesting:
     def skips_nonfinite(self) -> bool:
         return any(map(skips_nonfinite, self.states))
 
+    @property
+    def awaits_build(self) -> bool:
+        """Whether it holds loaded state that only a build can take."""
+        return any(state.pending for state in self.states) and not self.outermost.built
+
     # What one step covers. These leave out the inside of a stock wrapper, which steps by itself.
 
     @property

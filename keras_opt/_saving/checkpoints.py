@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Sequence
 
+from keras_opt import _keras
 from keras_opt._backend import checkpoints, tensors
 from keras_opt._saving.format import with_fingerprints
 from keras_opt._saving.loading import RestoredCheckpoint
@@ -28,7 +29,7 @@ def track(state: State, replan: Callable[[], None]) -> None:
 
     with tensors.creating_state(None):
         for name, stock in state.stock.items():
-            checkpoints.untrack_weights(stock.optimizer)
+            checkpoints.untrack_list(stock.optimizer, _keras.built_variables(stock.optimizer))
             for i, variable in enumerate(stock.optimizer.variables):
                 checkpoints.track(optimizer, f"{name}_{i}", variable)
         if state.is_for_variables:

@@ -53,7 +53,7 @@ class TableDataset(keras.utils.PyDataset):
         capacity: The room for ids in a batch of `Bags`: a number, or a dict by feature. By default
             it is worked out from the data.
         drop_remainder: Whether to leave out a short last batch. `predict` never does.
-        packed: Whether to hand Keras the features as a few tensors, which is faster with many.
+        packed: Whether to hand Keras the features as a few tensors, and not each by itself.
         features: The names of the features in `x`, if it has only those of one tower.
         **kwargs: `workers`, and the other arguments of `keras.utils.PyDataset`.
     """
@@ -112,8 +112,7 @@ class TableDataset(keras.utils.PyDataset):
             for name, x in targets.items()
         }
         self._batches = Batches(meaning, survey, structure, _checks.flag("packed", packed))
-        self._wanted = _checked_capacity(capacity, own)
-        self.capacity = self._room()
+        self.capacity = self._room(_checked_capacity(capacity, own))
         self._batches.settle(converter.kinds, converter.listed)
         meaning.seen = converter.seen | meaning.seen
 
@@ -173,7 +172,7 @@ class TableDataset(keras.utils.PyDataset):
         columns = ((name, self._in_memory.get(Key("x", name))) for name in self._batches.pooled)
         return {name: column.lengths for name, column in columns if isinstance(column, Lists)}
 
-    def _room(self) -> dict[str, int]:
+    def _room(self, wanted: dict[str, int]) -> dict[str, int]:
         """Files get the room of the worst batch there could be."""
         needed: dict[str, float] = {
             name: self._batches.most_ids(name, self.batch_size) for name in self._batches.pooled
@@ -184,9 +183,9 @@ class TableDataset(keras.utils.PyDataset):
             least = int(order.ids_by_batch(lengths, first, self.batch_size).max())
             likely = min(needed[name], order.likely_most(lengths, self.batch_size))
             needed[name] = max(least, likely * self.shuffle)
-            if self._wanted.get(name, least) < least:
-                raise self._batches.overflow(name, least, self._wanted[name])
-        return order.rounded_up(needed) | self._wanted
+            if wanted.get(name, least) < least:
+                raise self._batches.overflow(name, least, wanted[name])
+        return order.rounded_up(needed) | wanted
 
     def _capacity_for(self, examples: int) -> Mapping[str, int]:
         if (name := self._in_proportion) is None:
@@ -216,8 +215,7 @@ class TableDataset(keras.utils.PyDataset):
         if run.shuffle and not self._has_own_seed:
             run.seed = self._batches.seed_of_run(self.seed)
         if (run.shuffle, run.seed) != (self.shuffle, self.seed):
-            run._wanted = {}
-            run.capacity = {name: max(x, self.capacity[name]) for name, x in run._room().items()}
+            run.capacity = {name: max(x, self.capacity[name]) for name, x in run._room({}).items()}
         if method == "fit":
             self._batches.note_training()
         if method != "predict" and self._count % self.batch_size and not run.drop_remainder:

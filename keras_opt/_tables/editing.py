@@ -146,8 +146,7 @@ def _table_of(layer: Any, name: str) -> StoredTable:
 def _build_for_loaded_state(table: Variable) -> None:
     """State from a file finds its table by the values, so it must do so before they change."""
     for model in list(link.models_in_use):
-        nesting = Nesting(getattr(model, "optimizer", None))
-        is_waiting = any(state.pending for state in nesting.states) and not model.optimizer.built
+        is_waiting = Nesting(getattr(model, "optimizer", None)).awaits_build
         if is_waiting and any(variable is table for variable in model.trainable_variables):
             model.optimizer.build(model.trainable_variables)
 

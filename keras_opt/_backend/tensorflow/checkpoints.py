@@ -9,27 +9,17 @@ import tensorflow as tf
 from keras import Variable
 from tensorflow import Tensor
 
-from keras_opt import _keras
-
 
 def track(optimizer: keras.Optimizer, name: str, variable: Variable) -> None:
     """Tracks `variable`. A checkpoint restored before the build assigns its value at this point."""
     optimizer._track_trackable(variable, f"state_{name}", overwrite=True)
 
 
-def untrack_positions(optimizer: keras.Optimizer) -> None:
-    """Leaves its state to be found by name alone, since the saved one may have other slots."""
-    own = list(map(id, _keras.tracked_variables(optimizer)))
+def untrack_list(optimizer: keras.Optimizer, variables: Sequence[Variable]) -> None:
+    """Drops the optimizer's list of these variables, which would restore them by their position."""
+    ids = list(map(id, variables))
     for name, child in optimizer._trackable_children().items():
-        if isinstance(child, list) and list(map(id, child)) == own:
-            optimizer._delete_tracking(name)
-
-
-def untrack_weights(optimizer: keras.Optimizer) -> None:
-    """A stock optimizer's list of what it trains would restore the weights by their position."""
-    trained = list(map(id, _keras.built_variables(optimizer)))
-    for name, child in optimizer._trackable_children().items():
-        if isinstance(child, list) and list(map(id, child)) == trained:
+        if isinstance(child, list) and list(map(id, child)) == ids:
             optimizer._delete_tracking(name)
 
 
