@@ -23,7 +23,7 @@ _LIBSTDCXX_BY_TAG = {28: 24, 31: 28, 34: 29, 35: 30}
 _PRINT_LOOPS = """
 import json
 from keras_opt._tools import built_in
-from keras_opt._kernels import loops
+from keras_opt._kernels.native import loops
 print(json.dumps([loops.source(loop) for loop in built_in.default_loops()]))
 """
 
