@@ -127,10 +127,15 @@ AGAINST_FBGEMM = (
     Figure("(ours - `fit` with no table) / FBGEMM", "added", "fbgemm", everywhere(0.6)),
 )
 MANY_TABLES = (
-    against("fbgemm", {"torch": 1.0, "jax": 0.6, "tensorflow": 0.7}),
-    Figure("ours on a `TableDataset` / FBGEMM", "dataset", "fbgemm"),
+    Figure(
+        "a packed `TableDataset` / FBGEMM",
+        "ours",
+        "fbgemm",
+        {"torch": 1.0, "jax": 0.7, "tensorflow": 0.8},
+    ),
+    Figure("the same, shuffled / FBGEMM", "shuffled", "fbgemm"),
+    Figure("a padded array for each feature / FBGEMM", "arrays", "fbgemm"),
     Figure("`fit` with no table / FBGEMM", "no_table", "fbgemm"),
-    Figure("the same with the ids as unused inputs / FBGEMM", "inputs", "fbgemm"),
 )
 ACCUMULATION = (
     Figure("a call that only accumulates / a step", "accumulates", "ordinary", everywhere(1.5)),

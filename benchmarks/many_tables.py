@@ -5,8 +5,9 @@
 The tables are 32 wide, with from 10 to 500,000 rows. Each has one feature: 1,024 sum-pooled bags of
 1 to 8 ids. `Dense(64)` and `Dense(1)` follow. Tables get row-wise Adagrad, and the rest Adam.
 
-26, 100       so many tables: ours on padded arrays and on a `TableDataset`, FBGEMM in a bare torch
-              loop, the dense layers alone, and those beside as many inputs that they do not use
+26, 100       so many tables: ours on a packed `TableDataset`, in order and shuffled, and on padded
+              arrays; FBGEMM in a bare torch loop; the dense layers alone. The 100 have at most
+              50,000 rows, and batches of 256
 first_step    from `fit` to the end of the first step, with 1 table and with 100
 jagged        one table, on `Bags` that average 10 ids with a longest of 200, and on 10 ids each
 accumulation  one table of 256 MiB: a call that only accumulates, and an ordinary step
@@ -31,15 +32,15 @@ TABLE_RATE, HEAD_RATE = 0.01, 1e-3
 TARGETS = np.random.default_rng(0).standard_normal((STEPS * BATCH, 1), "float32")
 
 
-def table_sizes(count: int) -> dict[str, int]:
-    return {f"f{i}": int(rows) for i, rows in enumerate(np.geomspace(500_000, 10, count))}
+def table_sizes(count: int, most_rows: int = 500_000) -> dict[str, int]:
+    return {f"f{i}": int(rows) for i, rows in enumerate(np.geomspace(most_rows, 10, count))}
 
 
-def padded_ids(sizes: dict[str, int]) -> dict[str, np.ndarray]:
-    random, shape = np.random.default_rng(0), (len(TARGETS), BAG)
+def padded_ids(sizes: dict[str, int], batch: int = BATCH) -> dict[str, np.ndarray]:
+    random, shape = np.random.default_rng(0), (STEPS * batch, BAG)
 
     def ids(rows: int) -> np.ndarray:
-        is_used = np.arange(BAG) < random.integers(1, BAG + 1, (len(TARGETS), 1))
+        is_used = np.arange(BAG) < random.integers(1, BAG + 1, (shape[0], 1))
         return np.where(is_used, random.integers(rows, size=shape, dtype="int32"), -1)
 
     return {name: ids(rows) for name, rows in sizes.items()}
@@ -66,8 +67,10 @@ def our_model(tables: ko.layers.EmbeddingTables, inputs: Any, **shared: Any) -> 
     return with_head(inputs, tables(inputs), ko.SparseDense(*halves))
 
 
-def dataset_sampler(tables: ko.layers.EmbeddingTables, x: dict[str, Any]) -> Sampler:
-    data = ko.TableDataset(tables, x, TARGETS, BATCH)
+def dataset_sampler(
+    tables: ko.layers.EmbeddingTables, x: dict[str, Any], batch: int = BATCH, **options: bool
+) -> Sampler:
+    data = ko.TableDataset(tables, x, TARGETS[: STEPS * batch], batch, **options)
     model = our_model(tables, data.inputs())
 
     def sample() -> list[float]:
@@ -79,15 +82,12 @@ def dataset_sampler(tables: ko.layers.EmbeddingTables, x: dict[str, Any]) -> Sam
     return sample
 
 
-def head_sampler(tables: int, unused: dict[str, np.ndarray]) -> Sampler:
-    x = {"rows": np.ones((len(TARGETS), tables * WIDTH), "float32"), **unused}
-    inputs = inputs_for(x)
-    # Keras refuses an input that leads nowhere.
-    rows = keras.layers.Lambda(lambda x: x["rows"], (tables * WIDTH,))(inputs)
-    return fit_sampler(with_head(inputs, rows, ko.FusedAdam(HEAD_RATE)), x, TARGETS, BATCH)
+def head_sampler(tables: int, batch: int) -> Sampler:
+    rows, x = keras.Input((tables * WIDTH,)), np.ones((STEPS * batch, tables * WIDTH), "float32")
+    return fit_sampler(with_head(rows, rows, ko.FusedAdam(HEAD_RATE)), x, TARGETS[: len(x)], batch)
 
 
-def fbgemm_sampler(sizes: dict[str, int], x: dict[str, np.ndarray]) -> Sampler:
+def fbgemm_sampler(sizes: dict[str, int], x: dict[str, np.ndarray], batch: int) -> Sampler:
     import torch
     from fbgemm_gpu import split_table_batched_embeddings_ops_training as fbgemm
 
@@ -101,10 +101,10 @@ def fbgemm_sampler(sizes: dict[str, int], x: dict[str, np.ndarray]) -> Sampler:
     head = torch.nn.Sequential(first, torch.nn.ReLU(), torch.nn.Linear(HIDDEN, 1))
     optimizer = torch.optim.Adam(head.parameters(), HEAD_RATE, fused=True)
     batches = []
-    for start in range(0, len(TARGETS), BATCH):
-        bags = np.concatenate([ids[start : start + BATCH] for ids in x.values()])
+    for start in range(0, STEPS * batch, batch):
+        bags = np.concatenate([ids[start : start + batch] for ids in x.values()])
         offsets = np.cumsum([0, *np.sum(bags >= 0, axis=1)])
-        parts = bags[bags >= 0].astype("int64"), offsets, TARGETS[start : start + BATCH]
+        parts = bags[bags >= 0].astype("int64"), offsets, TARGETS[start : start + batch]
         batches.append(tuple(map(torch.from_numpy, parts)))
 
     def sample() -> list[float]:
@@ -119,17 +119,17 @@ def fbgemm_sampler(sizes: dict[str, int], x: dict[str, np.ndarray]) -> Sampler:
     return sample
 
 
-def peers(count: int) -> dict[str, float]:
-    sizes = table_sizes(count)
-    x = padded_ids(sizes)
+def peers(count: int, most_rows: int, batch: int) -> dict[str, float]:
+    sizes = table_sizes(count, most_rows)
+    x, y = padded_ids(sizes, batch), TARGETS[: STEPS * batch]
     samplers = {
-        "ours": fit_sampler(our_model(new_tables(sizes), inputs_for(x)), x, TARGETS, BATCH),
-        "dataset": dataset_sampler(new_tables(sizes), x),
-        "no_table": head_sampler(count, {}),
-        "inputs": head_sampler(count, x),
+        "ours": dataset_sampler(new_tables(sizes), x, batch, packed=True),
+        "shuffled": dataset_sampler(new_tables(sizes), x, batch, packed=True, shuffle=True),
+        "arrays": fit_sampler(our_model(new_tables(sizes), inputs_for(x)), x, y, batch),
+        "no_table": head_sampler(count, batch),
     }
     if importlib.util.find_spec("fbgemm_gpu"):
-        samplers["fbgemm"] = fbgemm_sampler(sizes, x)
+        samplers["fbgemm"] = fbgemm_sampler(sizes, x, batch)
     return interleave(samplers, ROUNDS, allowance=4.0)
 
 
@@ -187,5 +187,8 @@ def accumulation() -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    sizes = {str(count): functools.partial(peers, count) for count in (26, 100)}
+    sizes = {
+        "26": functools.partial(peers, 26, 500_000, BATCH),
+        "100": functools.partial(peers, 100, 50_000, 256),
+    }
     command.run(__doc__, **sizes, first_step=first_step, jagged=jagged, accumulation=accumulation)

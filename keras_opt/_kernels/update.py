@@ -71,9 +71,10 @@ class Update:
     may_shrink: bool = False  # whether a factor can be negative: see `StepInputs`
 
     def __post_init__(self) -> None:
-        # The native path caches its calls here for the usual step, in which all gradients are
-        # dense.
+        # The native path keeps its calls here: those for dense gradients, and the last others with
+        # their gradients' forms.
         self.native_calls: list[NativeCall] | None = None
+        self.last_calls: tuple[object, list[NativeCall]] = None, []
 
     @property
     def indices(self) -> list[int]:

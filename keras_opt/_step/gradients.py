@@ -50,9 +50,10 @@ def gather(gradient: object, variable: Variable) -> Gradient:
 
 def fits(shape: Sequence[int | None], expected: Sequence[int | None]) -> bool:
     """Whether the shapes agree. None matches any size: TensorFlow knows some only at run time."""
-    return len(shape) == len(expected) and all(
-        a is None or b is None or a == b for a, b in zip(shape, expected, strict=True)
-    )
+    if len(shape) != len(expected):
+        return False
+    pairs = zip(shape, expected, strict=True)
+    return tuple(shape) == expected or all(a is None or b is None or a == b for a, b in pairs)
 
 
 def _wrong_shape(shape: Sequence[int | None], variable: Variable) -> ValueError:

@@ -137,7 +137,9 @@ class RuleStep(PartitionStep):
         early = self.rule.wrappers_before_constraints
         for update, own in self.apart:
             self._run_wrappers(update, only_seeding(actions), own.steps, update.masters)
-            first = dataclasses.replace(update, wrappers=update.wrappers[:early])
+            first = update  # which keeps its encoded calls
+            if len(update.wrappers) > early:
+                first = dataclasses.replace(update, wrappers=update.wrappers[:early])
             self.passes.update(first, dataclasses.replace(own, actions=actions[:early]))
             self._constrain(update.parameters, own.steps, own.is_update)
 

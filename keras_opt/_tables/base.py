@@ -1,7 +1,8 @@
 """The base class of the embedding layers."""
 
 import dataclasses
-from typing import Self
+from collections.abc import Hashable
+from typing import Any, Self
 
 import keras
 
@@ -20,6 +21,7 @@ class Held:
 
     serving: str | None = None
     tables: dict[str, StoredTable] = dataclasses.field(default_factory=dict)
+    plans: dict[Hashable, Any] = dataclasses.field(default_factory=dict)  # of recent eager calls
 
     @classmethod
     def for_new_layer(cls, arguments: Config) -> "Held":

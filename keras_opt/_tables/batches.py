@@ -136,9 +136,17 @@ class Batches:
 
     def first_if_bags(self) -> str | None:
         """The entry of a batch that Keras sees first, if it is `Bags`."""
-        inputs = self.inputs()
-        first = min(name for name in inputs if self._taken is None or name in self._taken)
-        return first if isinstance(inputs[first], Bags) else None
+        kinds = {str(key.name): "" for key in self._survey.numbers if key.argument == "x"}
+        for name in self._longest:
+            kind = self._meaning.forms[name].kind
+            is_packed = self._is_packed and kind in (ONE_ID, BAGS)
+            kinds |= (
+                {packing.IDS if kind == ONE_ID else packing.LENGTHS: ""}
+                if is_packed
+                else {name: kind}
+            )
+        first = min(name for name in kinds if self._taken is None or name in self._taken)
+        return first if kinds[first] in (BAGS, WEIGHTED_BAGS) else None
 
     def inputs(self) -> dict[str, Any]:
         def input_for(name: str, shape: tuple[int | None, ...] = (), dtype: str = "int32") -> Any:
@@ -169,26 +177,30 @@ class Batches:
     def made_of(self, examples: Examples, capacity: Mapping[str, int]) -> object:
         if self._taken is None:
             self._check()
-        if self._is_packed and (bags := packing.members(self._meaning, BAGS)):
-            capacity = {**capacity, **dict.fromkeys(bags, max(capacity[name] for name in bags))}
         found: dict[str, dict[Any, Any]] = {name: {} for name in ("x", *self._targets)}
+        lists = {}
         for key, column in examples.items():
-            found[key.argument][key.name] = (
-                self._feature(str(key.name), column, capacity)
-                if isinstance(column, Lists)
-                else column.astype(self._survey.numbers[key].batch_dtype, copy=False)
-            )
-        x = packing.packed(self._meaning, found["x"]) if self._is_packed else found["x"]
+            if isinstance(column, Lists):
+                lists[str(key.name)] = column
+            else:
+                dtype = self._survey.numbers[key].batch_dtype
+                found[key.argument][key.name] = column.astype(dtype)
+        x = self._features(lists, capacity) | found["x"]
         x = x if self._taken is None else {name: x[name] for name in x if name in self._taken}
-        rest = [
-            found[name]
-            if kind is dict
-            else tuple(found[name][i] for i in sorted(found[name]))
-            if kind
-            else found[name][None]
-            for name, kind in self._targets.items()
-        ]
-        return (x, *rest) if rest else x
+        targets = [_as_given(found[name], kind) for name, kind in self._targets.items()]
+        return (x, *targets) if targets else x
+
+    def _features(self, lists: dict[str, Lists], capacity: Mapping[str, int]) -> dict[str, Any]:
+        packed = {}
+        if self._is_packed:
+            single, bags = (packing.members(self._meaning, kind) for kind in (ONE_ID, BAGS))
+            room = max(map(capacity.__getitem__, bags), default=0)
+            for name in bags:
+                if (count := len(lists[name].values)) > room:
+                    raise self.overflow(name, count, room)
+            packed |= packing.of_ids([*map(lists.pop, single)])
+            packed |= packing.of_bags([*map(lists.pop, bags)], room)
+        return {name: self._feature(name, x, capacity) for name, x in lists.items()} | packed
 
     def _feature(self, name: str, lists: Lists, capacity: Mapping[str, int]) -> np.ndarray | Bags:
         kind, length = self._meaning.forms[name]
@@ -203,4 +215,11 @@ class Batches:
         if kind == WEIGHTED_BAGS:
             weights = np.zeros(capacity[name], "float32")
             weights[:count] = 1 if lists.weights is None else lists.weights
-        return Bags(values, lists.lengths, weights)
+        return Bags(values, lists.lengths.copy(), weights)
+
+
+def _as_given(columns: dict[Any, np.ndarray], kind: type | None) -> object:
+    """A target's columns in a dict, in a tuple, or alone."""
+    if kind is None:
+        return columns[None]
+    return columns if kind is dict else tuple(columns[i] for i in sorted(columns))

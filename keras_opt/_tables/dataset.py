@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import keras
 import numpy as np
@@ -16,6 +16,8 @@ from keras_opt._tables.examples import Examples, Key, Lists, joined
 from keras_opt._tables.meaning import HASHED, ROWS, Meaning
 from keras_opt._tables.specs import Bags
 from keras_opt._tables.survey import Survey
+
+Loaded: TypeAlias = tuple[Examples, np.ndarray | None]  # a window, and its order if it is shuffled
 
 
 class TableDataset(keras.utils.PyDataset):
@@ -119,7 +121,7 @@ class TableDataset(keras.utils.PyDataset):
         self._start = 0  # the batches of all earlier passes
         self._is_run = self._mixes_batches = False
         self._in_proportion: str | None = None  # a feature whose room follows the batch's size
-        self._windows: dict[tuple[int, order.Window], tuple[Examples, np.ndarray]] = {}
+        self._windows: dict[tuple[int, order.Window], Loaded] = {}
         self._pass: tuple[int, list[order.Window]] | None = None
 
     def inputs(self) -> dict[str, keras.KerasTensor | Bags]:
@@ -143,7 +145,8 @@ class TableDataset(keras.utils.PyDataset):
         last, parts = min(first + self.batch_size, self._count), []
         for window in (x for x in self._pass[1] if x.start < last and first < x.start + x.size):
             examples, shuffled = self._loaded(number, window)
-            chosen = shuffled[max(first - window.start, 0) : last - window.start]
+            span = slice(max(first - window.start, 0), last - window.start)
+            chosen = span if shuffled is None else shuffled[span]
             parts.append({key: column[chosen] for key, column in examples.items()})
         return self._batches.made_of(joined(parts), self._capacity_for(last - first))
 
@@ -151,16 +154,14 @@ class TableDataset(keras.utils.PyDataset):
     def _order_seed(self) -> int | None:
         return self.seed if self.shuffle else None
 
-    def _loaded(self, number: int, window: order.Window) -> tuple[Examples, np.ndarray]:
+    def _loaded(self, number: int, window: order.Window) -> Loaded:
         key = number if self.shuffle else 0, window
         if (found := self._windows.get(key)) is None:
             self._windows = {}
             source = self._source
             examples = joined([*map(source.read, window.parts)]) if source else self._in_memory
             shuffled = (
-                order.shuffled(self.seed, number, window, self._fits)
-                if self.shuffle
-                else np.arange(window.size)
+                order.shuffled(self.seed, number, window, self._fits) if self.shuffle else None
             )
             self._windows = {key: (found := (examples, shuffled))}
         return found
@@ -214,7 +215,7 @@ class TableDataset(keras.utils.PyDataset):
         run.drop_remainder &= method != "predict"
         if run.shuffle and not self._has_own_seed:
             run.seed = self._batches.seed_of_run(self.seed)
-        if (run.shuffle, run.seed) != (self.shuffle, self.seed):
+        if (run.shuffle, run.seed) != (self.shuffle, self.seed):  # another order may need more
             run.capacity = {name: max(x, self.capacity[name]) for name, x in run._room({}).items()}
         if method == "fit":
             self._batches.note_training()

@@ -5,7 +5,7 @@ import functools
 import json
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Self
 
 import keras
@@ -20,6 +20,7 @@ from keras_opt._kernels.lookup.reference_lookup import side_by_side
 from keras_opt._kernels.scalars import dtype_of
 from keras_opt._step import tables as marks
 from keras_opt._tables import inputs as forms
+from keras_opt._tables import lookup as lookups
 from keras_opt._tables import packing, stored
 from keras_opt._tables.base import Held, TableLayer
 from keras_opt._tables.initializing import TableInitializer
@@ -28,6 +29,7 @@ from keras_opt._tables.specs import Feature, Table
 from keras_opt._types import Config, Tensor, Variable
 
 _RECORD = ".meaning"  # the key in a weights file of the tables' names and their `Meaning`
+_MOST_PLANS = 8  # training and evaluation, each with a short last batch, for two towers
 
 
 @keras.saving.register_keras_serializable("keras_opt")
@@ -140,6 +142,7 @@ class EmbeddingTables(TableLayer):
 
     def _note_rows(self, table: str, rows: int) -> None:
         self._meaning.tables[table] = dataclasses.replace(self._meaning.tables[table], rows=rows)
+        self._held.plans = {}
 
     def __call__(
         self, inputs: Mapping[str, object], features: Sequence[str] | None = None, **kwargs: object
@@ -164,11 +167,8 @@ class EmbeddingTables(TableLayer):
         found: dict[str, forms.Ids] = {
             key: forms.as_tensor(inputs[key]) for key in packing.KEYS if key in inputs
         }
-        if meaning.is_packed is None and any(
-            map(
-                _keras.is_model_input,
-                keras.tree.flatten([*found.values(), *map(inputs.get, names)]),
-            )
+        if meaning.is_packed is None and forms.is_from_input(
+            next(iter(found.values()), inputs.get(names[0]))
         ):
             meaning.is_packed = bool(found)
         if found and chosen is not None:
@@ -194,10 +194,38 @@ class EmbeddingTables(TableLayer):
     def call(
         self, inputs: dict[str, forms.Ids], features: Sequence[str] | None = None
     ) -> Tensor | dict[str, Tensor]:
-        inputs, names = packing.unpacked(self._meaning, inputs), features or self._meaning.features
+        names, held = list(features or self._meaning.features), self._held
+        columns = packing.split(self._meaning, inputs)
+        key = None if held.serving else self._situation(inputs, names)
+        if known := held.plans.get(key):
+            prepared, ends = known
+            matrices = prepared.look_up(forms.tensors_in(columns))
+        else:
+            outputs, ends = self._outputs(packing.named(self._meaning, columns), names)
+            matrices = stored.look_up(outputs, held.tables, held.serving)
+            is_plain = key and all(shape is None for _, shape in ends)
+            if is_plain and (prepared := lookups.prepared(outputs, forms.tensors_in(columns))):
+                held.plans = dict([*held.plans.items(), (key, (prepared, ends))][-_MOST_PLANS:])
+        results = {
+            name: self._finished(matrix, self._meaning.features[name], shape)
+            for matrix, (name, shape) in zip(matrices, ends, strict=True)
+        }
+        return results if self._output == "dict" else side_by_side(list(results.values()))
+
+    def _situation(self, inputs: dict[str, forms.Ids], names: list[str]) -> Hashable:
+        """Eager calls that agree in this can skip the Python that runs for each feature."""
+        tables = [each.values for each in self._held.tables.values()]
+        found = lookups.situation(tables, forms.tensors_in(inputs))
+        arity = (len(x) if isinstance(x, tuple) else 0 for x in inputs.values())
+        return found and (found, self.bad_ids, *inputs, *arity, *names)
+
+    def _outputs(
+        self, inputs: dict[str, forms.Ids], names: list[str]
+    ) -> tuple[list[list[Lookup]], list[tuple[str, forms.Axes | None]]]:
+        """Also returns each output's first feature, and the leading shape to give it."""
         # With "concat", adjacent features of the same width are written straight into one matrix.
         outputs: list[list[Lookup]] = []
-        shapes: list[forms.Axes | None] = []
+        ends = []
         last_key = None
         for name in names:
             feature = self._meaning.features[name]
@@ -207,18 +235,12 @@ class EmbeddingTables(TableLayer):
             key = (table.width, lookup.table.dtype == "float64") if can_join else None
             if key is None or key != last_key:
                 outputs.append([])
-                shapes.append(shape)
+                ends.append((name, shape))
             outputs[-1].append(lookup)
             last_key = key
         if self._output == "concat":
             forms.check_joinable({name: inputs[name] for name in names}, self._axes)
-
-        matrices = stored.look_up(outputs, self._held.tables, self._held.serving)
-        results = {
-            output[0].name: self._finished(matrix, self._meaning.features[output[0].name], shape)
-            for output, matrix, shape in zip(outputs, matrices, shapes, strict=True)
-        }
-        return results if self._output == "dict" else side_by_side(list(results.values()))
+        return outputs, ends
 
     def _lookup(
         self, name: str, feature: Feature, given: forms.Ids
@@ -310,6 +332,7 @@ class EmbeddingTables(TableLayer):
             message = f"The file's table {_checks.listed(gone)} is not loaded: the layer has none."
             warnings.warn(message, stacklevel=2)
         self._meaning.take_record(record or self._meaning.record_of_old_file(shared))
+        self._held.plans = {}
         for name in shared:
             tables[name].load(store, name)
 

@@ -33,10 +33,12 @@ class Lists:
     def ends(self) -> np.ndarray:
         return np.cumsum(self.lengths, dtype="int64")
 
-    def __getitem__(self, chosen: np.ndarray) -> "Lists":
-        lengths = self.lengths[chosen]
-        ends = np.cumsum(lengths)
-        at = np.repeat(self.ends[chosen] - ends, lengths) + np.arange(ends[-1])
+    def __getitem__(self, chosen: np.ndarray | slice) -> "Lists":
+        lengths, ends = self.lengths[chosen], self.ends[chosen]
+        at: np.ndarray | slice = slice(ends[0] - lengths[0], ends[-1])
+        if not isinstance(chosen, slice):
+            new_ends = lengths.cumsum()
+            at = (ends - new_ends).repeat(lengths) + np.arange(new_ends[-1])
         return Lists(self.values[at], lengths, None if self.weights is None else self.weights[at])
 
     def only(self, is_kept: np.ndarray) -> "Lists":

@@ -48,7 +48,8 @@ def kind_of(cells: Cells) -> str:
 def checked_rows(cells: Cells, rows: int, raises: bool) -> np.ndarray:
     """For ids that are row numbers. Unless it `raises`, one that is out of range becomes `rows`."""
     if is_text(cells.values):
-        text = _checked_text(cells)
+        _check_text(cells, cells.values.unique())
+        text = pc.if_else(pc.equal(cells.values, ""), None, cells.values)
         cells.refuse_any(
             pc.invert(pc.match_substring_regex(text, _INTEGER)),
             "Ids must be integers. For text, make the table with `hashed=True`.",
@@ -69,12 +70,15 @@ def checked_rows(cells: Cells, rows: int, raises: bool) -> np.ndarray:
 
 def hashed_rows(cells: Cells, rows: int, kind: str) -> np.ndarray:
     if is_text(cells.values) or _is_bytes(cells.values):
-        return _of_text(_checked_text(cells) if is_text(cells.values) else cells.values, rows, kind)
+        encoded = cells.values.dictionary_encode()
+        if is_text(cells.values):
+            _check_text(cells, encoded.dictionary)
+        return _of_text(encoded, rows, kind)
     ids = _integers(cells, "A hashed feature must hold strings or integers of up to 64 bits.")
     if pa.types.is_signed_integer(ids.type):
         ids = pc.if_else(pc.equal(ids, PADDING), None, ids)
     if kind == TEXT:
-        return _of_text(ids.cast(pa.large_string()), rows, kind)
+        return _of_text(ids.cast(pa.large_string()).dictionary_encode(), rows, kind)
     found = _of_integers(ids.fill_null(0).to_numpy().astype("uint64"), rows)
     return np.where(ids.is_valid().to_numpy(zero_copy_only=False), found, np.int32(PADDING))
 
@@ -98,9 +102,7 @@ def _integers(cells: Cells, problem: str) -> pa.Array:
     )
 
 
-def _checked_text(cells: Cells) -> pa.Array:
-    """An empty cell is missing, as it is to pandas."""
-    text = cells.values
+def _check_text(cells: Cells, distinct: pa.Array) -> None:
     problems = {_ROUNDED_FLOAT: _LOST_DIGITS}
     if cells.lengths is None:
         problems[_LIST_AS_TEXT] = (
@@ -109,18 +111,17 @@ def _checked_text(cells: Cells) -> pa.Array:
         )
     if cells.is_mixed:
         problems[_FRACTION] = "Ids must be strings or integers."
-    distinct = text.unique()
     for pattern, problem in problems.items():
         if pc.any(pc.match_substring_regex(distinct, pattern)).as_py():
-            cells.refuse_any(pc.match_substring_regex(text, pattern), problem)
-    return pc.if_else(pc.equal(text, ""), None, text)
+            cells.refuse_any(pc.match_substring_regex(cells.values, pattern), problem)
 
 
-def _of_text(values: pa.Array, rows: int, kind: str) -> np.ndarray:
-    encoded = values.dictionary_encode()
+def _of_text(encoded: pa.DictionaryArray, rows: int, kind: str) -> np.ndarray:
     distinct = encoded.dictionary
     digests = map(xxhash.xxh3_64_intdigest, distinct.cast(pa.large_binary()).to_pylist())
     found = (np.fromiter(digests, "uint64", len(distinct)) % np.uint64(rows)).astype("int32")
+    if is_text(distinct):  # an empty cell is missing, as it is to pandas
+        found[pc.equal(distinct, "").to_numpy(zero_copy_only=False)] = PADDING
     if kind == INTEGERS and is_text(distinct):
         is_integer = pc.match_substring_regex(distinct, _INTEGER)
         spelt = [int(x.partition(".")[0]) for x in distinct.filter(is_integer).to_pylist()]

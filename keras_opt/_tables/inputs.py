@@ -60,15 +60,18 @@ def as_tensors(name: str, given: Any, feature: Feature, table: Variable, raises:
     return parts
 
 
+def is_from_input(given: object) -> bool:
+    """Whether ids of any form come straight from a `keras.Input`."""
+    return _keras.is_model_input(given[0] if isinstance(given, tuple | list) and given else given)
+
+
 def form_of_input(given: Ids) -> Form | None:
     """None unless `given` comes straight from a `keras.Input`."""
+    if not is_from_input(given):
+        return None
     if isinstance(given, tuple):
-        return (
-            Form(WEIGHTED_BAGS if len(given) == 3 else BAGS)
-            if _keras.is_model_input(given[0])
-            else None
-        )
-    if not _keras.is_model_input(given) or is_jagged(given) or len(given.shape) > 2:
+        return Form(WEIGHTED_BAGS if len(given) == 3 else BAGS)
+    if is_jagged(given) or len(given.shape) > 2:
         return None
     return Form(PADDED, given.shape[1]) if len(given.shape) == 2 else Form(ONE_ID)
 
@@ -182,3 +185,7 @@ def check_joinable(inputs: Mapping[str, Ids], axes_of: Callable[[str, Ids], Axes
                 "examples, and a `combiner` to each that has several ids."
             )
     return axes
+
+
+def tensors_in(inputs: Mapping[str, Ids]) -> list[Tensor]:
+    return [x for own in inputs.values() for x in (own if isinstance(own, tuple) else (own,))]

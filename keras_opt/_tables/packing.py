@@ -3,13 +3,14 @@
 Keras spends time on each tensor of a batch. The first axes are those that devices divide.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
 from keras_opt._backend import ops
+from keras_opt._tables.examples import Lists
 from keras_opt._tables.meaning import BAGS, ONE_ID, Meaning
 from keras_opt._tables.specs import Bags
 from keras_opt._types import Tensor
@@ -32,29 +33,40 @@ def names_in(meaning: Meaning, inputs: Mapping[str, object]) -> set[str]:
     return {name for kind in kinds for name in members(meaning, kind)}
 
 
-def packed(meaning: Meaning, batch: Mapping[str, Any]) -> dict[str, Any]:
-    single, bags = members(meaning, ONE_ID), members(meaning, BAGS)
-    columns = {
-        IDS: [batch[name] for name in single],
-        LENGTHS: [batch[name].lengths for name in bags],
-        VALUES: [batch[name].values for name in bags],
+def of_ids(columns: Sequence[Lists]) -> dict[str, np.ndarray]:
+    return {IDS: np.array([each.padded(1)[:, 0] for each in columns]).T} if columns else {}
+
+
+def of_bags(columns: Sequence[Lists], capacity: int) -> dict[str, np.ndarray]:
+    """In memory each feature stays contiguous, as the lookup wants it."""
+    values = np.full((len(columns), capacity), -1, "int32")
+    for row, lists in zip(values, columns, strict=True):
+        row[: len(lists.values)] = lists.values
+    return {LENGTHS: np.array([x.lengths for x in columns]).T, VALUES: values.T} if columns else {}
+
+
+def split(meaning: Meaning, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """Each packed matrix becomes a tuple of its columns."""
+    kinds = {IDS: ONE_ID, LENGTHS: BAGS, VALUES: BAGS}
+    return {
+        name: tuple(_columns(x, len(members(meaning, kinds[name])))) if name in kinds else x
+        for name, x in inputs.items()
     }
-    inside = {*single, *bags}
-    others = {name: x for name, x in batch.items() if name not in inside}
-    return others | {key: np.stack(own, axis=1) for key, own in columns.items() if own}
+
+
+def named(meaning: Meaning, columns: Mapping[str, Any]) -> dict[str, Any]:
+    """Gives what `split` returns to the features."""
+    found = {name: x for name, x in columns.items() if name not in KEYS}
+    if IDS in columns:
+        found |= zip(members(meaning, ONE_ID), columns[IDS], strict=True)
+    if VALUES in columns:
+        bags = map(Bags, columns[VALUES], columns[LENGTHS])
+        found |= zip(members(meaning, BAGS), bags, strict=True)
+    return found
 
 
 def unpacked(meaning: Meaning, inputs: Mapping[str, Any]) -> dict[str, Any]:
-    if IDS not in inputs and VALUES not in inputs:
-        return dict(inputs)
-    single, bags = members(meaning, ONE_ID), members(meaning, BAGS)
-    found = {name: x for name, x in inputs.items() if name not in KEYS}
-    if IDS in inputs:
-        found |= zip(single, _columns(inputs[IDS], len(single)), strict=True)
-    if VALUES in inputs:
-        parts = (_columns(inputs[key], len(bags)) for key in (VALUES, LENGTHS))
-        found |= zip(bags, map(Bags, *parts), strict=True)
-    return found
+    return named(meaning, split(meaning, inputs))
 
 
 def _columns(matrix: Any, count: int) -> list[Tensor]:
@@ -65,6 +77,6 @@ def _columns(matrix: Any, count: int) -> list[Tensor]:
         )
     if isinstance(matrix, keras.KerasTensor):
         return [matrix[:, i] for i in range(count)]
-    # Flattening makes each feature contiguous, with one copy for all.
+    # Flattening makes each feature contiguous, with at most one copy for all.
     flat = ops.reshape(ops.swapaxes(matrix, 0, 1), (-1,))
     return list(ops.unstack(ops.reshape(flat, (count, -1))))

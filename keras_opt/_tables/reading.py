@@ -99,31 +99,22 @@ class Source:
 
     def read(self, part: int) -> Examples:
         start, size = sum(self.sizes[:part]), self.sizes[part]
-        table = (
-            self._fragments[part].to_table(self._schema, [*{*self._stored.values()}])
-            if self._stored
-            else {}
-        )
         found: dict[Key, np.ndarray | Lists] = {}
-        for key in (*self._stored, *self._columns):
-            column, shift = (
-                (table[self._stored[key]], 0)
-                if key in self._stored
-                else (self._columns[key], start)
-            )
-            pieces = [
-                {
-                    key: self.converter.column(
-                        key,
-                        column,
-                        range(shift + i, shift + min(i + ROWS_AT_ONCE, size)),
-                        start + i,
-                    )
-                }
-                for i in range(0, size, ROWS_AT_ONCE)
-            ]
-            found |= joined(pieces)
+        if self._stored:
+            table = self._fragments[part].to_table(self._schema, [*{*self._stored.values()}])
+            for key, name in self._stored.items():
+                found |= self._converted(key, table[name], range(size), start)
+        for key, column in self._columns.items():
+            found |= self._converted(key, column, range(start, start + size), start)
         return found
+
+    def _converted(self, key: Key, column: Column, rows: range, first_row: int) -> Examples:
+        """`first_row` is the number of the first of `rows` in the whole dataset."""
+        pieces = [
+            self.converter.column(key, column, rows[i : i + ROWS_AT_ONCE], first_row + i)
+            for i in range(0, len(rows), ROWS_AT_ONCE)
+        ]
+        return joined([{key: piece} for piece in pieces])
 
 
 def rows_of(converter: Converter, table: str, given: Any) -> np.ndarray:

@@ -274,3 +274,32 @@ def test_a_mistake_is_named(call, message):
 
 def layer_of(table, feature):
     return ko.layers.EmbeddingTables({table: ko.Table(2, 2)}, {"x": feature})
+
+
+def test_a_repeated_call_follows_what_has_changed_since_the_last():
+    tables = ko.layers.EmbeddingTables(
+        {name: ko.Table(4, 2, initializer="ones") for name in "ab"},
+        {name: ko.Feature(name, "sum") for name in "ab"},
+        output="concat",
+    )
+
+    def given(a, b):
+        return {"a": ops.array(a, "int32"), "b": ops.array(b, "int32")}
+
+    def touched(x):
+        trained = tables.trainable_weights
+        gradients = eager_gradients(lambda: ops.sum(tables(x)), trained)
+        ko.SparseSGD(1.0).apply(gradients, trained)
+        return [to_numpy(table)[:, 0].tolist() for table in tables.weights]
+
+    same = ops.array([[0]], "int32")
+    assert touched({"a": same, "b": same}) == [[0, 1, 1, 1], [0, 1, 1, 1]]
+    assert touched(given([[1]], [[2]])) == [[0, 0, 1, 1], [0, 1, 0, 1]]
+    tables.table("a").trainable = False
+    assert touched(given([[3]], [[3]])) == [[0, 0, 1, 1], [0, 1, 0, 0]]
+    tables.table("a").trainable = True
+    assert touched(given([[2, 2]], [[1, -1]])) == [[0, 0, -1, 1], [0, 0, 0, 0]]
+    with pytest.raises(ValueError, match="Id 4 "):
+        tables(given([[4]], [[0]]))
+    tables.bad_ids = "zeros"
+    assert not to_numpy(tables(given([[4]], [[0]]))).any()

@@ -1,5 +1,6 @@
 """The kernels on torch, as the operators `keras_opt::measure` and `keras_opt::update`."""
 
+import itertools
 import pathlib
 from collections.abc import Callable, Sequence
 
@@ -88,7 +89,13 @@ class TorchNative(Native[torch.device]):
     def look_up(
         self, program: Encoded, tables: list[Variable], inputs: list[Tensor], results: list[Result]
     ) -> list[Tensor]:
-        made = [inputs[0].new_empty(shape, dtype=getattr(torch, dtype)) for shape, dtype in results]
+        made: list[Tensor] = []
+        for (shape, dtype), alike in itertools.groupby(results):  # one allocation for each run
+            count, own = len([*alike]), getattr(torch, dtype)
+            if len(shape) == 1:
+                made += inputs[0].new_empty((count, *shape), dtype=own).unbind()
+            else:  # autograd would refuse to change a view of pooled rows in place
+                made += (inputs[0].new_empty(shape, dtype=own) for _ in range(count))
         operands = [*map(tensors.read, tables), *inputs]
         with torch.no_grad():
             torch.ops.keras_opt.update.default(_LOOKUP, program, made, operands)

@@ -23,32 +23,39 @@ MOST_ROWS = 2**31 - 1
 
 
 def look_up(outputs: Sequence[Output]) -> Pooled:
-    call = _LookupCall(outputs)
-    for output in outputs:
-        call.add(output)
-    program = [float(len(call.tables)), *call.program]
-    problem, *made = native.look_up(program, call.tables, call.inputs, call.results)
-    pooled = sparse.reported(problem, tuple(call.checks), [made[i] for i in call.pooled])
-    usages = [
-        Usage(table, output, made[at], made[at + 1], made[at + 2] if is_scaled else None)
-        for table, output, at, is_scaled in call.usages
-    ]
-    return Pooled(pooled, call.trained, usages)
+    return LookupCall(outputs).run(operands_of(outputs))
 
 
-class _LookupCall:
+def operands_of(outputs: Sequence[Output]) -> list[Tensor]:
+    lookups = (lookup for output in outputs for group in by_table(output) for _, lookup in group)
+    return [x for each in lookups for x in (each.ids, each.lengths, each.weights) if x is not None]
+
+
+class LookupCall:
+    """All of a call but its operands, so that it serves any batch of the same shapes."""
+
     def __init__(self, outputs: Sequence[Output]) -> None:
         self.trained, self._indices = trained_tables(outputs)
-        self.program: list[float] = []
+        self.program: list[float] = [float(sum(len(by_table(output)) for output in outputs))]
         self.tables: list[Variable] = []
-        self.inputs: list[Tensor] = []
         self.checks: list[Check] = []
         self.results: list[Result] = [((2,), "int32")]  # the first result reports a failed check
         # The indices of the outputs and usages in the results, not counting the first result.
         self.pooled: list[int] = []
         self.usages: list[tuple[int, int, int, bool]] = []
+        for output in outputs:
+            self._add(output)
 
-    def add(self, output: Output) -> None:
+    def run(self, operands: list[Tensor]) -> Pooled:
+        problem, *made = native.look_up(self.program, self.tables, operands, self.results)
+        pooled = sparse.reported(problem, tuple(self.checks), [made[i] for i in self.pooled])
+        usages = [
+            Usage(table, output, made[at], made[at + 1], made[at + 2] if is_scaled else None)
+            for table, output, at, is_scaled in self.usages
+        ]
+        return Pooled(pooled, self.trained, usages)
+
+    def _add(self, output: Output) -> None:
         (shape, dtype), groups = kind_of(output), by_table(output)
         self.pooled.append(len(self.results) - 1)
         self.results.append((shape, dtype))
@@ -75,4 +82,3 @@ class _LookupCall:
         checks = len(self.checks) - 1, len(self.checks) * lookup.checks_ids
         flags = lookup.lengths is not None, lookup.weights is not None, lookup.trains
         self.program += map(float, (slot, lookup.combiner, lookup.padding, *checks, *flags))
-        self.inputs += (x for x in (lookup.ids, lookup.lengths, lookup.weights) if x is not None)

@@ -170,6 +170,11 @@ class NativePasses:
         calls = []
         has_offsets = inputs.offsets is not None
         usual = update.native_calls if all_dense and not (precomputed or has_offsets) else None
+        if not (usual or precomputed or has_offsets or tensors.is_compiling()):
+            forms = [_form_of(gradients[i]) for i in update.indices]
+            if update.last_calls[0] != forms:
+                update.last_calls = forms, self._calls(update, gradients, {}, has_offsets=False)
+            usual = update.last_calls[1]
         for call in usual or self._calls(update, gradients, precomputed, has_offsets):
             own = [gradients[i] for i in call.gradient_indices]
             if precomputed:
