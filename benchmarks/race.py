@@ -15,6 +15,7 @@ import functools
 import json
 import math
 import statistics
+from collections.abc import Callable
 from pathlib import Path
 
 import keras
@@ -40,6 +41,12 @@ def optimizer_for(setting: Setting, model: keras.Model, steps: int) -> keras.Opt
     return ko.FusedAdam(
         schedule, beta_1, 0.95, weight_decay=0.01, global_clipnorm=1.0, groups=[ko.no_decay()]
     )
+
+
+def best_rate(loss: Callable[..., float], rate: float) -> float:
+    while (best := min((rate, rate / 2, rate * 2), key=loss)) != rate:
+        rate = best
+    return rate
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,12 +86,7 @@ class Race:
     def tuned(self) -> Setting:
         rate, found = 0.016, []
         for beta_1 in (0.8, 0.9):
-            while (
-                best := min(
-                    (rate, rate / 2, rate * 2), key=lambda x: self.loss((x, beta_1), self.seeds[0])
-                )
-            ) != rate:
-                rate = best
+            rate = best_rate(lambda x, beta=beta_1: self.loss((x, beta), self.seeds[0]), rate)
             found.append((rate, beta_1))
         return min(found, key=self.mean_loss)
 

@@ -18,14 +18,19 @@ from examples import minilm
 BATCH, RANK = 32, 8
 
 
-def make_model(blocks: int, steps: int) -> keras.Model:
-    keras.utils.set_random_seed(0)
-    model, body = minilm.make_classifier(blocks)
+def with_adapters(model: keras.Model, body: list[keras.Model]) -> keras.Model:
     for layer in (layer for part in body for layer in part.layers):
         if layer.name.endswith(("query", "value")):
             layer.enable_lora(RANK)
         else:
             layer.trainable = False
+    return model
+
+
+def make_model(blocks: int, steps: int) -> keras.Model:
+    keras.utils.set_random_seed(0)
+    model, body = minilm.make_classifier(blocks)
+    with_adapters(model, body)
     groups = [ko.no_decay(), *ko.layerwise_decay(body[1:], 0.8)]
     rate = keras.optimizers.schedules.CosineDecay(5e-3, steps)
     optimizer = ko.FusedAdam(rate, weight_decay=0.01, state_dtype="int8", groups=groups)
