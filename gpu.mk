@@ -25,18 +25,21 @@ gpu-check-nvrtc: build/gpu/nvrtc/ready build/gpu/oldest-nvrtc/ready
 	KERAS_BACKEND=torch PYTHONPATH=build/gpu/nvrtc \
 		$(GPU_PYTEST) tests/gpu/headers.py tests/gpu/compiling.py
 
-gpu-check-xla: build/gpu/xla/ready
-	KERAS_BACKEND=jax PYTHONPATH=build/gpu/xla JAX_PLATFORMS=cpu $(GPU_PYTEST) tests/gpu/xla.py
+gpu-check-xla: build/gpu/xla/ready gpu-simulation
+	KERAS_BACKEND=jax PYTHONPATH=build/gpu/xla JAX_PLATFORMS=cpu \
+		$(GPU_PYTEST) --capture=sys tests/gpu/xla.py tests/gpu/triton_ptx.py
 
 gpu-simulation:
 	$(MAKE) --no-print-directory --silent -C custom_ops/tests/cuda
 
 # The sanitizer must be the process's first library, and it needs C++'s to see exceptions.
 SANITIZER = $(foreach name,libasan.so libstdc++.so,$(shell $(CXX) -print-file-name=$(name)))
+# Stack traces and a long quarantine would slow every allocation of Python's.
+SANITIZER_OPTIONS := ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0:quarantine_size_mb=4
 SIMULATED_ON_torch := tests/test_reference_cases.py tests/gpu/simulated_kernels.py tests/gpu/lookups.py
 
 $(BACKENDS:%=gpu-check-%): gpu-check-%: kernels gpu-simulation build/gpu/nvrtc/ready
-	KERAS_BACKEND=$* PYTHONPATH=build/gpu/nvrtc LD_PRELOAD="$(SANITIZER)" ASAN_OPTIONS=detect_leaks=0 \
+	KERAS_BACKEND=$* PYTHONPATH=build/gpu/nvrtc LD_PRELOAD="$(SANITIZER)" $(SANITIZER_OPTIONS) \
 		$(GPU_PYTEST) -p tests.gpu.simulation --capture=sys \
 		$(SIMULATED_ON_$*) tests/gpu/simulated_failures.py
 

@@ -6,7 +6,7 @@ ON_OLDEST_KERAS = PYTHONPATH=$(abspath $(OLDEST_HOME))$(PYTHONPATH:%=:%)
 NIGHTLY_HOME := build/keras-nightly
 ON_NIGHTLY_KERAS = PYTHONPATH=$(abspath $(NIGHTLY_HOME))$(PYTHONPATH:%=:%)
 
-.PHONY: dist install-check oldest-keras oldest-keras-quick nightly-keras
+.PHONY: native-elsewhere newest-jax wheel-check dist install-check oldest-keras oldest-keras-quick nightly-keras
 
 # The wheel is built from the sdist, and without isolation so that it sees torch and JAX.
 dist: setup
@@ -15,6 +15,29 @@ dist: setup
 
 install-check: dist
 	$(BIN)/python -m tests.install.check $(ARGS)
+
+native-elsewhere:
+	$(MAKE) -C custom_ops/tests elsewhere
+
+# Builds this machine's wheel without TensorFlow, and tests it as installed, with no compiler.
+WHEEL_BIN := $(abspath build/wheel-check/bin)
+wheel-check:
+	rm -rf build/wheel-check dist
+	$(PYTHON) -m venv build/wheel-check
+	$(WHEEL_BIN)/pip install --quiet $(shell grep -E '^(build|hatchling|keras|jax|torch|xxhash)==' requirements-dev.txt)
+	KERAS_OPT_RELEASE=1 $(WHEEL_BIN)/python -m build --no-isolation --wheel
+	$(WHEEL_BIN)/pip install --quiet dist/*.whl
+	for backend in torch jax; do KERAS_BACKEND=$$backend KERAS_TORCH_DEVICE=cpu KERAS_OPT_KERNELS=fused \
+		CXX=none KERAS_OPT_CACHE=build/wheel-check/cache $(WHEEL_BIN)/python tests/install/train.py \
+		--beside-others || exit; done
+
+# JAX's newest releases need a new Python. For example: make newest-jax PYTHON=python3.14
+NEWEST_TESTS := tests/test_reference_cases.py tests/backends/test_selection.py \
+	tests/backends/test_other_machines.py tests/tables/test_sparse_training.py tests/recipes/test_presets.py
+newest-jax:
+	$(PYTHON) -m venv build/newest-jax
+	build/newest-jax/bin/pip install --quiet --upgrade jax keras pyarrow xxhash pytest hypothesis
+	KERAS_BACKEND=jax build/newest-jax/bin/python -m pytest -p no:cacheprovider -m "not slow" $(NEWEST_TESTS)
 
 # Only Keras is installed again, ahead of .venv's on the path.
 $(OLDEST_HOME)/ready: | setup

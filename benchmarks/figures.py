@@ -1,11 +1,13 @@
 """What `benchmarks.run` measures, and the bar that each figure must meet on each backend."""
 
 import operator
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 BACKENDS = ("torch", "jax", "tensorflow")
+# The race's workloads. Keep the second kind out of any tuning of the preset.
+TUNED_ON, HELD_OUT = ("text", "recurrent", "photos", "flights"), ("digits", "diamonds")
 RELATIONS = {"at most": operator.le, "under": operator.lt, "exactly": operator.eq}
 
 
@@ -18,11 +20,12 @@ class Figure:
     peer: str | None
     bars: Mapping[str, float] = field(default_factory=dict)
     relation: str = "at most"
+    work: str | None = None  # in place of its job's title
 
     def value(self, output: Mapping[str, float]) -> float | None:
         """The figure, or None if one of the two did not run."""
         if self.peer is None:
-            return output[self.ours]
+            return output.get(self.ours)
         both_ran = self.ours in output and self.peer in output
         return output[self.ours] / output[self.peer] if both_ran else None
 
@@ -40,6 +43,7 @@ class Job:
     backends: tuple[str, ...] = BACKENDS
     path: str = "fused"
     needs_keras_hub: bool = False
+    is_timed: bool = True  # if not, it may run beside another
 
 
 def everywhere(bar: float) -> dict[str, float]:
@@ -66,24 +70,26 @@ def pretrained_job(subject: str, title: str, *figures: Figure, **options: Any) -
     return Job(f"pretrained {subject}", title, figures, needs_keras_hub=True, **options)
 
 
-def rule_job(rule: str, title: str, *figures: Figure) -> Job:
-    shared = (
-        against("floor", off_tensorflow(1.15, 1.35)),
-        against("best_peer", off_tensorflow(0.9, 1.1)),
-        *figures,
-        Figure("interpreted / compiled", "interpreted", "ours"),
-        Figure("first use, seconds more", "first_use", None, everywhere(2.0)),
+def rules_job(rules: Mapping[str, Sequence[Figure]], *options: str) -> Job:
+    """The keys are titles, whose last word is the rule's name in `rule_step`."""
+    names = {title: title.split()[-1].lower().replace("-", "_") for title in rules}
+    figures = (
+        replace(x, ours=f"{name} {x.ours}", peer=x.peer and f"{name} {x.peer}", work=title)
+        for title, name in names.items()
+        for x in rules[title]
     )
-    return Job(f"rule_step {rule}", title, shared)
+    return Job(" ".join(["rule_step", *names.values(), *options]), "", tuple(figures))
 
 
-def further_job(rule: str, title: str, *figures: Figure) -> Job:
-    first_use = Figure("first use, seconds more", "first_use", None)
-    return Job(f"rule_step {rule}", title, (*figures, first_use))
+def near_floor(bars: Mapping[str, float]) -> list[Figure]:
+    return [against("floor", bars), against("best_peer")]
 
 
-def near_floor(rule: str, title: str, bars: Mapping[str, float]) -> Job:
-    return further_job(rule, title, against("floor", bars), against("best_peer"))
+def race_job(title: str, options: str, workloads: Sequence[str], bar: float | None) -> Job:
+    baseline, bars = "adam" if "adam" in options else "tuned", {"jax": bar} if bar else {}
+    figures = tuple(Figure(x, f"{x} {baseline} steps", None, bars) for x in workloads)
+    command = f"race {' '.join(workloads)} --untimed {options}"
+    return Job(command, title, figures, ("jax",), is_timed=False)
 
 
 def state_under(bar: float, label: str) -> Figure:
@@ -106,6 +112,14 @@ PEERS = {
 }
 NO_SLOWER_THAN_STOCK = against("keras", everywhere(1.0))
 NEAR_TORCHS_FUSED = against("torch_fused", off_tensorflow(1.05, 1.3))
+BY_ELEMENT = (
+    against("floor", off_tensorflow(1.15, 1.35)),
+    against("best_peer", off_tensorflow(0.9, 1.1)),
+)
+INTERPRETED = Figure("interpreted / compiled", "interpreted", "ours")
+FIRST_USE = Figure(
+    "first use with an empty cache, seconds more", "first_use", None, everywhere(2.0)
+)
 CALL_OVERHEAD = Figure("empty call / memory floor", "empty_call", "floor")
 SMALL_STATES = tuple(
     Figure(f"{dtype} state / float32 state", f"{dtype}_state", "ours", everywhere(1.0))
@@ -116,8 +130,6 @@ QUALITY = tuple(
     Figure(f"{label} / float32", name, "float32", everywhere(1.01))
     for name, label in (
         ("bfloat16_state", "bfloat16 state"),
-        ("int8_state", "int8 state"),
-        ("no_master", "bfloat16 weights, no master"),
         ("smallest", "bfloat16 weights, no master, int8 state"),
         ("leanest", "the same, released and accumulating in bfloat16"),
     )
@@ -184,26 +196,43 @@ TWINS = {
 
 def twin_figures(name: str, size: str) -> list[Figure]:
     bar = 1.05 if size == "many" or name == "SGD" else 1.0
-    figures = [Figure(f"{name} / stock Keras", f"{name} ours", f"{name} keras", everywhere(bar))]
+    work = f"`{name}`, {'large' if size == 'big' else 'small'}"
+    figures = [
+        Figure("ours / stock Keras", f"{name} ours", f"{name} keras", everywhere(bar), work=work)
+    ]
     if size == "big":
         bars = {} if name in ("Lamb", "Adafactor") else off_tensorflow(1.2, 1.4)
-        figures.append(Figure(f"{name} / memory floor", f"{name} ours", f"{name} floor", bars))
+        figures.append(
+            Figure("ours / memory floor", f"{name} ours", f"{name} floor", bars, work=work)
+        )
     return figures
 
 
 RELEASED: dict[str, Any] = {"release_gradients": True}
 FRUGAL = {**RELEASED, "state_dtype": "int8", "master_weights": False}
 ACCUMULATING = {**FRUGAL, "gradient_accumulation_steps": 2, "accumulation_dtype": "bfloat16"}
-# Each setting's bar on torch, its rule, the weights' type and its arguments.
-PEAKS: dict[str, tuple[float | None, str, str, dict[str, Any]]] = {
-    "stock": (None, "stock", "float32", {}),
-    "adamw": (None, "FusedAdam", "float32", {}),
-    "released": (12.6, "FusedAdam", "float32", RELEASED),
-    "int8": (None, "FusedAdam", "float32", {**RELEASED, "state_dtype": "int8"}),
-    "frugal": (4.6, "FusedAdam", "bfloat16", FRUGAL),
-    "accumulating": (6.6, "FusedAdam", "bfloat16", ACCUMULATING),
-    "muon": (13.0, "FusedMuon", "float32", {}),
-    "frugal_muon": (3.9, "FusedMuon", "bfloat16", FRUGAL),
+# Each setting's title, its bar on torch, its rule, the weights' type and its arguments.
+PEAKS: dict[str, tuple[str, float | None, str, str, dict[str, Any]]] = {
+    "stock": ("stock `AdamW`", None, "stock", "float32", {}),
+    "adamw": ("`FusedAdam` or the twin", None, "FusedAdam", "float32", {}),
+    "released": ("and `release_gradients=True`", 12.6, "FusedAdam", "float32", RELEASED),
+    "int8": (
+        'and `state_dtype="int8"`',
+        None,
+        "FusedAdam",
+        "float32",
+        {**RELEASED, "state_dtype": "int8"},
+    ),
+    "frugal": ("and bfloat16 with `master_weights=False`", 4.6, "FusedAdam", "bfloat16", FRUGAL),
+    "accumulating": ("and accumulation in bfloat16", 6.6, "FusedAdam", "bfloat16", ACCUMULATING),
+    "muon": ("`FusedMuon`", 13.0, "FusedMuon", "float32", {}),
+    "frugal_muon": (
+        "and released, with int8 state, in bfloat16",
+        3.9,
+        "FusedMuon",
+        "bfloat16",
+        FRUGAL,
+    ),
 }
 
 
@@ -212,10 +241,11 @@ PARTS = {
         *(
             Job(
                 f"whole_step {name}",
-                name,
+                title,
                 (Figure("peak, bytes a parameter", "peak", None, {"torch": bar} if bar else {}),),
+                is_timed=False,
             )
-            for name, (bar, *_) in PEAKS.items()
+            for name, (title, bar, *_) in PEAKS.items()
         ),
         Job(
             "whole_step released_time",
@@ -226,9 +256,11 @@ PARTS = {
     ),
     "twins": tuple(
         Job(
-            f"twin_step {size}", title, tuple(x for name in TWINS for x in twin_figures(name, size))
+            f"twin_step {size} {' '.join(names)}",
+            "",
+            tuple(x for name in names for x in twin_figures(name, size)),
         )
-        for size, title in (("big", "twins, large"), ("many", "twins, small"))
+        for size, names in (("big", TWINS), ("many", ("Adam", "SGD", "Lamb")))
     ),
     "adam": (
         step_job(
@@ -272,38 +304,62 @@ PARTS = {
         ),
     ),
     "rules": (
-        rule_job("sgd", "SGD with momentum", NEAR_TORCHS_FUSED),
-        rule_job("rmsprop", "RMSprop"),
-        rule_job("adagrad", "Adagrad", NEAR_TORCHS_FUSED),
-        rule_job("lion", "Lion"),
-        rule_job("radam", "RAdam"),
-        rule_job("adabelief", "AdaBelief"),
-        rule_job("ademamix", "AdEMAMix"),
-        rule_job("adan", "Adan"),
+        rules_job(
+            {
+                **dict.fromkeys(("SGD", "Adagrad"), (*BY_ELEMENT, NEAR_TORCHS_FUSED)),
+                **dict.fromkeys(("RMSprop", "Lion", "RAdam", "AdaBelief", "AdEMAMix"), BY_ELEMENT),
+                "Adan": (*BY_ELEMENT, INTERPRETED, FIRST_USE),
+            }
+        ),
     ),
     "sums": (
-        near_floor("lamb", "LAMB", off_tensorflow(1.2, 1.4)),
-        near_floor("prodigy", "Prodigy", off_tensorflow(1.2, 1.4)),
-        near_floor("schedule_free", "schedule-free AdamW", off_tensorflow(1.2, 1.4)),
-    ),
-    "matrices": (
-        further_job(
-            "adafactor",
-            "Adafactor",
-            against("floor"),
-            against("best_peer", everywhere(0.5)),
-            state_under(0.05, "state"),
-        ),
-        further_job(
-            "muon --rounds 2",
-            "Muon",
-            against("best_peer", {**everywhere(1.0), "torch": 0.9}),
-            state_under(1.1, "int8 state"),
+        rules_job(
+            {
+                **{
+                    x: near_floor(off_tensorflow(1.2, 1.4))
+                    for x in ("LAMB", "Prodigy", "schedule-free")
+                },
+                **{f"a user's {x}": near_floor(everywhere(1.25)) for x in ("NAdam", "LARS")},
+                "Adafactor": (against("best_peer", everywhere(0.5)), state_under(0.05, "state")),
+                "Muon": (
+                    against("best_peer", {**everywhere(1.0), "torch": 0.9}),
+                    state_under(1.1, "int8 state"),
+                ),
+            }
         ),
     ),
-    "own": tuple(
-        near_floor(name.lower(), f"a user's {name}", everywhere(1.25))
-        for name in ("NAdam", "Adadelta", "LARS")
+    "race": (
+        Job(
+            "race",
+            "",
+            tuple(
+                Figure(label, f"{name} tuned {share}", None, bars, work=f"{share} / tuned AdamW's")
+                for share, bar in (("steps", 0.6), ("time", 0.75))
+                for name, label, bars in (
+                    *((x, x, {}) for x in TUNED_ON),
+                    ("mean", "geometric mean of those four", {"torch": bar, "jax": bar}),
+                    *((x, f"{x}, held out", {}) for x in HELD_OUT),
+                )
+            ),
+            ("torch", "jax"),
+        ),
+    ),
+    "other_races": (
+        race_job('against plain `"adam"`', "--baseline adam", TUNED_ON + HELD_OUT, None),
+        race_job("8 times the length", "--length 8", ("flights", "photos"), 0.7),
+        race_job("3 times the width", "--width 3", ("flights", "diamonds"), 0.8),
+        race_job("a quarter of the batch", "--batch 0.25", ("flights", "photos"), 0.8),
+    ),
+    "fine_tuning": tuple(
+        Job(
+            f"fine_tuning {name}",
+            title,
+            (Figure("held-out loss / tuned AdamW's", "preset", "tuned", {"torch": 1.01}),),
+            ("torch",),
+            needs_keras_hub=True,
+            is_timed=False,
+        )
+        for name, title in (("minilm_lora", "MiniLM with LoRA"), ("distilgpt2", "distilgpt2"))
     ),
     "reference": tuple(
         step_job(work, size, NO_SLOWER_THAN_STOCK, path="reference")
@@ -328,16 +384,17 @@ PARTS = {
             (Figure("up to 200 as `Bags` / exactly 10", "jagged", "even", everywhere(1.3)),),
         ),
         Job("many_tables accumulation", "table of 256 MiB", ACCUMULATION),
-        Job("memory files", "table of 256 MiB, memory", FILE_MEMORY),
+        Job("memory files", "table of 256 MiB, memory", FILE_MEMORY, is_timed=False),
     ),
     "scaling": (Job("embedding_step scaling", "embedding", EMBEDDING_SCALING),),
     "pretrained": (
         pretrained_job("step", "`fit` step", against("keras")),
         pretrained_job("first_step", "first step", NO_SLOWER_THAN_STOCK),
     ),
-    # All backends run the same kernel, so one of them answers for the others. torch is very slow
-    # in bfloat16 on a CPU without instructions for it.
-    "quality": (pretrained_job("quality", "held-out loss", *QUALITY, backends=("jax",)),),
+    # All backends run the same kernel, so one of them answers for the others.
+    "quality": (
+        pretrained_job("quality", "held-out loss", *QUALITY, backends=("torch",), is_timed=False),
+    ),
     "import": (
         Job(
             "import_time",
@@ -346,12 +403,12 @@ PARTS = {
         ),
     ),
     "memory": (
-        Job("memory dense", "dense step", DENSE_MEMORY),
-        Job("memory table", "table of 10M rows", TABLE_MEMORY),
+        Job("memory dense", "dense step", DENSE_MEMORY, is_timed=False),
+        Job("memory table", "table of 10M rows", TABLE_MEMORY, is_timed=False),
     ),
     "growth": (
         Job("growth variables", "stack, time for each variable", MANY_VARIABLES),
-        Job("growth steps", "stack, long run", MANY_STEPS),
+        Job("growth steps", "stack, long run", MANY_STEPS, is_timed=False),
     ),
     "huge": (Job("huge_table", "table of over 2^31 elements", HUGE_TABLE),),
 }

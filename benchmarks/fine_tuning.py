@@ -2,7 +2,8 @@
 
     KERAS_BACKEND=torch python -m benchmarks.fine_tuning {minilm_lora,distilgpt2}
 
-The baseline is the race's. Its rate doubles or halves until both neighbours are worse.
+The baseline is the race's. Its rate doubles or halves until both neighbours are worse. Losses are
+kept in the race's log.
 """
 
 import functools
@@ -14,13 +15,14 @@ import keras
 
 import keras_opt as ko
 from benchmarks import command
-from benchmarks.race import best_rate, optimizer_for
+from benchmarks.race import LOG, best_rate, kept, optimizer_for
 from benchmarks.workloads import CROSSENTROPY
 
 Task = tuple[Any, Any]
 
 
 def compare(
+    name: str,
     make: Callable[[int], keras.Model],
     training: Task,
     held_out: Task,
@@ -42,11 +44,11 @@ def compare(
         model.fit(*training, batch, epochs, shuffle=False, verbose=0)
         return model.evaluate(*held_out, batch, verbose=0)
 
-    @functools.cache
     def loss(rate: float | None) -> float:
-        found = statistics.mean(run(rate, seed) for seed in range(seeds))
-        print(rate or "preset", found, flush=True)
-        return found
+        return statistics.mean(
+            kept(LOG, [name, steps, seed, rate or "preset"], functools.partial(run, rate, seed))
+            for seed in range(seeds)
+        )
 
     rate = best_rate(loss, first_rate)
     return {"preset": loss(None), "tuned": loss(rate), "rate": rate}
@@ -60,7 +62,7 @@ def minilm_lora() -> dict[str, float]:
         keras.utils.set_random_seed(seed)
         return lora.with_adapters(*minilm.make_classifier())
 
-    return compare(make, *minilm.load_titles(), lora.BATCH, 8e-3, seeds=3, epochs=2)
+    return compare("minilm_lora", make, *minilm.load_titles(), lora.BATCH, 8e-3, seeds=3, epochs=2)
 
 
 def distilgpt2() -> dict[str, float]:
@@ -68,9 +70,20 @@ def distilgpt2() -> dict[str, float]:
     from benchmarks import pretrained  # it imports keras-hub
 
     runs, batch = pretrained.passages(), pretrained.BATCH
-    held_out, training = runs[: pretrained.HELD_OUT], runs[pretrained.HELD_OUT :][: 100 * batch]
+    held_out, training = (
+        runs[: pretrained.HELD_OUT],
+        runs[pretrained.HELD_OUT :][: pretrained.STEPS * batch],
+    )
     tasks = map(pretrained.next_token_task, (training, held_out))
-    return compare(lambda _: pretrained.language_model(), next(tasks), next(tasks), batch, 2e-4, 1)
+    return compare(
+        "distilgpt2",
+        lambda _: pretrained.language_model(),
+        next(tasks),
+        next(tasks),
+        batch,
+        2e-4,
+        1,
+    )
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Time the kernels on a GPU, and hold them against their bars.
 
-    python -m benchmarks.gpu [--dry-run] [torch] [jax] [tensorflow]
+    python -m benchmarks.gpu [--dry-run] [--small] [torch] [jax] [tensorflow]
 
 Each backend runs in a process of its own. torch's fused AdamW is the peer of all three, so without
 torch those two bars are left out. A dry run takes tiny sizes on the CPU: it shows that this script
@@ -18,6 +18,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 from tests.gpu.devices import backends_in_use
 
@@ -26,6 +27,8 @@ Times = dict[str, float]  # milliseconds
 
 WIDTH = 64
 ADAM_BYTES = 7 * 4  # it reads w, g, m and v, and writes all but g
+# With no master, by state: the same for bfloat16 weights. An int8 block has a top of 2 bytes.
+SMALL_BYTES = {"bfloat16": 7 * 2, "int8": 3 * 2 + 4 * (1 + 2 / 64)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +40,7 @@ class Sizes:
 
 
 FULL = Sizes(80, 12_500_000, (300_000, 3_000_000, 30_000_000), 65_536)
+SMALL = Sizes(80, 2_500_000, (150_000, 1_500_000, 15_000_000), 65_536)  # for a GPU with 16 GB
 TINY = Sizes(4, 50_000, (1_000, 10_000, 100_000), 256)
 
 
@@ -64,12 +68,14 @@ def torch_peer(work: str, sizes: Sizes, device: str) -> Step:
     return fused_step(work, weights)
 
 
-def our_step(optimizer: Any, shapes: list[tuple[int, ...]], gradients: list[Any]) -> Step:
+def our_step(
+    optimizer: Any, shapes: list[tuple[int, ...]], gradients: list[Any], dtype: str = "float32"
+) -> Step:
     import keras
 
     from benchmarks.keras_steps import donating_step, eager_step, graph_step
 
-    variables = [keras.Variable("ones", shape) for shape in shapes]
+    variables = [keras.Variable("ones", shape, dtype) for shape in shapes]
     optimizer.build(variables)
     make = {"torch": eager_step, "tensorflow": graph_step, "jax": donating_step}
     return make[keras.backend.backend()](optimizer, gradients, variables)
@@ -81,6 +87,7 @@ def measure(sizes: Sizes, device: str) -> Times:
 
     import keras_opt as ko
     from benchmarks.keras_steps import our_optimizer
+    from keras_opt._backend import native
 
     backend = keras.backend.backend()
     framework = sys.modules[backend]
@@ -102,6 +109,11 @@ def measure(sizes: Sizes, device: str) -> Times:
     def dense(work: str) -> Step:
         return our_step(our_optimizer(work), shapes, [keras.random.normal(s) for s in shapes])
 
+    def small(state: str) -> Step:
+        optimizer = ko.FusedAdam(weight_decay=0.01, state_dtype=state, master_weights=False)
+        gradients = [keras.random.normal(shape, dtype="bfloat16") for shape in shapes]
+        return our_step(optimizer, shapes, gradients, "bfloat16")
+
     def row_wise(rows: int) -> Step:
         ids = keras.random.randint((sizes.ids,), 0, rows)
         gradient = ko.SparseRows(ids, keras.random.normal((sizes.ids, WIDTH)))
@@ -118,6 +130,12 @@ def measure(sizes: Sizes, device: str) -> Times:
         take(work, dense, work)
         if backend == "torch":
             take(f"torch's {work}", torch_peer, work, sizes, device)
+    for state in SMALL_BYTES:
+        take(f"{state} state", small, state)
+    paths = native.paths(native.device_of([keras.Variable(0.0)]))
+    if len(paths) > 1:  # on JAX, the native call behind Pallas
+        with mock.patch.object(native, "paths", return_value=paths[1:]):
+            take("adam, native", dense, "adam")
     for rows in sizes.table_rows:
         take(f"{rows} rows", row_wise, rows)
     return times
@@ -125,8 +143,10 @@ def measure(sizes: Sizes, device: str) -> Times:
 
 def bars(times: Times, all_times: dict[str, Times], sizes: Sizes) -> Iterator[tuple[str, bool]]:
     fastest_copy = min(other["copy"] for other in all_times.values())
-    share = (ADAM_BYTES / times["adam"]) / (8 / fastest_copy)
-    yield f"AdamW runs at {share:.0%} of the copy bandwidth (85% or more)", share >= 0.85
+    moved = {"adam": ADAM_BYTES} | {f"{state} state": x for state, x in SMALL_BYTES.items()}
+    for name, size in moved.items():
+        share = (size / times[name]) / (8 / fastest_copy)
+        yield f"{name} runs at {share:.0%} of the copy bandwidth (85% or more)", share >= 0.85
     if peer := all_times.get("torch"):
         for work, title, limit in (("adam", "AdamW", 1.0), ("stack", "The full stack", 0.7)):
             ratio = times[work] / peer[f"torch's {work}"]
@@ -136,11 +156,12 @@ def bars(times: Times, all_times: dict[str, Times], sizes: Sizes) -> Iterator[tu
     yield f"100 times the rows take {growth:.2f} times as long (1.5 or less)", growth <= 1.5
 
 
-def in_own_process(backend: str, is_dry_run: bool) -> Times | None:
+def in_own_process(backend: str, is_dry_run: bool, is_small: bool) -> Times | None:
     environment = {**os.environ, "KERAS_BACKEND": backend, "KERAS_OPT_KERNELS": "fused"}
     if is_dry_run:
         environment["CUDA_VISIBLE_DEVICES"] = ""
     command = [sys.executable, "-m", "benchmarks.gpu", "--worker", *["--dry-run"] * is_dry_run]
+    command += ["--small"] * is_small
     done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True)
     return None if done.returncode else json.loads(done.stdout.splitlines()[-1])
 
@@ -149,15 +170,18 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("backends", nargs="*", help="by default, all that see a GPU")
     parser.add_argument("--dry-run", action="store_true")
+    parser.add_argument("--small", action="store_true")
     parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    sizes = TINY if options.dry_run else FULL
+    sizes = TINY if options.dry_run else SMALL if options.small else FULL
     if options.worker:
         print(json.dumps(measure(sizes, "cpu" if options.dry_run else "cuda")))
         return 0
 
     backends = backends_in_use(options.backends, options.dry_run)
-    outcomes = {backend: in_own_process(backend, options.dry_run) for backend in backends}
+    outcomes = {
+        backend: in_own_process(backend, options.dry_run, options.small) for backend in backends
+    }
     all_times = {backend: times for backend, times in outcomes.items() if times}
     failed = [backend for backend in backends if backend not in all_times]
     values = sizes.tensors * sizes.values_each

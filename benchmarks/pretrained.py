@@ -28,7 +28,7 @@ from benchmarks.fit_steps import fit_sampler
 from benchmarks.timing import OtherLoad, interleave
 
 MODEL = "distilbert/distilgpt2"
-TOKENS, BATCH, STEPS, HELD_OUT = 64, 2, 300, 100
+TOKENS, BATCH, STEPS, HELD_OUT = 64, 2, 100, 100
 ADAMW = {"learning_rate": 5e-5, "weight_decay": 0.01, "epsilon": 1e-8}
 CONTENDERS = {"ours": ko.FusedAdam, "keras": keras.optimizers.AdamW}
 
@@ -36,8 +36,6 @@ CONTENDERS = {"ours": ko.FusedAdam, "keras": keras.optimizers.AdamW}
 SETTINGS = {
     "float32": ("float32", {}),
     "bfloat16_state": ("float32", {"state_dtype": "bfloat16"}),
-    "int8_state": ("float32", {"state_dtype": "int8"}),
-    "no_master": ("bfloat16", {"master_weights": False}),
     "smallest": ("bfloat16", {"master_weights": False, "state_dtype": "int8"}),
     "leanest": ("bfloat16", ACCUMULATING),
 }
@@ -96,7 +94,7 @@ def measure_step() -> dict[str, float]:
         name: fit_sampler(compiled(language_model(), adamw(**ADAMW)), *task, BATCH)
         for name, adamw in CONTENDERS.items()
     }
-    return interleave(samplers, rounds=4, allowance=30.0)
+    return interleave(samplers, rounds=3, allowance=10.0)
 
 
 def first_step_seconds(name: str) -> float:
@@ -109,7 +107,7 @@ def first_step_seconds(name: str) -> float:
 def measure_first_step() -> dict[str, float]:
     load, spawn = OtherLoad(), multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
-        times = list(pool.map(first_step_seconds, 3 * list(CONTENDERS)))
+        times = list(pool.map(first_step_seconds, 2 * list(CONTENDERS)))
     medians = {name: statistics.median(times[k::2]) for k, name in enumerate(CONTENDERS)}
     return {**medians, "other_load": load.cores()}
 

@@ -21,6 +21,7 @@ from pathlib import Path
 import keras
 
 import keras_opt as ko
+from benchmarks.figures import TUNED_ON
 from benchmarks.fit_steps import fit_sampler
 from benchmarks.timing import interleave
 from benchmarks.workloads import WORKLOADS, Workload
@@ -28,6 +29,7 @@ from benchmarks.workloads import WORKLOADS, Workload
 SHARES = (0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 1.0)
 NEVER = 2.0  # the share of a preset that does not get there
 HELD_OUT_BATCHES, TIMED_STEPS = 30, 20
+LOG = Path("build/bench/race.jsonl")
 PRESET, ADAM = ("preset",), ("adam",)
 
 Setting = tuple  # one of those two, or AdamW's rate and `beta_1`
@@ -41,6 +43,19 @@ def optimizer_for(setting: Setting, model: keras.Model, steps: int) -> keras.Opt
     return ko.FusedAdam(
         schedule, beta_1, 0.95, weight_decay=0.01, global_clipnorm=1.0, groups=[ko.no_decay()]
     )
+
+
+def kept(log: Path, key: list, train: Callable[[], float]) -> float:
+    """The loss that the log has under `key`, or else that of a new run."""
+    log.parent.mkdir(parents=True, exist_ok=True)
+    log.touch()
+    for *saved, loss in map(json.loads, log.read_text().splitlines()):
+        if saved == key:
+            return loss
+    loss = train()
+    with log.open("a") as file:
+        print(json.dumps([*key, loss := loss if math.isfinite(loss) else math.inf]), file=file)
+    return loss
 
 
 def best_rate(loss: Callable[..., float], rate: float) -> float:
@@ -67,18 +82,15 @@ class Race:
     def loss(self, setting: Setting, seed: int, share: float = 1.0) -> float:
         steps, batch = round(share * self.workload.steps), self.workload.batch_size
         key = [self.name, self.width, batch, steps, seed, *setting]
-        for *saved, loss in map(json.loads, self.log.read_text().splitlines()):
-            if saved == key:
-                return loss
-        model = self.compiled(setting, steps, seed)
-        model.fit(
-            *self.workload.draw(steps * batch, seed + 1, False), batch, shuffle=False, verbose=0
-        )
-        held_out = self.workload.draw(HELD_OUT_BATCHES * max(batch, 32), 0, True)
-        loss = model.evaluate(*held_out, batch, verbose=0)
-        with self.log.open("a") as file:
-            print(json.dumps([*key, loss := loss if math.isfinite(loss) else math.inf]), file=file)
-        return loss
+
+        def train() -> float:
+            model, draw = self.compiled(setting, steps, seed), self.workload.draw
+            model.fit(*draw(steps * batch, seed + 1, False), batch, shuffle=False, verbose=0)
+            return model.evaluate(
+                *draw(HELD_OUT_BATCHES * max(batch, 32), 0, True), batch, verbose=0
+            )
+
+        return kept(self.log, key, train)
 
     def mean_loss(self, setting: Setting, share: float = 1.0) -> float:
         return statistics.mean(self.loss(setting, seed, share) for seed in self.seeds)
@@ -126,13 +138,12 @@ def main() -> None:
     parser.add_argument(
         "--log",
         type=Path,
-        default=Path("build/bench/race.jsonl"),
+        default=LOG,
         help="delete it after changing the preset",
     )
     arguments = parser.parse_args()
-    arguments.log.parent.mkdir(parents=True, exist_ok=True)
-    arguments.log.touch()
 
+    shares: dict[str, float] = {}
     for name in arguments.workloads:
         workload = WORKLOADS[name]()
         steps, batch = workload.steps * arguments.length, workload.batch_size * arguments.batch
@@ -148,9 +159,14 @@ def main() -> None:
                 "loss": round(target, 4),
                 "steps": share,
             }
-            if not arguments.untimed:
+            if kind == "tuned" and not arguments.untimed:
                 figures["time"] = round(share * race.step_ratio(baseline), 2)
             print(json.dumps(figures), flush=True)
+            shares |= {f"{name} {kind} {x}": figures[x] for x in ("steps", "time") if x in figures}
+    for share in ("steps", "time"):
+        if all(own := [shares.get(f"{name} tuned {share}") for name in TUNED_ON]):
+            shares[f"mean tuned {share}"] = statistics.geometric_mean(own)
+    print(json.dumps(shares))
 
 
 if __name__ == "__main__":

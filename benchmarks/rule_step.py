@@ -1,6 +1,6 @@
 """Time one step of each dense rule on 25M values beside its peers. Prints milliseconds as JSON.
 
-    KERAS_BACKEND=torch python -m benchmarks.rule_step lion
+    KERAS_BACKEND=torch python -m benchmarks.rule_step lion adan
 
 `torch` is torch.optim's fastest form, `optax` runs under jit with donation, and `keras` is the
 stock class. `best_peer` is the fastest of those, but for a fused one of torch's, which stands apart
@@ -9,6 +9,7 @@ that an empty cache adds to building the rule. `state` is the bytes kept for eac
 """
 
 import argparse
+import gc
 import json
 import math
 import operator
@@ -24,7 +25,7 @@ import torch
 import keras_opt as ko
 from benchmarks.keras_steps import Step, keras_step
 from benchmarks.step_time import SIZES, adding_in_place, jitted_optax, torch_parameters
-from benchmarks.timing import interleave, warm_steps
+from benchmarks.timing import OtherLoad, interleave, warm_steps
 from examples import own_rules
 from keras_opt._backend.common import cpu_multiplies_bfloat16
 from keras_opt._build import loader
@@ -145,10 +146,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("rule", choices=CONTESTS)
-    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("rules", nargs="+", choices=CONTESTS)
+    parser.add_argument("--rounds", type=int, default=11)
     arguments = parser.parse_args()
-    print(json.dumps(measure(CONTESTS[arguments.rule], arguments.rounds)))
+    load, found = OtherLoad(), {}
+    for rule in arguments.rules:
+        found |= {f"{rule} {x}": t for x, t in measure(CONTESTS[rule], arguments.rounds).items()}
+        gc.collect()  # optimizers hold cycles
+    print(json.dumps({**found, "other_load": round(load.cores(), 2)}))
 
 
 if __name__ == "__main__":

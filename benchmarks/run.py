@@ -1,9 +1,9 @@
-"""Run the benchmarks, each in a process of its own, and write one table and one chart.
+"""Run the benchmarks, each in a process of its own, and write docs/performance.md from them.
 
-    python -m benchmarks.run --part adam stack --backend jax
+    python -m benchmarks.run [--part adam stack] [--backend jax]
 
-Every ratio compares two measurements from one process. The exit status is 1 if a benchmark
-fails to run; a missed target shows in the table only.
+A part prints its table, and leaves the page alone. Every ratio compares two measurements from one
+process. The exit status is 1 if a benchmark fails to run; a missed target shows in the table only.
 """
 
 import argparse
@@ -12,14 +12,19 @@ import os
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from benchmarks import report
+from benchmarks import page, report
 from benchmarks.figures import BACKENDS, PARTS, Job
 from benchmarks.timing import IDLE_LOAD, OtherLoad
 
 ROOT = Path(__file__).parent.parent
 KERAS_HUB = ROOT / ".venv" / "keras-hub"  # see requirements-keras-hub.txt
+# Keras imports TensorFlow on any backend if it can, which takes seconds.
+WITHOUT_TENSORFLOW = """import runpy, sys
+sys.modules["tensorflow"], sys.argv = None, sys.argv[1:]
+runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)"""
 
 
 def note(message: str) -> None:
@@ -39,9 +44,10 @@ def run_job(job: Job, backend: str) -> report.Output | None:
     environment = {**os.environ, "KERAS_BACKEND": backend, "KERAS_OPT_KERNELS": job.path}
     if job.needs_keras_hub:
         environment["PYTHONPATH"] = str(KERAS_HUB)
+    launch = ["-m"] if backend == "tensorflow" else ["-c", WITHOUT_TENSORFLOW]
     start = time.perf_counter()
     child = subprocess.run(
-        [sys.executable, "-m", f"benchmarks.{module}", *arguments],
+        [sys.executable, *launch, f"benchmarks.{module}", *arguments],
         cwd=ROOT,
         env=environment,
         capture_output=True,
@@ -60,15 +66,26 @@ def main() -> None:
     )
     parser.add_argument("--part", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--backend", nargs="+", choices=BACKENDS, default=BACKENDS)
-    parser.add_argument("--out", type=Path, default=report.FOLDER, help="the folder to write to")
     arguments = parser.parse_args()
 
     warn_if_busy()
-    results: report.Results = {}
-    for job in (job for part in arguments.part for job in PARTS[part]):
-        backends = [backend for backend in arguments.backend if backend in job.backends]
-        results[report.key(job)] = {backend: run_job(job, backend) for backend in backends}
-    report.write(results, arguments.out)
+    jobs = [job for part in arguments.part for job in PARTS[part]]
+    runs = [
+        (job, backend) for job in jobs for backend in arguments.backend if backend in job.backends
+    ]
+    results: report.Results = {report.key(job): {} for job in jobs}
+
+    def run(job: Job, backend: str) -> None:
+        results[report.key(job)][backend] = run_job(job, backend)
+        report.save(results)
+
+    for job, backend in (each for each in runs if each[0].is_timed):
+        run(job, backend)
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda each: run(*each), (x for x in runs if not x[0].is_timed)))
+    print(report.table(results, arguments.part))
+    if {*arguments.part} == {*PARTS} and {*arguments.backend} == {*BACKENDS}:
+        page.write(results)
     sys.exit(any(None in outputs.values() for outputs in results.values()))
 
 

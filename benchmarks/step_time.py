@@ -155,7 +155,7 @@ def measure(work: str, size: str, names: Sequence[str], rounds: int) -> dict[str
     # Lookahead works in one step of each cycle, which a median of single steps would hide.
     count = LOOKAHEAD_CYCLE if "lookahead" in steps else 1
     samplers = {name: warm_steps(step, count) for name, step in steps.items()}
-    return interleave(samplers, rounds, allowance=4.0)
+    return interleave(samplers, rounds, allowance=2.0)
 
 
 def main() -> None:

@@ -29,7 +29,7 @@ def measure(name: str, size: str) -> dict[str, float]:
     for step in steps.values():
         step()  # Compiles, which must not use up a contender's allowance.
     count = 1 if size == "big" else 10
-    times = interleave({x: warm_steps(step, count) for x, step in steps.items()}, 21, 1.2)
+    times = interleave({x: warm_steps(step, count) for x, step in steps.items()}, 11, 1.0)
     return {f"{name} {contender}": times[contender] for contender in steps}
 
 

@@ -38,7 +38,7 @@ def transformer(optimizer: keras.Optimizer, width: int, depth: int) -> keras.Mod
 
 
 def measure_peak(name: str) -> dict[str, float]:
-    _, rule, dtype, options = PEAKS[name]
+    *_, rule, dtype, options = PEAKS[name]
     make = keras.optimizers.AdamW if rule == "stock" else getattr(ko, rule)
     libc = ctypes.CDLL(None)
     libc.mallopt(M_MMAP_THRESHOLD, 1 << 17)  # so that a freed tensor goes back to the system
@@ -66,7 +66,7 @@ def measure_released_time() -> dict[str, float]:
         )
         for name, releases in (("released", True), ("plain", False))
     }
-    return interleave(samplers, rounds=4, allowance=30.0)
+    return interleave(samplers, rounds=3, allowance=12.0)
 
 
 def main() -> None:

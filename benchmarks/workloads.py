@@ -155,5 +155,4 @@ def diamonds() -> Workload:
     return Workload(model, CROSSENTROPY, _rows_of(x, frame["clarity"].factorize()[0]), 256, 600)
 
 
-# The preset was tuned on the first four. Keep the last two out of any tuning.
 WORKLOADS = {x.__name__: x for x in (text, recurrent, photos, flights, digits, diamonds)}

@@ -67,7 +67,7 @@ class NativeLibraries(BuildHookInterface):
         libraries = self._build(compiler, is_release)
         if is_release:
             libraries += self._build_loops(compiler)
-        for path in libraries:
+        for path in (*libraries, *map(compiler.seal_beside, libraries)):
             included[str(path)] = f"keras_opt/{compiler.PREBUILT.name}/{path.name}"
         if libraries:
             # They use no Python API, so one wheel serves every version.

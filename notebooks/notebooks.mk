@@ -1,5 +1,5 @@
 # Included by the root Makefile. For one notebook: make notebooks NOTEBOOKS=notebooks/1_quick_start.ipynb
-NOTEBOOKS ?= $(sort $(wildcard notebooks/*.ipynb))
+NOTEBOOKS ?= $(sort $(wildcard notebooks/[0-9]*.ipynb))
 
 .PHONY: notebooks notebooks-short
 

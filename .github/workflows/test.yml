@@ -39,3 +39,36 @@ jobs:
           cache: pip
           cache-dependency-path: requirements-dev.txt
       - run: make ${{ matrix.target }}
+
+  wheel:
+    if: github.event_name != 'schedule'
+    strategy:
+      fail-fast: false
+      matrix:
+        machine: [ubuntu-22.04, ubuntu-22.04-arm, macos-15]
+    runs-on: ${{ matrix.machine }}
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: make wheel-check
+      - uses: actions/upload-artifact@v4
+        with:
+          name: wheel-${{ matrix.machine }}
+          path: dist/*.whl
+
+  newest-jax:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.x"
+      - run: make newest-jax

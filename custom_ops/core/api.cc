@@ -88,6 +88,9 @@ const char* ko_update(const char* rule, ko::Span<double> program, ko::Span<ko::B
       if (executor.allocate) return ko::cuda::look_up(lookup, executor);
       return ko::cpu::look_up(lookup, executor);
     }
+    if (std::string_view(rule) == "tally" && executor.allocate) {
+      return ko::cuda::tally(program, state, inputs, executor);
+    }
     const ko::Update update = ko::read_update(rule, program, state, inputs);
     if (executor.allocate) {
       (update.is_row_wise ? ko::cuda::update_rows : ko::cuda::update_dense)(update, executor);

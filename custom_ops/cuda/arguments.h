@@ -12,8 +12,8 @@ namespace ko::cuda {
 
 constexpr int kLanes = 32;
 constexpr int kThreadsPerBlock = 256;
-constexpr int kQuad = 4;  // the values that a lane moves in one access
-constexpr int kTile = kQuad * kLanes;
+constexpr int kQuad = 4;               // the float32 values that a lane moves in one access
+constexpr int kTile = kQuad * kLanes;  // the unit in which the host counts dense work
 
 // Larger arguments need driver 530 or later, and have crashed in CUDA graphs.
 constexpr int kMostArgumentBytes = 4096;
@@ -80,9 +80,12 @@ struct PlacedFeature {
 };
 
 struct LookupArguments {
+  static constexpr uint64_t kNoProblem = ~uint64_t{0};
+
   Deal deal;
   const PlacedFeature* features;
-  Problem* problems;  // one for each feature, and then one for each warp
+  int64_t* sums;          // of the lengths in each warp's stretch of bags
+  uint64_t* least_found;  // the least of all problems, as `note` in lookup.cuh encodes them
   Problem* problem;
 };
 
@@ -97,6 +100,16 @@ struct MeasureArguments {
   double* parts;      // one for each warp
   const int* bounds;  // variable i has the parts from bounds[i] up to bounds[i + 1]
   Buffer result;
+};
+
+// What follows from the norm. keras_opt/_kernels/native/tally.py says what each is.
+
+struct TallyArguments {
+  double unscale, limit;  // the limit is infinite for none
+  int64_t period, last_count, rewind;
+  bool skips;
+  Buffer squares, calls, skipped, counts, norm;
+  Buffer is_update, factor, steps, new_calls, new_skipped, new_counts, new_norm;
 };
 
 // The dense update.
@@ -155,13 +168,22 @@ struct AddSumsArguments {
 
 // The row-wise update.
 
+// A row of up to this many values stays in the registers of a team of lanes, four values to each.
+constexpr int kWidestHeldRow = kTile;
+
+KO_INLINE int team_size(int64_t width) {
+  int size = 1;
+  while (size < kLanes && size * kQuad < width) size *= 2;
+  return size;
+}
+
 struct RowTarget {
   int64_t variable;
   GroupOptions group;
   Buffer weights;
   Slot slots[kMaxSlots];
   SortedGradient sorted;
-  // Offsets of this table's scratch rows, one per warp, for gradients and for widened weights.
+  // Offsets of this table's scratch rows, one per warp, for the rows that are not held.
   int64_t scratch_gradients, scratch_weights;
 };
 

@@ -4,6 +4,7 @@
 #include "lookup.cuh"
 #include "measure.cuh"
 #include "sort.cuh"
+#include "tally.cuh"
 
 namespace ko::cuda {
 

@@ -21,8 +21,10 @@ void launch(const Update& update, std::vector<RowTarget> targets, const Variant&
   for (const RowTarget& target : targets) {
     const Gradient& gradient = target.sorted.gradient;
     const int64_t rows = target.weights.rows;
-    const int64_t cost = divide_up(target.weights.size / rows, kLanes) * kLanes;
-    touched_work.push_back({gradient.kind == GradientKind::kRows ? gradient.ids.size : rows, cost});
+    const int64_t width = target.weights.size / rows, cost = divide_up(width, kLanes) * kLanes;
+    const int64_t touched = gradient.kind == GradientKind::kRows ? gradient.ids.size : rows;
+    touched_work.push_back(
+        {divide_up(touched, kLanes / team_size(width)), std::max<int64_t>(cost, kTile)});
     sweep_work.push_back({sweeps_before || sweeps_after ? rows : 0, cost});
   }
   const int count = targets.size();
@@ -32,7 +34,8 @@ void launch(const Update& update, std::vector<RowTarget> targets, const Variant&
   int64_t scratch_size = 0;
   for (int i = 0; i < count; ++i) {
     const Buffer& weights = targets[i].weights;
-    const int64_t width = weights.size / weights.rows, warps = touched[i + 1] - touched[i];
+    const int64_t width = weights.size / weights.rows;
+    const int64_t warps = width > kWidestHeldRow ? touched[i + 1] - touched[i] : 0;
     const int64_t widening_warps =
         is_narrow(weights.dtype) ? std::max<int64_t>(warps, swept[i + 1] - swept[i]) : 0;
     targets[i].scratch_gradients = scratch_size;

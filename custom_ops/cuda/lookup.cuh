@@ -1,45 +1,69 @@
-// The pooled lookup: find the bags, pool each on a warp, and report the first problem.
+// The pooled lookup: find the bags, pool each on a warp, and report one problem.
 #pragma once
 
 #include "values.cuh"
 
 namespace ko::cuda {
 
-// Returns, in every lane, the problem of the lowest lane that has one.
-KO_DEVICE Problem first_problem(Problem own) {
-  for (int distance = 1; distance < kLanes; distance *= 2) {
-    const Problem other{__shfl_xor_sync(kAllLanes, own.check, distance),
-                        __shfl_xor_sync(kAllLanes, own.value, distance)};
-    if (other.check && (!own.check || (lane() & distance))) own = other;
-  }
-  return own;
+// Keeps the least of all problems, whichever warp comes first. Those of lengths count as less, as
+// they may be the cause of those of ids.
+KO_DEVICE void note(const LookupArguments& call, Problem problem, bool is_of_id) {
+  if (!problem.check) return;
+  const uint64_t rank = static_cast<uint32_t>(problem.check) | uint32_t{is_of_id} << 31;
+  atomicMin(reinterpret_cast<unsigned long long*>(call.least_found),
+            rank << 32 | static_cast<uint32_t>(problem.value));
 }
 
-// One warp per feature computes where its bags start, as a prefix sum of the lengths. A negative
-// length counts as 0, and no bag reaches past the values.
-KO_KERNEL(ko_find_bags, LookupArguments) {
-  const int k = warp_index();
-  if (k >= arguments.deal.tensors) return;
-  const Feature& feature = arguments.features[k].feature;
-  int32_t* const starts = arguments.features[k].starts;
-  const int64_t capacity = feature.ids.size;
-  Problem problem{};
-  int64_t total = 0;
-  for (int64_t first = 0; starts && first <= feature.bags; first += kLanes) {
-    const int64_t bag = first + lane();
-    const int64_t length =
-        bag < feature.bags ? integer_at(feature.lengths.data, feature.lengths.dtype, bag) : 0;
-    const int64_t start = running_sum<int64_t>(length < 0          ? 0
-                                               : length > capacity ? capacity
-                                                                   : length,
-                                               total);
-    if (bag <= feature.bags)
-      starts[bag] = static_cast<int32_t>(start < capacity ? start : capacity);
-    const bool is_bad = length < 0 || (start <= capacity && length > capacity - start);
-    const Problem found = first_problem(problem_of(is_bad ? feature.length_check : 0, length));
-    if (!problem.check) problem = found;
+// The bags that one warp scans. One more follows a feature's last, and starts where that ends.
+struct Stretch {
+  const Feature& feature;
+  int64_t begin, end;
+
+  KO_DEVICE Stretch(const Feature& of, Share share) : feature(of) {
+    const int64_t size = divide_up(feature.bags + 1, share.stride * kLanes) * kLanes;
+    begin = share.first * size, end = begin + size;
   }
-  if (lane() == 0) arguments.problems[k] = problem;
+
+  KO_DEVICE int64_t length(int64_t bag) const {
+    return bag < feature.bags ? integer_at(feature.lengths.data, feature.lengths.dtype, bag) : 0;
+  }
+
+  // A negative length counts as 0, and no bag reaches past the values.
+  KO_DEVICE int64_t clamped(int64_t count) const {
+    return count < 0 ? 0 : count > feature.ids.size ? feature.ids.size : count;
+  }
+};
+
+// The bags' starts are a prefix sum of the lengths, in two launches. This sums each stretch.
+KO_KERNEL(ko_sum_lengths, LookupArguments) {
+  Share share;
+  if (!find_share(arguments.deal, share)) return;
+  const Stretch stretch(arguments.features[share.tensor].feature, share);
+  int64_t total = 0;
+  for (int64_t bag = stretch.begin + lane(); bag < stretch.end; bag += kLanes) {
+    total += stretch.clamped(stretch.length(bag));
+  }
+  total = warp_sum(total);
+  if (lane() == 0) arguments.sums[warp_index()] = total;
+}
+
+KO_KERNEL(ko_find_bags, LookupArguments) {
+  Share share;
+  if (!find_share(arguments.deal, share)) return;
+  const PlacedFeature& own = arguments.features[share.tensor];
+  const Stretch stretch(own.feature, share);
+  const int64_t* const sums = arguments.sums + warp_index() - share.first;
+  int64_t total = 0;
+  for (int earlier = lane(); earlier < share.first; earlier += kLanes) total += sums[earlier];
+  total = warp_sum(total);
+  for (int64_t bag = stretch.begin + lane(); bag < stretch.end; bag += kLanes) {
+    const int64_t length = stretch.length(bag), start = running_sum(stretch.clamped(length), total);
+    if (bag <= own.feature.bags) own.starts[bag] = static_cast<int32_t>(stretch.clamped(start));
+    const int64_t room = own.feature.ids.size - start;
+    if (length < 0 || (room >= 0 && length > room)) {
+      note(arguments, problem_of(own.feature.length_check, length), false);
+    }
+  }
 }
 
 template <class Values>
@@ -86,22 +110,18 @@ KO_KERNEL(ko_pool_bags, LookupArguments) {
   Share share;
   if (!find_share(arguments.deal, share)) return;
   const PlacedFeature& own = arguments.features[share.tensor];
-  const Problem problem = first_problem(with_format(own.feature.table.dtype, [&](auto format) {
+  const Problem problem = with_format(own.feature.table.dtype, [&](auto format) {
     return pool_bags<decltype(format)>(own.feature, own.starts, share);
-  }));
-  if (lane() == 0) arguments.problems[arguments.deal.tensors + warp_index()] = problem;
+  });
+  note(arguments, problem, true);
 }
 
-KO_KERNEL(ko_pick_problem, LookupArguments) {
-  if (warp_index() > 0) return;
-  const int count = arguments.deal.tensors + arguments.deal.starts[arguments.deal.tensors];
-  Problem problem{};
-  for (int i = lane(); i < count; i += kLanes) {
-    const Problem each = arguments.problems[i];
-    if (!problem.check) problem = each;
-  }
-  problem = first_problem(problem);
-  if (lane() == 0) *arguments.problem = problem.check ? problem : Problem{};
+KO_KERNEL(ko_report_problem, LookupArguments) {
+  if (thread_index() > 0) return;
+  const uint64_t found = *arguments.least_found;
+  const Problem problem{static_cast<int32_t>(found >> 32 & 0x7FFFFFFF),
+                        static_cast<int32_t>(found)};
+  *arguments.problem = found == LookupArguments::kNoProblem ? Problem{} : problem;
 }
 
 }  // namespace ko::cuda

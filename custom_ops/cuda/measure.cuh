@@ -1,5 +1,5 @@
-// The measure pass: each gradient's sum of squares. It sums in double, which float32 values cannot
-// overflow.
+// The measure pass: each gradient's sum of squares. A lane sums a short run in the compute type, as
+// most GPUs are slow in double, and adds the runs up in double, which they cannot overflow.
 //
 // Each warp writes one partial sum, and a second launch adds those in a fixed order. With no
 // atomics, the result depends on the sizes and values alone.
@@ -9,21 +9,37 @@
 
 namespace ko::cuda {
 
+template <class T, class Values, class Packs>
+KO_DEVICE T squares_in(const Packs& packs) {
+  T total = 0;
+  KO_EACH(k, sizeof(packs) / sizeof(packs[0])) {
+    KO_EACH(i, sizeof(packs[0]) / sizeof(typename Values::Stored)) {
+      const T g = Values::widened(packs[k][i]);
+      total += g * g;
+    }
+  }
+  return total;
+}
+
 template <class Values>
 KO_DEVICE double dense_squares(const Buffer values, Share share) {
-  constexpr int kTiles = MeasureArguments::kTilesAtOnce;
+  using Stored = typename Values::Stored;
+  constexpr int kCount = 16 / sizeof(Stored), kTiles = MeasureArguments::kTilesAtOnce;
+  using Run = cuda::Run<kCount>;
+  const bool is_aligned = Run::is_aligned(static_cast<const Stored*>(values.data));
   double total = 0;
-  for (int64_t unit = share.first; unit * kTiles * kTile < values.size; unit += share.stride) {
-    Quad<typename Values::Stored> loaded[kTiles];
-    KO_EACH(k, kTiles) {
-      loaded[k] = load<typename Values::Stored>(values.data, Run(unit * kTiles + k, values.size));
+  for (int64_t tile = share.first * kTiles; tile * Run::kTile < values.size;
+       tile += share.stride * kTiles) {
+    Pack<Stored, kCount> packs[kTiles];
+    const auto run = [&](int k) { return Run::in_tile(tile + k, values.size); };
+    if (is_aligned && run(kTiles - 1).count == kCount) {
+      KO_EACH(k, kTiles) packs[k] = load<Stored, kWhole>(values.data, run(k));
+    } else {
+      KO_EACH(k, kTiles) packs[k] = load<Stored, kSingly>(values.data, run(k));
     }
-    KO_EACH(k, kTiles) {
-      KO_EACH(i, kQuad) {
-        const double g = Values::widened(loaded[k][i]);
-        total += g * g;
-      }
-    }
+    const auto part = squares_in<typename Values::Wide, Values>(packs);
+    const bool has_overflowed = !(part <= 0x1.FFFFFEp127f);
+    total += has_overflowed ? squares_in<double, Values>(packs) : part;
   }
   return total;
 }

@@ -13,7 +13,7 @@ struct Repeats {
 };
 
 // Whether entry `i` is the first with its id, and the id is in range. If so, this fills `repeats`,
-// and the warp that has this entry handles the whole row.
+// and the lanes that have this entry handle the whole row.
 KO_DEVICE bool starts_row(const SortedGradient& sorted, int64_t i, Repeats& repeats) {
   const uint64_t* const keys = sorted.entries.keys;
   const uint64_t key = keys[i];
@@ -48,6 +48,29 @@ KO_DEVICE T sum_of(const SortedGradient& sorted, const Repeats& repeats, int64_t
     }
   }
   return total;
+}
+
+// The same for the adjacent `columns` of one lane.
+template <class Values, class T>
+KO_DEVICE Pack<T, kQuad> sums_of(const SortedGradient& sorted, const Repeats& repeats,
+                                 Run<kQuad> columns) {
+  using Stored = typename Values::Stored;
+  const Gradient& gradient = sorted.gradient;
+  Pack<T, kQuad> totals{};
+  for (int64_t i = repeats.begin; i < repeats.end;) {
+    if (i % kGroup == 0 && i + kGroup <= repeats.end) {
+      const auto sums = load<double>(sorted.group_sums + i / kGroup * gradient.width, columns);
+      KO_EACH(j, kQuad) totals[j] += static_cast<T>(sums[j]);
+      i += kGroup;
+    } else {
+      const int64_t place = sorted.entries.places[i++];
+      const Stored* const values = static_cast<const Stored*>(gradient.values.data);
+      const auto entry = load<Stored>(values + gradient.source(place) * gradient.width, columns);
+      const T scale = static_cast<T>(gradient.scale(place));
+      KO_EACH(j, kQuad) totals[j] += scale * static_cast<T>(Values::widened(entry[j]));
+    }
+  }
+  return totals;
 }
 
 }  // namespace ko::cuda

@@ -11,6 +11,8 @@ void measure(std::vector<Measured> gradients, const Buffer& result, const Execut
 void update_dense(const Update& update, const Executor& executor);
 void sum_dense(const Update& sums, const Buffer& result, const Executor& executor);
 void update_rows(const Update& update, const Executor& executor);
+void tally(Span<double> program, Span<Buffer> results, Span<Buffer> inputs,
+           const Executor& executor);
 void look_up(const Lookup& lookup, const Executor& executor);
 
 // Sorts all sparse gradients in one sort. For a dense one, the result has only `gradient` set.

@@ -1,12 +1,12 @@
 // The update pass of the row-wise rules. It updates the touched rows, and sweeps the whole table
-// before or after that if the rule asks for it. One warp handles each row, so no atomics are
-// needed.
+// before or after that if the rule asks for it. A row belongs to one warp, so no atomics are
+// needed. Sweeps, and the rows that are too wide for held_rows.cuh, go through memory.
 //
 // keras_opt/_kernels/native/cuda_source.py generates the `Formula`: the trace and the number
 // formats.
 #pragma once
 
-#include "merge.cuh"
+#include "held_rows.cuh"
 
 namespace ko::cuda {
 
@@ -112,6 +112,11 @@ KO_DEVICE void visit_rows(const RowArguments& call) {
 
   const Gradient& gradient = target.sorted.gradient;
   const int64_t width = target.weights.size / target.weights.rows;
+  if constexpr (kPhase == kTouched) {
+    if (width <= kWidestHeldRow) {
+      return update_held_rows<Formula, Rows>(call.control, target, t, numbers + kPhases, share);
+    }
+  }
   const bool by_entry = kPhase == kTouched && gradient.kind == GradientKind::kRows;
   const int64_t count = by_entry ? gradient.ids.size : target.weights.rows;
   T* const scratch = static_cast<T*>(call.scratch) + share.first * width;
@@ -133,7 +138,8 @@ KO_DEVICE void visit_rows(const RowArguments& call) {
 
     const int64_t half = Rows::kIsOnHalves ? width / 2 : 0;
     T* const g = kPhase == kTouched ? row.g : row.w;
-    Rows::run(Row<T>{row.w + half, g, width - half, row.id, row.slots}, numbers + kPhases);
+    const Row<T> seen{row.w + half, g, width - half, row.id, row.slots};
+    Rows::run(seen, numbers + kPhases);
 
     if constexpr (kWidens && Rows::kMovesWeights) {
       const Noise noise(target.variable, t, kPhase == kAfter ? +Noise::kSweep : +Noise::kWeights,

@@ -12,7 +12,7 @@
 
 namespace ko::cuda {
 
-// Every shuffle uses the full mask, so any branch that leads to one must be the same in all lanes.
+// A branch that leads to a shuffle must be the same in all lanes of its mask.
 constexpr unsigned kAllLanes = 0xFFFFFFFF;
 
 KO_DEVICE int lane() { return threadIdx.x % kLanes; }
@@ -21,9 +21,9 @@ KO_DEVICE int warp_index() { return thread_index() / kLanes; }
 
 // All lanes get the same bits, since each pair adds the same two numbers.
 template <class T>
-KO_DEVICE T warp_sum(T x) {
-  for (int distance = kLanes / 2; distance; distance /= 2) {
-    x += __shfl_xor_sync(kAllLanes, x, distance);
+KO_DEVICE T warp_sum(T x, int lanes = kLanes, unsigned mask = kAllLanes) {
+  for (int distance = lanes / 2; distance; distance /= 2) {
+    x += __shfl_xor_sync(mask, x, distance);
   }
   return x;
 }

@@ -6,7 +6,7 @@ CXXFLAGS := -std=c++17 -Wall -Wextra -Werror -fno-math-errno -fno-trapping-math 
 FLAGS_sanitized := -O0 -g -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
 FLAGS_optimized := -O3
 
-.PHONY: test programs
+.PHONY: test programs elsewhere
 test: programs
 	$(OUT)/sanitized
 	$(OUT)/optimized
@@ -16,3 +16,11 @@ programs: $(OUT)/sanitized $(OUT)/optimized
 $(OUT)/%: $(SOURCES) $(HEADERS)
 	mkdir -p $(OUT)
 	$(CXX) $(CXXFLAGS) $(FLAGS_$*) $(SOURCES) -pthread -ldl -o $@
+
+# For the machines that the wheels are also built for. It needs Debian's g++-aarch64-linux-gnu,
+# qemu-user and clang.
+elsewhere:
+	$(MAKE) CXX=aarch64-linux-gnu-g++ OUT=$(OUT)/aarch64 $(OUT)/aarch64/optimized
+	qemu-aarch64 -L /usr/aarch64-linux-gnu $(OUT)/aarch64/optimized
+	$(MAKE) CXX=clang++ OUT=$(OUT)/clang $(OUT)/clang/optimized
+	$(OUT)/clang/optimized

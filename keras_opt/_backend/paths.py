@@ -36,7 +36,13 @@ SPLIT_OVER_DEVICES = Obstacle(
 
 
 def no_kernel_for(device: str) -> Obstacle:
-    return Obstacle(f"there is no kernel for the device {device!r}", is_documented=False)
+    if device.lower() in ("tpu", "xla"):
+        return Obstacle("steps on a TPU, where XLA fuses them")
+    return Obstacle(
+        f"there is no kernel for the device {device!r}, but only for CPUs and NVIDIA's GPUs. A "
+        "model that is mostly embedding tables may train faster on the CPU",
+        is_documented=False,
+    )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -274,6 +274,10 @@ class Storage(Protocol):
     def overwrite_rows(self, variable: Variable, ids: np.ndarray, rows: Tensor) -> None:
         """Overwrites rows in place. The ids must be distinct and in range."""
 
+    def move_beside(self, variable: Variable, like: Variable, initial_value: float) -> bool:
+        """Moves a number to the device of `like`, if ops cannot mix the two. Says if it did."""
+        return False
+
     def replace_value(self, variable: Variable, value: Tensor) -> None:
         """Gives the variable a value of another shape."""
 
@@ -285,6 +289,7 @@ class Native(Protocol[_Device]):
     CALLS_PER_UPDATE: int = 1  # about so many, for a framework that frees gradients in between
     # Whether the framework keeps code for each distinct call that is made outside a trace.
     KEEPS_EAGER_CALLS: bool = True
+    TRAINS_EAGERLY: bool = False  # so that each op of a step is a launch of its own
 
     def library(self) -> compiler.Library: ...
 
@@ -332,6 +337,12 @@ class Native(Protocol[_Device]):
     def look_up(
         self, program: Encoded, tables: list[Variable], inputs: list[Tensor], results: list[Result]
     ) -> list[Tensor]: ...
+
+    def make(
+        self, kernel: str, program: Encoded, inputs: list[Tensor], results: list[Result]
+    ) -> list[Tensor]:
+        """Runs a kernel that writes new tensors. Only a framework that trains eagerly needs it."""
+        raise NotImplementedError
 
 
 class Devices(Protocol):

@@ -8,9 +8,9 @@ from keras_opt._build.compiler import (
     cache_folder,
     cached_content,
     can_keep_files,
+    place_sealed,
     prune,
     scratch_in,
-    seal,
 )
 
 _KEPT = 1024  # the maximum number of files of each kind
@@ -34,6 +34,5 @@ def write(name: str, content: bytes) -> None:
         with scratch_in(folder) as scratch:
             path = scratch / name
             path.write_bytes(content)
-            seal(path)
-            path.replace(folder / name)
+            place_sealed(path, folder)
         prune(folder, f"{name.partition('-')[0]}-*", path.suffix, _KEPT)

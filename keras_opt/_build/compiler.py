@@ -247,6 +247,8 @@ def can_keep_files(folder: Path) -> bool:
 
 def candidates(library: Library) -> Iterator[Path]:
     """Files to try in turn: the wheel's, the cache's, and last a fresh build."""
+    if sys.platform == "win32":
+        raise NoCompiler("they cannot be built for Windows. To have them, run under WSL 2")
     folder = cache_folder()
     for version in (library.built_for, *library.also_fitting):
         name = dataclasses.replace(library, built_for=version).file_name
@@ -276,24 +278,32 @@ def _say(message: str) -> None:
     print(f"keras_opt: {message}", file=sys.stderr, flush=True)
 
 
-def seal(path: Path) -> None:
-    """Appends a hash of the file to it. Loading a damaged library would crash rather than fail."""
-    path.chmod(path.stat().st_mode & ~(stat.S_IWGRP | stat.S_IWOTH))  # whatever the umask
-    with path.open("r+b") as file:
-        file.write(hashlib.sha256(file.read()).digest())
-        file.flush()
-        os.fsync(file.fileno())
+def seal_beside(path: Path) -> Path:
+    return path.with_name(f"{path.name}.sha256")
+
+
+def place_sealed(path: Path, folder: Path) -> Path:
+    """Moves a file into `folder`, and keeps its hash beside it.
+
+    Loading a damaged library would crash rather than fail. Bytes at the library's own end would
+    break its signature on macOS.
+    """
+    seal_beside(path).write_bytes(hashlib.sha256(path.read_bytes()).digest())
+    for each in (seal_beside(path), path):
+        each.chmod(each.stat().st_mode & ~(stat.S_IWGRP | stat.S_IWOTH))  # whatever the umask
+        with each.open("rb") as file:
+            os.fsync(file.fileno())
+        each.replace(folder / each.name)
+    return folder / path.name
 
 
 def _sealed_content(path: Path) -> bytes | None:
-    """What the file held when it was sealed, or None if it is damaged."""
+    """What the file holds, or None if it is damaged."""
     try:
-        sealed = path.read_bytes()
+        content, seal = path.read_bytes(), seal_beside(path).read_bytes()
     except OSError:  # missing, or in another user's home
         return None
-    size = hashlib.sha256().digest_size
-    content = sealed[:-size]
-    return content if hashlib.sha256(content).digest() == sealed[-size:] else None
+    return content if hashlib.sha256(content).digest() == seal else None
 
 
 @contextlib.contextmanager
@@ -314,6 +324,7 @@ def prune(folder: Path, prefix: str, suffix: str, kept: int) -> None:
         for path in sorted(files, key=os.path.getmtime, reverse=True)[kept:]:
             if not path.is_symlink() and _sealed_content(path) is not None:
                 path.unlink()
+                seal_beside(path).unlink(missing_ok=True)
         for mark in list(folder.glob(f"{_SCRATCH}*/{_SCRATCH_MARK}")):
             if time.time() - mark.stat().st_mtime > _LONGEST_BUILD_SECONDS:
                 shutil.rmtree(mark.parent)
@@ -335,7 +346,8 @@ def compiler() -> list[str]:
         if shutil.which(command[0]):
             return command
     missing = f"CXX={os.environ['CXX']!r} was not found" if chosen else "no C++ compiler was found"
-    raise NoCompiler(f"{missing}. Install g++ or clang++, or point CXX at one")
+    fix = "Run `xcode-select --install`" if sys.platform == "darwin" else "Install g++ or clang++"
+    raise NoCompiler(f"{missing}. {fix}, or point CXX at one")
 
 
 def compile_flags(library: Library) -> list[str]:
@@ -363,8 +375,7 @@ def build(library: Library, folder: Path, command: Sequence[str]) -> Path:
         linked = Path(scratch, library.file_name)
         link_flags = [*library.link_flags, *_SYMBOLS_FOUND_AT_LOAD]
         _run([*command, "-shared", *objects, *link_flags, "-o", str(linked)])
-        seal(linked)
-        return linked.replace(folder / linked.name)
+        return place_sealed(linked, folder)
 
 
 def _run(command: Sequence[str]) -> None:

@@ -16,7 +16,7 @@ from keras_opt._kernels import check, pallas, reference
 from keras_opt._kernels.differentiable import DifferentiablePasses
 from keras_opt._kernels.native import NativePasses, cuda
 from keras_opt._kernels.sharded import variables as sharded
-from keras_opt._kernels.update import NO_RULE, Formula, Passes, Update
+from keras_opt._kernels.update import Passes, Update
 from keras_opt._types import Variable
 
 _SILENCE = "KERAS_OPT_KERNELS=reference selects keras.ops without this message."
@@ -57,7 +57,6 @@ class Selector:
         self,
         variables: Sequence[Variable],
         updates: Sequence[Update] = (),
-        checks_formulas: bool = True,
         needs_core: bool = False,
     ) -> Choice:
         """Chooses the first path that can run `updates` on `variables` in the current trace."""
@@ -68,14 +67,13 @@ class Selector:
         device = native.device_of(variables)
         if isinstance(device, Obstacle):
             return Choice(None, [device.reason], not device.is_documented)
-        formulas = [update.formula for update in updates if checks_formulas]
         passed_over: list[Choice] = []
         for path in native.paths(device):
             if path.pallas and needs_core:
                 continue
             if limit := _limit_of_pallas(updates) if path.pallas else self.problem:
                 passed_over.append(Choice(None, [limit]))
-            elif failure := self._failure(path, device, formulas, updates):
+            elif failure := self._failure(path, device, updates):
                 passed_over.append(failure)
             else:
                 reasons = [choice.reasons[0] for choice in passed_over]
@@ -93,47 +91,44 @@ class Selector:
             fused = sharded.ShardedPasses(NativePasses(path.on_cuda), self._note_obstacle)
         return DifferentiablePasses(fused) if tensors.DIFFERENTIATES_STEPS else fused
 
-    def _failure(
-        self, path: Path, device: Device, formulas: Sequence[Formula], updates: Sequence[Update]
-    ) -> Choice | None:
-        """Opens `path` and checks any new formulas. Returns why it cannot be used, or None.
+    def _failure(self, path: Path, device: Device, updates: Sequence[Update]) -> Choice | None:
+        """Opens `path` and checks any new kernels. Returns why it cannot be used, or None.
 
         One failure rules the path out on that device for the rest of the process.
         """
         key = device, path.name
         if key not in self._failed and (path.open or path.needs_check):
-            untried = {
-                formula.structure: formula
-                for formula in (NO_RULE, *formulas)
-                if (*key, formula.structure) not in self._passed
-            }
+            cases = {case.key: case for case in (check.BASIC, *check.cases_of(updates))}
+            untried = [case for k, case in cases.items() if (*key, k) not in self._passed]
             try:
                 if untried:
-                    _outside_any_trace(lambda: self._try(path, device, list(untried.values())))
-                if path.on_cuda:  # the check has compiled the formulas, but not in all formats
+                    _outside_any_trace(lambda: self._try(path, device, untried))
+                if path.on_cuda:  # a check that is cached has loaded nothing
                     cuda.load(cuda.needed_by(updates))
             except Exception as error:  # each framework raises its own exception types
                 self._failed[key] = _explained(path, error)
         return self._failed.get(key)
 
-    def _try(self, path: Path, device: Device, formulas: Sequence[Formula]) -> None:
+    def _try(self, path: Path, device: Device, cases: Sequence[check.Case]) -> None:
         if path.open:
             path.open()
-        for formula in formulas:
+        for case in cases:
             if path.needs_check:
-                self._check(path, device, formula)
-            self._passed.add((device, path.name, formula.structure))
+                self._check(path, device, case)
+            self._passed.add((device, path.name, case.key))
 
-    def _check(self, path: Path, device: Device, formula: Formula) -> None:
+    def _check(self, path: Path, device: Device, case: check.Case) -> None:
         """Checks `path` against keras.ops. That takes seconds, so success is cached on disk."""
         mark = None
         if path.identity:
             rests_on = path.name, str(device), path.identity(), check.code_digest()
-            mark = f"passed-{cache.digest(*rests_on, formula.structure)}"
+            mark = f"passed-{cache.digest(*rests_on, case.key)}"
         if not mark or cache.read(mark) is None:
-            check.check(self.passes(path), device, formula)
-            if formula is NO_RULE and not path.pallas:
+            check.check(self.passes(path), device, case)
+            if case == check.BASIC and not path.pallas:
                 check.check_lookup(device)
+            if case == check.BASIC and path.on_cuda and native.TRAINS_EAGERLY:
+                check.check_tally(device)
             if mark:
                 cache.write(mark, b"")
 

@@ -76,6 +76,8 @@ class Optimizer(Configurable):
             nesting.replan()
 
     def _build(self, variables: list[Variable], scaler: State | None) -> None:
+        if variables:
+            self._state.move_beside(variables[0])
         self._create_state(variables, scaler)
         self._take_order(variables)
         tables.note_user(variables, self)
@@ -126,6 +128,13 @@ class Optimizer(Configurable):
                 return
             if not self.built:
                 self.build(variables)
+        if self._state.beside is None:
+            self._take_step(grads, variables)
+        else:
+            with tensors.on_device_of(self._state.beside):  # for schedules, and gradients as arrays
+                self._take_step(grads, variables)
+
+    def _take_step(self, grads: list[Any], variables: list[Any] | None) -> None:
         state = self._state
         if state.released:
             state.released.close_if_failed()
@@ -138,7 +147,7 @@ class Optimizer(Configurable):
         if grads and all(g is None for g in grads) and not (released and released.has_updated):
             if state.is_in_fit:
                 raise ValueError(_NO_GRADIENT)
-            warnings.warn(_NO_GRADIENT, stacklevel=2)
+            warnings.warn(_NO_GRADIENT, stacklevel=3)
         if not (state.is_ready or released or _keras.stateless_scope()):
             Nesting(self).prepare()
         is_traced = tensors.is_traced(tensors.read(state.calls))

@@ -77,6 +77,7 @@ class State:
         self.overwritten: list[Variable] = []  # those with `overwrite_with_gradient`
         self.stock: dict[str, Stock] = {}  # for each stock optimizer in `inner`
         self.storage_of: Callable[[Parameter], Storage]  # what a rule would keep for it now
+        self.beside: Variable | None = None  # one of the model's, if it is off the default device
         self.was_built_blind = False  # whether a rule had no model, or saved config, to go by
         # Native framework variables that the user passed, each with its Keras wrapper, by id.
         self.foreign: dict[int, tuple[object, Variable]] = {}
@@ -185,10 +186,16 @@ class State:
         for entry in (each for each in entries.values() if each.owner is not None):
             self._owned[entry.role][id(entry.owner)] = entry.variable
 
+    def move_beside(self, variable: Variable) -> None:
+        """The rate and the counts are made before the variables are known."""
+        for entry in self.entries.values():
+            if storage.move_beside(entry.variable, variable, entry.initial_value):
+                self.beside = variable
+
     def add_number(
         self, name: str, dtype: str, initial_value: float = 0, most: float | None = None
     ) -> Variable:
-        variable = self._new_variable(name, (), dtype, initial_value)
+        variable = self._new_variable(name, (), dtype, initial_value, self.beside)
         self.entries[name] = Entry(variable, name, initial_value=initial_value, most=most)
         return variable
 
@@ -242,7 +249,7 @@ class State:
 
     def untracked_variable(self, name: str, shape: tuple[int, ...], dtype: str) -> Variable:
         """One that is no entry, and so in no file."""
-        with tensors.creating_state(None), keras.name_scope(self.optimizer.name):
+        with tensors.creating_state(self.beside), keras.name_scope(self.optimizer.name):
             return keras.Variable(
                 "zeros",
                 shape,

@@ -30,6 +30,7 @@ class RuleStep(PartitionStep):
         self.rate = self.rule.learning_rate()
         # With accumulation: 1 for each variable that is updated in this call, and else 0.
         self.updated: Tensor | None = None
+        self.counted: Tensor | None = None  # `StepInputs.steps`, if a tally has worked them out
         self.inputs: StepInputs | None = None  # if the call updates
         self._due = DueCalls(partition.updates)
         self._constrained: set[int] = set()
@@ -101,7 +102,7 @@ class RuleStep(PartitionStep):
         is_alike = self.updated is None and self.rule.variable_skips is None
         self.inputs = StepInputs(
             self.gradients,
-            self._count_steps(),
+            self._count_steps() if self.counted is None else self.counted,
             self.dtype,
             self.rate,
             self.factors,

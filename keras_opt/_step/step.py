@@ -9,7 +9,7 @@ from keras_opt._backend import data_parallel, ops, tensors
 from keras_opt._kernels.actions import Action
 from keras_opt._kernels.scalars import all_of, always, both, negated, never, real, select, value_of
 from keras_opt._kernels.update import Gradient
-from keras_opt._step import norms
+from keras_opt._step import norms, tally
 from keras_opt._step.counters import Counters
 from keras_opt._step.keras_step import KerasStep
 from keras_opt._step.partition_step import PartitionStep
@@ -29,6 +29,32 @@ def run(plan: Plan, gradients: list[Gradient], static_scale: float) -> Flag:
             RuleStep(*arguments) if partition.rule else KerasStep(*arguments, static_scale)
         )
 
+    scale_fails: Flag = False
+    if tally.is_possible(plan, steps):
+        is_admitted = tally.decide(plan, steps[0], counters, 1 / static_scale)
+    else:
+        is_admitted, scale_fails = _admit(plan, steps, counters, static_scale)
+        clip(steps)
+        _record_norm(plan, steps, counters)
+    for k, step in enumerate(steps):
+        if plan.probe:
+            plan.probe.record(k, step.is_update, step.measurement)
+        step.begin()
+    actions = decide_actions(steps, counters, plan.dtype)
+    for step, own in zip(steps, actions, strict=True):
+        step.update_early(own)
+    _finish(steps, actions, counters)
+
+    for error in plan.errors:
+        fails = scale_fails if plan.scaler and error is plan.scaler.error else False
+        error.finish_step(fails, plan.scaler.state if plan.scaler else ())
+    return is_admitted
+
+
+def _admit(
+    plan: Plan, steps: Sequence[PartitionStep], counters: Counters, static_scale: float
+) -> tuple[Flag, Flag]:
+    """Returns whether the call runs, and whether the loss scale has fallen to its minimum."""
     is_admitted = all_of([error.admits_step() for error in plan.errors])
     unscale: Scalar = 1 / static_scale
     scale_fails: Flag = False
@@ -44,22 +70,7 @@ def run(plan: Plan, gradients: list[Gradient], static_scale: float) -> Flag:
         is_admitted = both(is_admitted, is_finite)
     for step in steps:
         step.admit(is_admitted, unscale)
-
-    clip(steps)
-    _record_norm(plan, steps, counters)
-    for k, step in enumerate(steps):
-        if plan.probe:
-            plan.probe.record(k, step.is_update, step.measurement)
-        step.begin()
-    actions = decide_actions(steps, counters, plan.dtype)
-    for step, own in zip(steps, actions, strict=True):
-        step.update_early(own)
-    _finish(steps, actions, counters)
-
-    for error in plan.errors:
-        fails = scale_fails if plan.scaler and error is plan.scaler.error else False
-        error.finish_step(fails, plan.scaler.state if plan.scaler else ())
-    return is_admitted
+    return is_admitted, scale_fails
 
 
 def clip(steps: Sequence[PartitionStep]) -> None:

@@ -49,11 +49,9 @@ def default_loops() -> set[Loop]:
 
 
 def default_modules() -> set[Module]:
-    """The CUDA kernels of the usual formulas in float32, and those that their check runs."""
+    """The CUDA kernels of the usual formulas in float32."""
     modules = {COMMON}
     for formula in (NO_RULE, *_usual_formulas()):
         slots = ("float32",) * len(formula.slots)
         modules.add(module_for(formula, Formats("float32", "float32", False, slots)))
-        if not formula.is_row_wise:
-            modules.add(module_for(formula, Formats("bfloat16", "bfloat16", True, slots)))
     return modules

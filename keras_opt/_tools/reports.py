@@ -33,9 +33,8 @@ def kernel_report() -> str:
     choices = {}
     for rule in built_in.rules():
         update = Update(formula_of(rule, PROBE_SHAPE), ())
-        # Checking every rule's kernel would take a minute on a GPU, so each is checked on first
-        # use.
-        choices[rule.name] = selector.choose([variable], [update], checks_formulas=False)
+        # With no variables, the rule's own kernels are not checked. All would take a minute.
+        choices[rule.name] = selector.choose([variable], [update])
     lines += [f"{name}: {_describe(choice)}" for name, choice in sorted(choices.items())]
     fused = [choice for choice in choices.values() if choice.path]
     passed_over = dict.fromkeys(reason for choice in fused for reason in choice.reasons)

@@ -74,7 +74,7 @@ def warnings_of_two_optimizers(make=ko.FusedAdam):
 
 def test_a_right_path_is_checked_once_when_the_optimizer_is_built(monkeypatch):
     checked = []
-    monkeypatch.setattr(check, "check", lambda passes, place, formula: checked.append(formula))
+    monkeypatch.setattr(check, "check", lambda passes, place, case: checked.append(case.formula))
     ko.FusedAdam(beta_1=0.5).build([variable([1.0])])
     assert [len(formula.slots) for formula in checked] == [0, 2]
     assert checked[0] is NO_RULE
@@ -97,6 +97,41 @@ def assert_only_the_right_kernel_passes(make, fault, monkeypatch):
 def test_each_rule_passes_its_check_and_a_wrong_kernel_fails(name, monkeypatch):
     fault = "dense" if RULES[name].is_dense else "rows"
     assert_only_the_right_kernel_passes(RULES[name].make, fault, monkeypatch)
+
+
+@pytest.mark.parametrize(
+    ("make", "dtype"),
+    [
+        (functools.partial(ko.FusedAdam, state_dtype="int8"), "float32"),
+        (functools.partial(ko.FusedAdam, state_dtype="bfloat16"), "float32"),
+        (functools.partial(ko.FusedAdam, master_weights=False), "bfloat16"),
+        (ko.FusedAdam, "float16"),
+        (ko.RowwiseAdagrad, "bfloat16"),
+    ],
+)
+def test_a_kernel_that_is_wrong_only_in_small_formats_fails(make, dtype, monkeypatch):
+    def wrong_update(self, work, inputs, update=NativePasses.update):
+        if any(p.dtype != "float32" or p.slots[0].is_small for p in work.parameters if p.slots):
+            inputs = dataclasses.replace(inputs, rate=inputs.rate * 1.1)
+        update(self, work, inputs)
+
+    selector.mode = "fused"
+    make().build([variable(np.ones((2, 2)), dtype)])
+    selector._passed.clear()
+    monkeypatch.setattr(NativePasses, "update", wrong_update)
+    with pytest.raises(RuntimeError, match="gives wrong numbers"):
+        make().build([variable(np.ones((2, 2)), dtype)])
+
+
+@only("torch")
+def test_a_kernel_that_rounds_to_nearest_in_place_of_dithering_fails(monkeypatch):
+    def undithered(self, work, inputs, update=NativePasses.update):
+        update(self, dataclasses.replace(work, rounds_stochastically=False), inputs)
+
+    selector.mode = "fused"
+    monkeypatch.setattr(NativePasses, "update", undithered)
+    with pytest.raises(RuntimeError, match="gives wrong numbers"):
+        ko.FusedAdam(master_weights=False).build([variable([1.0], "bfloat16")])
 
 
 @only("torch")
@@ -163,7 +198,8 @@ def test_a_missing_path_gives_way_to_the_next_even_under_fused(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("obstacle", "count"), [(no_kernel_for("tpu"), 1), (SPLIT_OVER_DEVICES, 0)]
+    ("obstacle", "count"),
+    [(no_kernel_for("mps"), 1), (no_kernel_for("TPU"), 0), (SPLIT_OVER_DEVICES, 0)],
 )
 def test_other_devices_use_keras_ops(obstacle, count, monkeypatch):
     monkeypatch.setattr(native, "device_of", lambda variables: obstacle)

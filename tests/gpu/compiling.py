@@ -99,6 +99,46 @@ def test_each_rule_compiles_in_other_formats(name, k):
     cleanly_compiled(in_formats(FORMULAS[name], **OTHER_FORMATS[k]), architecture)
 
 
+def registers_in(operands):
+    """An address of 64 bits takes two."""
+    found = re.findall(r"\bR(\d+)(\.64)?", operands)
+    return {int(first) + k for first, is_wide in found for k in range(1 + bool(is_wide))}
+
+
+@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize(
+    ("formats", "loads"),
+    [
+        ({}, 5),
+        ({"weights": "bfloat16", "state": "int8"}, 8),
+        ({"weights": "bfloat16", "state": "bfloat16"}, 6),
+        (OTHER_FORMATS[0], 10),
+    ],
+)
+def test_a_tiles_loads_are_all_issued_before_the_first_is_used(
+    formats, loads, architecture, tmp_path
+):
+    chosen, source = (
+        nvrtc.compiler_for(architecture),
+        in_formats(FORMULAS["adam 0"], **formats).source,
+    )
+    (cubin := tmp_path / "adam.cubin").write_bytes(
+        chosen.nvrtc.compile(source, chosen.target).cubin
+    )
+    (disassembler,) = Path("build/gpu/nvrtc").rglob("bin/nvdisasm")
+    sass = subprocess.check_output([disassembler, "-c", cubin], text=True)
+    code = re.findall(r"/\*\w+\*/\s+(?:@\S+ )?(\S+) *([^;]*);", sass)
+    # Only a tile's loads are marked to leave the cache first.
+    places = [i for i, (name, _) in enumerate(code) if name.startswith("LDG.E.EF")]
+    assert len(places) == loads
+    awaited = set()
+    for name, operands in code[places[0] : places[-1] + 1]:
+        assert not awaited & registers_in(operands), f"{name} {operands} waits for a load"
+        if name.startswith("LDG"):
+            first, words = int(re.match(r"R(\d+)", operands)[1]), {"128": 4, "64": 2}
+            awaited.update(range(first, first + words.get(name.rpartition(".")[2], 1)))
+
+
 def test_both_compilers_lay_the_arguments_out_alike():
     names = ("Parcel", "MergeArguments", "SortArguments", "MeasureArguments", "DenseArguments")
     names += (
@@ -108,6 +148,8 @@ def test_both_compilers_lay_the_arguments_out_alike():
         "SortedGradient",
         "Wrapper",
         "BusyWrapper",
+        "LookupArguments",
+        "TallyArguments",
     )
     sizes = "".join(f"template struct Size<sizeof({name}), {i}>;" for i, name in enumerate(names))
     start = '#include "arguments.h"\nusing namespace ko; using namespace ko::cuda;\n'
@@ -151,7 +193,7 @@ def test_a_kernel_is_compiled_once_unless_its_file_is_damaged(monkeypatch, tmp_p
     with mock.patch.object(chosen.nvrtc, "compile", wraps=chosen.nvrtc.compile) as compile_it:
         images = [chosen.image(module.kind, module.source) for _ in range(2)]
         assert compile_it.call_count == 1
-        (path,) = tmp_path.iterdir()
+        (path,) = tmp_path.glob("*.cubin")
         path.write_bytes(path.read_bytes()[:-100])
         images.append(chosen.image(module.kind, module.source))
         assert compile_it.call_count == 2
@@ -168,7 +210,7 @@ def test_the_cache_keeps_the_newest_kernels(monkeypatch, tmp_path):
     monkeypatch.setattr(cache, "_KEPT", 2)
     for k in range(4):
         cache.write(f"trace-sm_7{k}-{cache.digest(k)}.cubin", b"")
-    assert len(list(tmp_path.iterdir())) == 2
+    assert len(list(tmp_path.glob("*.cubin"))) == 2
 
 
 def test_a_failed_compile_quotes_its_error():

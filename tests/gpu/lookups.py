@@ -8,7 +8,7 @@ import keras_opt as ko
 from tests.support import assert_close, reference_path, snapshot
 from tests.tables.bags import eager_gradients
 
-BAGS = 300
+BAGS = 700
 
 
 def rows_and_tables_after_a_step(dtype):
@@ -52,7 +52,7 @@ def test_the_lookup_and_its_gradient_are_those_of_the_reference_path(dtype, tole
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize(
     ("place", "value", "length", "message"),
-    [(250, 9, 1, "Id 9 "), (0, 0, -3, "length -3 "), (0, 0, BAGS, f"length {BAGS} ")],
+    [(650, 9, 1, "Id 9 "), (0, 0, -3, "length -3 "), (0, 0, BAGS, f"length {BAGS} ")],
 )
 def test_bad_input_far_into_a_batch_is_found(place, value, length, message):
     tables = ko.layers.EmbeddingTables({"x": ko.Table(9, 2)}, {"x": ko.Feature("x", "sum")})

@@ -2,6 +2,8 @@
 
 import argparse
 import os
+import platform
+import re
 import shutil
 import signal
 import subprocess
@@ -9,21 +11,23 @@ import sys
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
 from pathlib import Path
 
 from tests.gpu.devices import SHARING, backends_in_use
 
 SITE = Path("build/gpu-site").resolve()
 PYTEST = (sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "--tb=short", "--maxfail=10")
+FINDINGS = r"^(?:Backend|FusedAdam:|Passed over:|NVRTC:|Driver:|GPU|keras_opt cannot).*"
 SANITIZED = "numbers and not float64 and (int8 or full_stack or ema_in_place or ensemble_iteration)"
 
-# Seconds from the start. The tests stop early enough to leave the benchmarks their turn.
-TESTS_END, ALL_END = 420, 570
+TESTS_END = 0.74  # the share of the time after which they leave the benchmarks their turn
 
 
 class Checks:
-    def __init__(self, is_dry_run: bool) -> None:
-        self.is_dry_run = is_dry_run
+    def __init__(self, is_dry_run: bool, minutes: float) -> None:
+        self.is_dry_run, self.seconds = is_dry_run, 60 * minutes
+        self.findings: list[str] = []  # for the report
         self.started = time.monotonic()
         self.outcomes: dict[str, str] = {}
 
@@ -44,7 +48,7 @@ class Checks:
             start_new_session=True,  # so that its own children can be stopped with it
         ) as process:
             try:
-                limit = None if self.is_dry_run else max(end - self.elapsed(), 1)
+                limit = None if self.is_dry_run else max(end * self.seconds - self.elapsed(), 1)
                 output = process.communicate(timeout=limit)[0]
                 self.outcomes[name] = "FAILED" if process.returncode else "passed"
             except (subprocess.TimeoutExpired, KeyboardInterrupt):
@@ -67,7 +71,8 @@ class Checks:
         # In turn, so that no library is built twice.
         for backend in backends:
             report = [sys.executable, "-m", "keras_opt", "--build"]
-            self.run(f"{backend} kernels", report, KERAS_BACKEND=backend, **SHARING)
+            output = self.run(f"{backend} kernels", report, KERAS_BACKEND=backend, **SHARING)
+            self.findings += re.findall(FINDINGS, output, re.MULTILINE)
 
     def test(self, backend: str, file: str) -> None:
         self.run(f"{backend} {file}", [*PYTEST, file], KERAS_BACKEND=backend, **SHARING)
@@ -101,14 +106,21 @@ def main() -> int:
     parser.add_argument("backends", nargs="*", help="by default, all that see a GPU")
     parser.add_argument("--wheels", help="a folder that `make gpu-wheels` has filled")
     parser.add_argument("--dry-run", action="store_true", help="try this script out on the CPU")
+    parser.add_argument("--small", action="store_true", help="fit the benchmarks in 16 GB")
+    parser.add_argument("--minutes", type=float, default=9.5, help="when to stop at the latest")
     options = parser.parse_args()
-    checks = Checks(options.dry_run)
+    checks = Checks(options.dry_run, options.minutes)
     backends = backends_in_use(options.backends, options.dry_run)
     checks.prepare(backends, options.wheels)
     if not checks.has_failed():
         checks.test_all(backends)
         benchmarks = [sys.executable, "-m", "benchmarks.gpu", *["--dry-run"] * options.dry_run]
-        checks.run("benchmarks", [*benchmarks, *backends], ALL_END)
+        benchmarks += ["--small"] * options.small
+        checks.findings.append(checks.run("benchmarks", [*benchmarks, *backends], end=1))
+    packages = ((x.name, x.version) for x in metadata.distributions())
+    versions = sorted({f"{x} {v}" for x, v in packages if x.startswith(("keras", *backends))})
+    print("== Report", f"Python {platform.python_version()}, {', '.join(versions)}", sep="\n")
+    print(*checks.findings, sep="\n")
     for name, outcome in checks.outcomes.items():
         print(f"{name}: {outcome}")
     if options.dry_run:

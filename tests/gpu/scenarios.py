@@ -23,8 +23,9 @@ Shape = tuple[int, ...]
 
 # Around a lane's four values, an 8-bit block's 64, a tile's 128 and a warp's share.
 ODD_SHAPES = [(), (1,), (3,), (0,), (63,), (5, 13), (128,), (7, 37), (2500,)]
-# Narrower than a warp, as wide, and wider. The widths are even, for the rule that halves them.
-TABLES = [(40, 2), (9, 32), (23, 70), (6, 3, 4)]
+# For one lane, some, a whole warp, and too wide for its registers. The widths are even, for the
+# rule that halves them.
+TABLES = [(40, 2), (9, 32), (23, 70), (5, 134), (6, 3, 4)]
 MIXED = ("float32", "bfloat16", "float16")
 
 

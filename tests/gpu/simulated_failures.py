@@ -15,7 +15,6 @@ from keras_opt._kernels.native import cuda
 from keras_opt._kernels.selection import selector
 from tests.backends import test_execution_modes
 from tests.backends.test_selection import assert_trains_rightly, warnings_of_two_optimizers
-from tests.gpu.simulation import HostCompiler
 from tests.support import assert_close, reference_path, snapshot, variable
 
 only = pytest.mark.only
@@ -26,6 +25,7 @@ def new_process(monkeypatch, mode="fused"):
     for name, value in fresh.items():
         monkeypatch.setattr(selector, name, value)
     monkeypatch.setattr(cuda, "_loaded", set())
+    cuda._load_one.cache_clear()
     monkeypatch.setattr(gpus, "served", getattr(gpus.served, "__wrapped__", gpus.served))
 
 
@@ -36,18 +36,16 @@ def no_driver(gpu, patch, real):
 
 def no_nvrtc(gpu, patch, real):
     patch(nvrtc, "_places", list)
-    patch(nvrtc, "installed", real.installed.__wrapped__)
+    patch(nvrtc, "installed", nvrtc.installed.__wrapped__)
 
 
 def failing_compiler(gpu, patch, real):
-    patch(nvrtc, "installed", real.installed)
     patch(nvrtc.Compiler, "image", real.image)
     patch(nvrtc, "_OPTIONS", (*nvrtc._OPTIONS, "-Dint32_t=?"))
 
 
 def foreign_image(gpu, patch, real):
     """The stand-in cannot load a real cubin."""
-    patch(nvrtc, "installed", real.installed)
     patch(nvrtc.Compiler, "image", real.image)
 
 
@@ -60,7 +58,7 @@ FAILURES = {
     "no driver": (no_driver, "no NVIDIA driver.*Install"),
     "an old driver": (setting(driver_version=11080), r"only CUDA 11\.8.*525"),
     "an NVRTC too new": (
-        lambda gpu, patch, real: patch(HostCompiler, "version", (13, 0)),
+        lambda gpu, patch, real: patch(nvrtc, "installed", nvrtc.installed()[1:].copy),
         "580.*pip install",
     ),
     "no GPU": (setting(devices=0), "NO_DEVICE.*CUDA_VISIBLE_DEVICES"),
@@ -70,10 +68,10 @@ FAILURES = {
         "not know.*sm_150.*pip",
     ),
     "its own GPU is old": (
-        setting(devices=3, device=2, architectures=(75, 75, 61)),
+        setting(devices=3, device=2, architectures=(90, 90, 61)),
         "GPU 2.*python -m keras_opt",
     ),
-    "a failed compile": (failing_compiler, "failed for sm_75.*error.*pip install"),
+    "a failed compile": (failing_compiler, "failed for sm_90.*error.*pip install"),
     "a failed load": (foreign_image, "NO_BINARY.*Upgrade"),
     "a failed launch": (setting(launch_error=1), "LAUNCH_FAILED.*Upgrade"),
     "wrong numbers": (setting(drops_work=1), "wrong numbers.*Upgrade"),
@@ -101,7 +99,7 @@ def test_a_failure_ends_in_keras_ops_with_one_warning_or_under_fused_in_an_error
 
 @only("torch")
 @pytest.mark.uses_keras_ops
-def test_a_format_that_the_check_has_not_compiled_can_fail_too(monkeypatch):
+def test_a_format_that_does_not_compile_fails_too(monkeypatch):
     new_process(monkeypatch, "auto")
     image = nvrtc.Compiler.image
 
@@ -128,10 +126,10 @@ def test_a_pass_is_kept_for_the_next_process_until_the_driver_changes(monkeypatc
 @only("torch")
 def test_the_report_names_what_was_found_and_what_is_wrong(gpu):
     gpu.architectures = (75, 61)
-    assert gpus.report().splitlines() == [
-        "NVRTC: 12.4 (g++)",
+    assert re.match(r"NVRTC: 12\.5 \(.*libnvrtc.*\), 13\.0 ", gpus.report())
+    assert gpus.report().splitlines()[1:] == [
         "Driver: supports CUDA 12.4",
-        "GPU 0: Stand-in (sm_75); NVRTC 12.4 compiles for sm_75",
+        "GPU 0: Stand-in (sm_75); NVRTC 12.5 compiles for sm_75",
         "GPU 1: Stand-in (sm_61); a GPU of kind sm_61 is too old. Use one of sm_70 or later",
     ]
 

@@ -1,21 +1,27 @@
-"""The kernels' source and their launch code, on the simulated GPU. `make gpu-check` runs this."""
+"""The kernels' PTX and their launch code, on the simulated GPU. `make gpu-check` runs this."""
 
 import ctypes
 import math
 import mmap
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import keras_opt as ko
 from keras_opt._backend import native, tensors
 from keras_opt._kernels import check, reference
 from keras_opt._kernels.native import NativePasses
-from keras_opt._kernels.update import NO_RULE
+from keras_opt._step import tally
+from keras_opt._trace.slots import LAST_COUNT
+from tests import test_reference_cases as recorded
+from tests.gpu import simulation
 from tests.gpu.scenarios import SCENARIOS
-from tests.support import assert_close, assert_same, tensor, variable
+from tests.gpu.simulated_failures import new_process
+from tests.support import assert_close, assert_same, snapshot, tensor, variable
 
 pytestmark = pytest.mark.uses_keras_ops  # as the judge of each call
 
@@ -69,7 +75,7 @@ def judged(monkeypatch, gpu):
     monkeypatch.setattr(NativePasses, "measure", judged_measure)
     monkeypatch.setattr(NativePasses, "sums", judged_sums)
     monkeypatch.setattr(NativePasses, "update", judged_update)
-    for name in ("check", "check_lookup"):
+    for name in ("check", "check_lookup", "check_tally"):
         monkeypatch.setattr(check, name, lambda *_: None)
     # As on a GPU, Python learns no value, so skipped steps reach the kernels too.
     monkeypatch.setattr(tensors, "known", lambda tensor: tensor)
@@ -81,6 +87,77 @@ def judged(monkeypatch, gpu):
 def test_each_call_equals_the_reference_path_in_any_order_of_threads(name, judged):
     SCENARIOS[name].run()
     assert any(judged)
+
+
+@pytest.mark.parametrize("architecture", [75, 120], ids=["a T4", "NVRTC 13"])
+@pytest.mark.parametrize("name", ["adam_int8_moments", "full_stack_dithered", "adagrad"])
+def test_so_does_the_ptx_for_other_gpus(name, architecture, judged, gpu, monkeypatch):
+    new_process(monkeypatch)
+    gpu.architectures, gpu.driver_version = (architecture,) * 2, 13000
+    SCENARIOS[name].run()
+    assert any(judged)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [(r"sqrt\.rn\.f32", "abs.f32"), (r"sub\.rn\.f32", "add.rn.f32")]
+)
+def test_one_changed_instruction_fails_a_reference_case(old, new, monkeypatch):
+    def changed(*arguments, ptx_of=simulation.ptx_of):
+        before, entry, after = ptx_of(*arguments).partition(".entry ko_update_tiles")
+        return before + entry + re.sub(old, new, after, count=1)
+
+    case = next(path for path in recorded.CASES if path.stem == "adam_defaults")
+    with monkeypatch.context() as patch:
+        new_process(patch)
+        patch.setattr(simulation, "ptx_of", changed)
+        patch.setattr(check, "check", lambda *_: None)  # which would find it first
+        with pytest.raises(AssertionError):
+            recorded.test_reproduces_the_original_software(case)
+    new_process(monkeypatch)  # which also puts the right kernels back
+    recorded.test_reproduces_the_original_software(case)
+
+
+@pytest.mark.parametrize("options", [{}, {"skip_nonfinite": False}, {"loss_scale_factor": 8.0}])
+@pytest.mark.parametrize("start", [0, LAST_COUNT - 2, 2**31 - 3])
+def test_a_tally_decides_as_python_does(options, start, judged, monkeypatch):
+    def history():
+        variables = [variable([1.0, 2.0]) for _ in range(40)]
+        optimizer, found = ko.FusedSGD(0.5, global_clipnorm=2.0, **options), []
+        optimizer.build(variables)
+        for counter in (x for x in optimizer.variables if "int" in x.dtype):
+            counter.assign(np.full(counter.shape, start))
+        for size in (0.0, 0.01, 30.0, 1e25, 3e38, np.inf, 1.0, np.nan):
+            optimizer.apply([tensor([size, -size])] * 40, variables)
+            found += snapshot([variables[0], *optimizer.variables])
+        return found
+
+    decisions, decide = [], tally.decide
+    monkeypatch.setattr(tally, "decide", lambda *x: decisions.append(x) or decide(*x))
+    got = history()
+    monkeypatch.setattr(tally, "is_possible", lambda *_: False)
+    for a, b in zip(got, history(), strict=True):
+        np.testing.assert_allclose(a, b, rtol=2e-6 * (a.dtype.kind == "f"), atol=1e-6)
+    assert len(decisions) == 8
+
+
+def test_adamw_with_clipping_on_148_tensors_takes_at_most_20_launches(gpu, monkeypatch):
+    monkeypatch.setattr(tensors, "known", lambda tensor: tensor)
+    variables, launches = [variable(np.ones((2, 2) if i % 3 else 2)) for i in range(148)], []
+
+    class Counting(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result = op(*args, **(kwargs or {}))
+            is_free = op.is_view or "empty" in op.name()
+            launches.append(gpu.launches if op.namespace == "keras_opt" else not is_free)
+            return result
+
+    optimizer = ko.FusedAdam(weight_decay=0.01, global_clipnorm=1.0)
+    optimizer.build(variables)
+    gradients = [tensor(np.ones(v.shape)) for v in variables]
+    with Counting():
+        optimizer.apply(gradients, variables)
+    print("LAUNCHES", launches)
+    assert 5 < sum(launches) <= 20
 
 
 def one_step(make=ko.FusedAdam):
@@ -116,7 +193,7 @@ def test_the_first_use_check_reaches_several_parcels_and_blocks_of_the_sort(monk
         return result
 
     monkeypatch.setattr(NativePasses, "measure", watched)
-    check.check(NativePasses(on_cuda=True), torch.device("cpu"), NO_RULE)
+    check.check(NativePasses(on_cuda=True), torch.device("cpu"), check.BASIC)
     # Two lists are sent, so more parcels mean that a list took several.
     assert seen
     assert all(parcels > 2 and blocks > 4 for parcels, blocks in seen)

@@ -1,19 +1,22 @@
 """A pytest plugin under which the process's tensors count as being on a GPU.
 
 The bindings' calls reach the core's real launch code, which is built with the sanitizers, and
-that calls a stand-in for the driver (custom_ops/tests/cuda). In place of NVRTC, g++ compiles each
-kernel's printed source against a shim. `make gpu-check` says how to start such a process.
+that calls a stand-in for the driver (custom_ops/tests/cuda). It runs the PTX that NVRTC makes of
+each kernel. `make gpu-check` says how to start such a process.
 """
 
 import ctypes
-import re
-import subprocess
+import multiprocessing
+import os
 import types
+from concurrent.futures import ProcessPoolExecutor
 from ctypes import c_int64, c_void_p
 from pathlib import Path
 from unittest import mock
 
 import pytest
+
+from tests.gpu import ptx
 
 ROOT = Path(__file__).parents[2]
 BUILD = ROOT / "build" / "gpu" / "simulation"
@@ -34,7 +37,9 @@ class Settings(ctypes.Structure):
 
 
 # Before the package is imported, so that the bindings find its entry points ahead of the core's.
-settings = Settings.in_dll(ctypes.CDLL(BUILD / "libcuda.so.1", ctypes.RTLD_GLOBAL), "shim_settings")
+settings = Settings.in_dll(
+    ctypes.CDLL(BUILD / "libcuda.so.1", ctypes.RTLD_GLOBAL), "simulated_settings"
+)
 core = ctypes.CDLL(BUILD / "core.so")
 
 
@@ -42,33 +47,23 @@ def reset():
     ctypes.memset(ctypes.addressof(settings), 0, ctypes.sizeof(settings))
     for name in ("measure", "update", "check_ids"):
         setattr(settings, name, ctypes.cast(core[f"ko_{name}"], c_void_p))
-    settings.driver_version, settings.devices, settings.architectures = 12040, 2, (75, 75)
+    settings.driver_version, settings.devices, settings.architectures = 12040, 2, (90, 90)
     settings.allocations_allowed = -1
 
 
-class HostCompiler:
-    """Stands in for NVRTC."""
-
-    path, version, architectures = "g++", (12, 4), (70, 75, 80, 90)
-
-    def __str__(self):
-        return "NVRTC 12.4"
+# NVRTC is slow under the sanitizer, and version 13 crashes when it finds the stand-in.
+os.environ.pop("LD_PRELOAD", None)
+APART = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
-def image_for_the_shim(compiler, kind, source):
-    from keras_opt._build import cache
-    from keras_opt._kernels.native.cuda_source import COMMON
-
-    names = re.findall(r"KO_KERNEL\((\w+)", source) or COMMON.kernels
-    text = source + "".join(f"SHIM_KERNEL({name})\n" for name in names)
-    path = BUILD / f"kernel-{cache.digest(text)}.cc"
-    if not path.exists():
-        path.write_text(text)
-    library = path.with_suffix(".so")
-    make = ["make", "-s", "-C", ROOT / "custom_ops/tests/cuda", f"BUILD={BUILD}", library]
-    # The compiler must not run under the sanitizer that this process has preloaded.
-    subprocess.run(["env", "-u", "LD_PRELOAD", "-u", "MAKEFLAGS", *make], check=True)
-    return bytes(library)
+def ptx_of(compiler, kind, source):
+    """It is kept between runs, unlike what is in the package's cache."""
+    if not (path := BUILD / f"{compiler.file_name(kind, source)}.ptx").exists():
+        arguments = compiler.nvrtc.path, source, compiler.target.replace("sm_", "compute_")
+        scratch = path.with_suffix(f".{os.getpid()}")
+        scratch.write_bytes(APART.submit(ptx.by_nvrtc, *arguments).result())
+        scratch.replace(path)
+    return path.read_text()
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -77,8 +72,8 @@ def simulated_gpu():
     from keras_opt._backend import gpus, native
     from keras_opt._build import loader, nvrtc
 
-    real = types.SimpleNamespace(installed=nvrtc.installed, image=nvrtc.Compiler.image)
-    cpu_paths, compilers = native.paths, [HostCompiler()]
+    real = types.SimpleNamespace(image=nvrtc.Compiler.image)
+    cpu_paths = native.paths
 
     def paths(place):
         (on_cpu,) = cpu_paths(place)
@@ -88,8 +83,7 @@ def simulated_gpu():
     with (
         mock.patch.object(loader, "core", return_value=core),
         mock.patch.object(native, "paths", paths),
-        mock.patch.object(nvrtc, "installed", return_value=compilers),
-        mock.patch.object(nvrtc.Compiler, "image", image_for_the_shim),
+        mock.patch.object(nvrtc.Compiler, "image", lambda *x: ptx.listing(ptx_of(*x)).encode()),
     ):
         yield real
 

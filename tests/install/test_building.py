@@ -121,7 +121,7 @@ def test_a_release_that_would_lack_a_library_is_refused(tmp_path):
 
 def write_intact(path):
     path.touch()
-    compiler.seal(path)
+    compiler.place_sealed(path, path.parent)
 
 
 @once

@@ -63,7 +63,8 @@ def test_a_short_path_names_one_folder_throughout(setting, value, expected, fold
     assert loaded_number() == 1
     monkeypatch.chdir(top)
     cache.write(MARKER, b"")
-    assert {path.name for path in (top / expected).iterdir()} == {library(1).file_name, MARKER}
+    names = {path.name.removesuffix(".sha256") for path in (top / expected).iterdir()}
+    assert names == {library(1).file_name, MARKER}
 
 
 def test_it_keeps_the_newest_builds_and_deletes_only_what_it_made(folder, monkeypatch):
@@ -76,13 +77,14 @@ def test_it_keeps_the_newest_builds_and_deletes_only_what_it_made(folder, monkey
         path.parent.mkdir(exist_ok=True)
         path.touch()
         if path in ours:
-            compiler.seal(path)
+            compiler.place_sealed(path, folder)
         if path != running:
             os.utime(path, (1000 - age, 1000 - age))
     os.utime(users_data.parent, (0, 0))
     built = next(compiler.candidates(library(1)))
     left = {path for path in folder.rglob("*") if path.is_file()}
-    assert left == {built, *ours[:2], users_library, users_data, running}
+    kept = [built, *ours[:2]]
+    assert left == {*kept, *map(compiler.seal_beside, kept), users_library, users_data, running}
 
 
 def behind_links(files):

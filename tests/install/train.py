@@ -21,7 +21,8 @@ def check_environment():
     assert home.is_relative_to(sys.prefix), f"keras_opt comes from {home}"
     assert (home / "py.typed").is_file(), "py.typed is not shipped"
     present = [name for name in ("tensorflow", "torch", "jax") if importlib.util.find_spec(name)]
-    assert present == [keras.backend.backend()], f"these frameworks are installed: {present}"
+    is_alone = present == [keras.backend.backend()]
+    assert is_alone or "--beside-others" in sys.argv, f"these frameworks are installed: {present}"
 
 
 def refuse(*args, **kwargs):

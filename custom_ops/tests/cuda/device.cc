@@ -10,7 +10,7 @@
 #include "../../core/formats.h"
 #include "stand_in.h"
 
-namespace shim {
+namespace simulated {
 namespace {
 
 using ko::Buffer;
@@ -38,8 +38,9 @@ class Memory {
 
 void* allocate(void* context, int64_t bytes) {
   auto& scratch = *static_cast<std::vector<Memory>*>(context);
-  if (static_cast<int64_t>(scratch.size()) == shim_settings.allocations_allowed) return nullptr;
-  shim_settings.scratch_bytes += bytes;
+  if (static_cast<int64_t>(scratch.size()) == simulated_settings.allocations_allowed)
+    return nullptr;
+  simulated_settings.scratch_bytes += bytes;
   scratch.emplace_back(bytes).hide();
   return scratch.back().data();
 }
@@ -48,7 +49,7 @@ using Call = std::function<const char*(const Buffer*, ko::Executor)>;
 
 const char* run_on(const std::vector<Buffer>& buffers, const std::vector<Memory>& memory,
                    const Call& call, Order order) {
-  Settings& settings = shim_settings;
+  Settings& settings = simulated_settings;
   settings.launches = settings.parcels = settings.threads = settings.scratch_bytes = 0;
   std::vector<Memory> scratch;
   Stream& stream = lent_stream();
@@ -79,7 +80,7 @@ size_t misalignment(Order order, size_t tensor) {
 const char* simulate(const std::vector<Buffer>& buffers, size_t written, const Call& call) {
   static std::recursive_mutex lock;
   const std::lock_guard<std::recursive_mutex> guard(lock);
-  if (shim_settings.runs_in_place) return run_on(buffers, {}, call, Order::kShuffled);
+  if (simulated_settings.runs_in_place) return run_on(buffers, {}, call, Order::kShuffled);
   const char* error = nullptr;
   std::vector<std::string> results;
   for (const Order order : {Order::kShuffled, Order::kAscending, Order::kDescending}) {
@@ -101,7 +102,7 @@ const char* simulate(const std::vector<Buffer>& buffers, size_t written, const C
         fail("an input was changed");
       }
     }
-    if (!shim_settings.tries_all_orders) break;
+    if (!simulated_settings.tries_all_orders) break;
   }
   for (size_t i = 0; i < written; ++i)
     results[i].copy(static_cast<char*>(buffers[i].data), std::string::npos);
@@ -115,27 +116,29 @@ std::vector<Buffer> joined(Span<Buffer> first, Span<Buffer> second) {
 }
 
 }  // namespace
-}  // namespace shim
+}  // namespace simulated
 
 const char* ko_measure(ko::Span<double> program, ko::Span<ko::Buffer> inputs, ko::Buffer result,
                        ko::Executor) {
-  return shim::simulate(
-      shim::joined({&result, 1}, inputs), 1, [&](const ko::Buffer* all, ko::Executor executor) {
-        return shim_settings.measure(program, {all + 1, inputs.size}, all[0], executor);
-      });
+  return simulated::simulate(simulated::joined({&result, 1}, inputs), 1,
+                             [&](const ko::Buffer* all, ko::Executor executor) {
+                               return simulated_settings.measure(program, {all + 1, inputs.size},
+                                                                 all[0], executor);
+                             });
 }
 
 const char* ko_update(const char* rule, ko::Span<double> program, ko::Span<ko::Buffer> state,
                       ko::Span<ko::Buffer> inputs, ko::Executor) {
-  return shim::simulate(shim::joined(state, inputs), state.size,
-                        [&](const ko::Buffer* all, ko::Executor executor) {
-                          return shim_settings.update(rule, program, {all, state.size},
-                                                      {all + state.size, inputs.size}, executor);
-                        });
+  return simulated::simulate(simulated::joined(state, inputs), state.size,
+                             [&](const ko::Buffer* all, ko::Executor executor) {
+                               return simulated_settings.update(rule, program, {all, state.size},
+                                                                {all + state.size, inputs.size},
+                                                                executor);
+                             });
 }
 
 void ko_check_ids(int64_t lookup, ko::Buffer problem, ko::Executor) {
-  shim::simulate({problem}, 0, [&](const ko::Buffer* all, ko::Executor executor) {
-    return shim_settings.check_ids(lookup, all[0], executor), nullptr;
+  simulated::simulate({problem}, 0, [&](const ko::Buffer* all, ko::Executor executor) {
+    return simulated_settings.check_ids(lookup, all[0], executor), nullptr;
   });
 }

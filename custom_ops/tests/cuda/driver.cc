@@ -1,18 +1,16 @@
 // Stands in for libcuda.so.1. It aborts on a call that the real driver would refuse or misread.
 //
-// An "image" is the path of a library that g++ has compiled from a kernel's source and shim.h.
-#include <dlfcn.h>
-
+// An "image" is the listing of a module's PTX, for machine.h.
 #include <cstdio>
 #include <cstdlib>
-#include <string>
+#include <cstring>
 
 #include "../../cuda/driver.h"
 #include "stand_in.h"
 
-shim::Settings shim_settings;
+simulated::Settings simulated_settings;
 
-namespace shim {
+namespace simulated {
 namespace {
 
 enum Status {
@@ -33,11 +31,11 @@ void require(bool holds, const char* problem) {
 }
 
 void require_device(int device) {
-  require(is_initialized && device >= 0 && device < shim_settings.devices, "no such device");
+  require(is_initialized && device >= 0 && device < simulated_settings.devices, "no such device");
 }
 
 Stream& checked(void* stream) {
-  require(stream == (shim_settings.uses_default_stream ? nullptr : &lent_stream()),
+  require(stream == (simulated_settings.uses_default_stream ? nullptr : &lent_stream()),
           "work was put on another stream than the framework's");
   require(has_current_context() && current.back() == lent_stream().context,
           "the current context is not that of the stream's device");
@@ -46,23 +44,19 @@ Stream& checked(void* stream) {
 
 struct Loaded {
   const Kernel* kernel;
-  std::string name;
   bool is_on_device[3] = {};
 };
 
 }  // namespace
 
-Stream& lent_stream() { return streams[shim_settings.device]; }
+Stream& lent_stream() { return streams[simulated_settings.device]; }
 bool has_current_context() { return !current.empty(); }
-
-void fail(const char* problem) {
-  fprintf(stderr, "The stand-in for the driver: %s\n", problem);
-  abort();
-}
 
 extern "C" {
 
-int cuDriverGetVersion(int* version) { return *version = shim_settings.driver_version, kSuccess; }
+int cuDriverGetVersion(int* version) {
+  return *version = simulated_settings.driver_version, kSuccess;
+}
 
 int cuGetErrorName(int error, const char** name) {
   *name = error == kNoDevice   ? "CUDA_ERROR_NO_DEVICE"
@@ -75,11 +69,11 @@ int cuGetErrorName(int error, const char** name) {
 int cuInit(unsigned flags) {
   require(flags == 0, "cuInit takes no flags");
   is_initialized = true;
-  return shim_settings.devices ? kSuccess : kNoDevice;
+  return simulated_settings.devices ? kSuccess : kNoDevice;
 }
 
 int cuDeviceGetCount(int* count) {
-  return require_device(0), *count = shim_settings.devices, kSuccess;
+  return require_device(0), *count = simulated_settings.devices, kSuccess;
 }
 int cuDeviceGet(int* device, int number) { return require_device(*device = number), kSuccess; }
 
@@ -90,20 +84,22 @@ int cuDeviceGetName(char* name, int size, int device) {
 int cuDeviceGetAttribute(int* value, int attribute, int device) {
   require_device(device);
   require(attribute == 75 || attribute == 76, "an unknown attribute");
-  const int architecture = shim_settings.architectures[device];
+  const int architecture = simulated_settings.architectures[device];
   return *value = attribute == 75 ? architecture / 10 : architecture % 10, kSuccess;
 }
 
 int cuLibraryLoadData(void** library, const char* image, void*, void*, unsigned, void*, void*,
                       unsigned) {
   require_device(0);
-  return (*library = image[0] == '/' ? dlopen(image, RTLD_NOW) : nullptr) ? kSuccess : kNoBinary;
+  auto* const kernels = new std::vector<Kernel>(read_listing(image));
+  return *library = kernels, kernels->empty() ? kNoBinary : kSuccess;
 }
 
-int cuLibraryGetKernel(Loaded** loaded, void* library, const char* name) {
-  const void* kernel = dlsym(library, (std::string("shim_") + name).c_str());
-  *loaded = new Loaded{static_cast<const Kernel*>(kernel), name};
-  return kernel ? kSuccess : kNotFound;
+int cuLibraryGetKernel(Loaded** loaded, const std::vector<Kernel>* library, const char* name) {
+  for (const Kernel& kernel : *library) {
+    if (kernel.name == name) return *loaded = new Loaded{&kernel}, kSuccess;
+  }
+  return kNotFound;
 }
 
 int cuKernelGetFunction(void** function, Loaded* loaded) {
@@ -148,7 +144,7 @@ int cuMemHostAlloc(void** memory, size_t bytes, unsigned flags) {
 }
 
 int cuMemcpyDtoHAsync_v2(void* to, const void* from, size_t bytes, void* stream) {
-  if (shim_settings.launch_error || shim_settings.copy_error) return kLaunchFailed;
+  if (simulated_settings.launch_error || simulated_settings.copy_error) return kLaunchFailed;
   return checked(stream).work.push_back([=](Order) { memcpy(to, from, bytes); }), kSuccess;
 }
 
@@ -163,19 +159,19 @@ int cuLaunchKernel(const Loaded* loaded, unsigned blocks, unsigned blocks_y, uns
   require(bytes == loaded->kernel->argument_bytes,
           "an argument has another size than its kernel's");
   require(bytes <= 4096, "the arguments exceed 4 kB");
-  require(loaded->is_on_device[shim_settings.device], "a launch had to load its kernel first");
-  if (shim_settings.launch_error) return kLaunchFailed;
+  require(loaded->is_on_device[simulated_settings.device], "a launch had to load its kernel first");
+  if (simulated_settings.launch_error) return kLaunchFailed;
 
   const char* first = static_cast<const char*>(extra[1]);
   checked(stream).work.push_back([=, copy = std::vector<char>(first, first + bytes)](Order order) {
     run(*loaded->kernel, copy.data(), blocks, threads, order);
   });
-  ++shim_settings.launches;
-  shim_settings.threads += int64_t{blocks} * threads;
-  shim_settings.parcels += loaded->name == "ko_unpack";
-  if (loaded->name == "ko_move_entries") shim_settings.sorting_blocks = blocks;
+  ++simulated_settings.launches;
+  simulated_settings.threads += int64_t{blocks} * threads;
+  simulated_settings.parcels += loaded->kernel->name == "ko_unpack";
+  if (loaded->kernel->name == "ko_move_entries") simulated_settings.sorting_blocks = blocks;
   return kSuccess;
 }
 
 }  // extern "C"
-}  // namespace shim
+}  // namespace simulated

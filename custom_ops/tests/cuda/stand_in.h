@@ -5,9 +5,9 @@
 #include <vector>
 
 #include "../../core/api.h"
-#include "shim.h"
+#include "machine.h"
 
-namespace shim {
+namespace simulated {
 
 // tests/gpu/simulation.py declares the same struct.
 struct Settings {
@@ -40,8 +40,7 @@ struct Stream {
 // The one that the present call was lent.
 Stream& lent_stream();
 bool has_current_context();
-[[noreturn]] void fail(const char* problem);
 
-}  // namespace shim
+}  // namespace simulated
 
-extern "C" shim::Settings shim_settings;
+extern "C" simulated::Settings simulated_settings;

@@ -1,7 +1,8 @@
-"""Binds the kernels to JAX through its FFI. On NVIDIA GPUs, Pallas is tried first."""
+"""Binds the kernels to JAX through its FFI. On NVIDIA GPUs, Pallas may come first."""
 
 import ctypes
 import functools
+import importlib.util
 import pathlib
 from collections.abc import Callable, Sequence
 from importlib import metadata
@@ -16,7 +17,7 @@ from keras import Variable
 from keras_opt import _keras
 from keras_opt._backend import gpus
 from keras_opt._backend.common import as_function, assign_all
-from keras_opt._backend.jax.pallas import Pallas, check_device
+from keras_opt._backend.jax import pallas
 from keras_opt._backend.jax.shards import split_axes
 from keras_opt._backend.jax.tensors import tensors
 from keras_opt._backend.paths import (
@@ -65,8 +66,10 @@ class JaxNative(Native[jax.Device]):
             register(name, "cpu")
 
     def may_need_no_core(self) -> bool:
-        # Pallas needs only a CUDA plugin. Listing the devices would initialize JAX too early.
-        return any("cuda" in each.name for each in metadata.entry_points(group="jax_plugins"))
+        # Pallas needs only a CUDA plugin, and a TPU nothing. Listing the devices would initialize
+        # JAX too early.
+        has_cuda = any("cuda" in each.name for each in metadata.entry_points(group="jax_plugins"))
+        return (has_cuda and pallas.is_supported()) or bool(importlib.util.find_spec("libtpu"))
 
     def default_platform(self) -> str:
         chosen = jax.config.jax_default_device
@@ -90,22 +93,21 @@ class JaxNative(Native[jax.Device]):
         first = min(home, key=lambda device: device.id)
         if first.platform == "cpu" or "cuda" in first.client.platform_version.lower():
             return first
-        return no_kernel_for(first.device_kind)
+        return no_kernel_for("tpu" if first.platform == "tpu" else first.device_kind)
 
     def paths(self, device: jax.Device) -> list[Path]:
         if device.platform == "cpu":
             return [Path("JAX FFI call")]
         versions = jax.__version__, jaxlib.__version__, device.client.platform_version
-        return [
-            Path(
-                "Pallas kernel",
-                functools.partial(check_device, device),
-                needs_check=True,
-                pallas=Pallas(),
-                identity=lambda: (*versions, device.device_kind),
-            ),
-            gpus.path("JAX FFI call to CUDA", jax.__version__, _open_cuda),
-        ]
+        by_pallas = Path(
+            "Pallas kernel",
+            functools.partial(pallas.check_device, device),
+            needs_check=True,
+            pallas=pallas.Pallas(),
+            identity=lambda: (*versions, device.device_kind),
+        )
+        by_core = gpus.path("JAX FFI call to CUDA", jax.__version__, _open_cuda)
+        return [by_pallas, by_core] if pallas.is_supported() else [by_core]
 
     def on_device(self, device: jax.Device) -> Context:
         return jax.default_device(device)

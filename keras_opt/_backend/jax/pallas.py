@@ -20,6 +20,11 @@ Body = Callable[[Sequence[Ref], Sequence[Ref]], None]
 _MOST_PROGRAMS = 4096
 
 
+def is_supported() -> bool:
+    """From 0.11 on, JAX deprecates the Triton backend of Pallas, and warns for each kernel."""
+    return jax.__version_info__ < (0, 11)
+
+
 def _modules() -> tuple[ModuleType, ModuleType]:
     """Imports Pallas lazily, so that a JAX without it can still train on another path."""
     from jax.experimental import pallas

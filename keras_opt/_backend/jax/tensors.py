@@ -1,6 +1,7 @@
 """Variable access and control flow for a step on JAX."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -35,7 +36,17 @@ def _unbatched_on_cpu(solve: Callable[[Tensor], object]) -> Callable[[Tensor], o
     return jax.jit(lambda batch: jax.lax.platform_dependent(batch, cpu=one_by_one, default=solve))
 
 
+def _extreme(wins: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
+    """Keeps a NaN, which Triton's maximum and minimum drop inside a Pallas kernel."""
+    return lambda a, b: jnp.where((a != a) | wins(a, b), a, b)
+
+
+_maximum, _minimum = _extreme(operator.gt), _extreme(operator.lt)
+
 ops = keras_ops_with(
+    maximum=_maximum,
+    minimum=_minimum,
+    clip=lambda x, lowest, highest: _minimum(_maximum(x, lowest), highest),
     sum_along=_sum_along,
     diagonals=lambda x: jnp.diagonal(x, 0, -2, -1),
     size=lambda x: x.size,

@@ -23,11 +23,10 @@ from keras_opt._backend.protocols import Context, Native
 from keras_opt._backend.torch.tensors import tensors, writable
 from keras_opt._build import compiler
 
-_LOOKUP = [ord(c) for c in "lookup"]
-
 
 class TorchNative(Native[torch.device]):
     KEEPS_EAGER_CALLS = False
+    TRAINS_EAGERLY = True
 
     def library(self) -> compiler.Library:
         return compiler.torch_binding()
@@ -89,16 +88,20 @@ class TorchNative(Native[torch.device]):
     def look_up(
         self, program: Encoded, tables: list[Variable], inputs: list[Tensor], results: list[Result]
     ) -> list[Tensor]:
+        return self.make("lookup", program, [*map(tensors.read, tables), *inputs], results)
+
+    def make(
+        self, kernel: str, program: Encoded, inputs: list[Tensor], results: list[Result]
+    ) -> list[Tensor]:
         made: list[Tensor] = []
         for (shape, dtype), alike in itertools.groupby(results):  # one allocation for each run
             count, own = len([*alike]), getattr(torch, dtype)
             if len(shape) == 1:
-                made += inputs[0].new_empty((count, *shape), dtype=own).unbind()
+                made += inputs[-1].new_empty((count, *shape), dtype=own).unbind()
             else:  # autograd would refuse to change a view of pooled rows in place
-                made += (inputs[0].new_empty(shape, dtype=own) for _ in range(count))
-        operands = [*map(tensors.read, tables), *inputs]
+                made += (inputs[-1].new_empty(shape, dtype=own) for _ in range(count))
         with torch.no_grad():
-            torch.ops.keras_opt.update.default(_LOOKUP, program, made, operands)
+            torch.ops.keras_opt.update.default([*map(ord, kernel)], program, made, inputs)
         return made
 
 

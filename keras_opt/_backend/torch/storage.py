@@ -30,6 +30,16 @@ class TorchStorage(Storage):
         value = _keras.storage(variable)
         value.index_copy_(0, torch.from_numpy(ids).to(value.device, torch.int64), rows.to(value))
 
+    def move_beside(self, variable: Variable, like: Variable, initial_value: float) -> bool:
+        value, device = _keras.storage(variable), getattr(_keras.storage(like), "device", None)
+        if device in (None, value.device):
+            return False
+        with tensors.creating_state(like):
+            # A tensor on the meta device has no value to keep.
+            kept = self.filled((), variable.dtype, initial_value) if value.is_meta else value.data
+            _keras.initialize_anew(variable, kept)
+        return True
+
     def replace_value(self, variable: Variable, value: Tensor) -> None:
         stored = _keras.storage(variable)
         stored.grad = None

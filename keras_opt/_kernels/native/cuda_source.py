@@ -10,7 +10,7 @@ from keras_opt._kernels.native.printing import camel_case, statements
 from keras_opt._kernels.native.row_printing import row_statements
 from keras_opt._kernels.parameter import Parameter
 from keras_opt._kernels.update import Formula
-from keras_opt._trace.row_trace import Phase, RowTrace
+from keras_opt._trace.row_trace import Kind, Phase, RowTrace
 from keras_opt._trace.trace import Program, Trace
 
 # The core's `DType`.
@@ -52,7 +52,7 @@ COMMON = Module(
     (
         *("ko_unpack", "ko_sum_squares", "ko_add_parts", "ko_add_sums", "ko_write_entries"),
         *("ko_count_digits", "ko_sum_counts", "ko_move_entries", "ko_sum_groups"),
-        *("ko_find_bags", "ko_pool_bags", "ko_pick_problem"),
+        *("ko_sum_lengths", "ko_find_bags", "ko_pool_bags", "ko_report_problem", "ko_tally"),
     ),
 )
 
@@ -84,8 +84,10 @@ _PROGRAM = """
 _ROW_PROGRAM = """
   struct {name} {{
     static constexpr bool kIsOnHalves = {is_on_halves}, kMovesWeights = {moves_weights};
+    static constexpr unsigned kElementSlots = {element_slots}, kNumberSlots = {number_slots};
 
-    static KO_DEVICE void run(const Row<T>& row, [[maybe_unused]] const double* numbers) {{
+    template <class Row>
+    static KO_DEVICE void run(Row& row, [[maybe_unused]] const double* numbers) {{
 {body}
     }}
   }};"""
@@ -101,7 +103,11 @@ def _dense(trace: Trace, formats: Formats) -> Module:
     slots = [
         (x, slot.small == "signed") for x, slot in zip(formats.slots, trace.slots, strict=True)
     ]
+    # Eight 16-bit values make the widest access.
+    is_small = {formats.weights, formats.gradient, *formats.slots} - {"float32", "float64"}
+    per_lane = 8 if is_small and formats.weights != "float64" else 4
     members = [
+        f"  static constexpr int kPerLane = {per_lane};",
         f"  static constexpr bool kHasMaster = {int(formats.has_master)};",
         f"  static constexpr int kGiven = {len(trace.precomputed_tensors)};",
         f"  static constexpr int kGivenNumbers = {len(trace.precomputed_numbers)};",
@@ -123,8 +129,9 @@ def _dense(trace: Trace, formats: Formats) -> Module:
 
 
 def _slot_class(dtype: str, is_signed: bool) -> str:
-    small = {"bfloat16": "Bfloat16Slot<T>", "int8": f"Int8Slot<T, {str(is_signed).lower()}>"}
-    return small.get(dtype, "WideSlot<T>")
+    if dtype == "int8":
+        return f"Int8Slot<T, kPerLane, {str(is_signed).lower()}>"
+    return f"{'Bfloat16' if dtype == 'bfloat16' else 'Wide'}Slot<T, kPerLane>"
 
 
 def _program(name: str, dtype: str, program: Program) -> str:
@@ -158,6 +165,8 @@ def _rows(trace: RowTrace, formats: Formats) -> Module:
                     name=name,
                     is_on_halves=int(rows.is_on_halves),
                     moves_weights=int(rows.program.outputs[0] != 0),
+                    element_slots=_slots_of(trace, Kind.ELEMENTS),
+                    number_slots=_slots_of(trace, Kind.ROW_NUMBER),
                     body="\n".join(f"      {line}" for line in row_statements(rows)),
                 )
             )
@@ -165,6 +174,11 @@ def _rows(trace: RowTrace, formats: Formats) -> Module:
             numbers += encoded_rows(rows)
     source = _source("rows.cuh", formats, members, "RowArguments", kernels)
     return Module(source, tuple(kernels), "rows", tuple(numbers))
+
+
+def _slots_of(trace: RowTrace, kind: Kind) -> int:
+    """A bit for each slot of that kind."""
+    return sum((Kind.of(slot) == kind) << k for k, slot in enumerate(trace.slots))
 
 
 def _source(

@@ -1,6 +1,7 @@
 """Converts a row program to C++ statements on a `Row`.
 
-custom_ops/core/cpu_row.h implements `Row` for a CPU core, and custom_ops/cuda/rows.cuh for a warp.
+custom_ops/core/cpu_row.h implements `Row` for a CPU core, and rows.cuh and held_rows.cuh in
+custom_ops/cuda for a GPU.
 """
 
 from collections.abc import Iterable, Sequence

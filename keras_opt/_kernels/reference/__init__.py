@@ -9,7 +9,7 @@ from keras_opt._backend.sparse_rows import Rows
 from keras_opt._kernels import formats
 from keras_opt._kernels.actions import Action, is_busy
 from keras_opt._kernels.parameter import Parameter
-from keras_opt._kernels.reference import row_update
+from keras_opt._kernels.reference import blocks, row_update
 from keras_opt._kernels.reference.evaluation import evaluate
 from keras_opt._kernels.reference.memory import JoinedMemory, Memory, in_batches
 from keras_opt._kernels.reference.step_values import StepValues, bias_correction
@@ -38,6 +38,14 @@ def measure(parameters: Sequence[Parameter], gradients: Sequence[Gradient], dtyp
     first = next(gradient for gradient in gradients if gradient is not None)
     zero = tensors.constant(0.0, dtype, first.values if isinstance(first, Rows) else first)
     squares, shrunk = [zero] * len(parameters), [zero] * len(parameters)
+    if blocks.is_worth_it(parameters, zero) and Rows not in map(type, gradients):
+        given = {p: g for p, g in zip(parameters, gradients, strict=True) if g is not None}
+        for batch in blocks.batches([*given], lambda p: given[p].dtype):
+            for row, factor in ((squares, 1.0), (shrunk, SHRINK)):
+                norms = joining.norms([given[p] for p in batch], dtype, factor)
+                for parameter, norm in zip(batch, norms, strict=True):
+                    row[parameter.index] = norm
+        return ops.reshape(ops.stack(squares + shrunk) ** 2, (2, -1))
     for parameter, gradient in zip(parameters, gradients, strict=True):
         if gradient is not None:
             g = merged(gradient, parameter).values if isinstance(gradient, Rows) else gradient
@@ -155,6 +163,33 @@ class InputsByVariable:
 
 
 def _update(update: Update, inputs: StepInputs) -> None:
+    is_elementwise = not (update.formula.is_row_wise or update.graph)
+    if not (is_elementwise and blocks.is_worth_it(update.parameters, inputs.steps)):
+        return _update_each(update, inputs)
+
+    def kind(p: Parameter) -> object:
+        storage = p.dtype, p.master is None, getattr(inputs.gradients[p.index], "dtype", None)
+        return None if update.depends_on_position(p) else storage
+
+    alone = []
+    for batch in blocks.batches(update.parameters, kind):
+        if len(batch) == 1:
+            alone += batch
+        else:
+            _update_blocks(update, inputs, batch)
+    if alone:
+        _update_each(update.only(alone), inputs)
+
+
+def _update_blocks(update: Update, inputs: StepInputs, batch: Sequence[Parameter]) -> None:
+    own = blocks.Blocks(update, inputs, batch)
+    scale_and_clip = functools.partial(scaled_and_clipped, update, own.factor, own.h.dtype)
+    update_dense(
+        update, inputs.actions, batch[0], own, own.gradient, scale_and_clip, own.has_step, own.h
+    )
+
+
+def _update_each(update: Update, inputs: StepInputs) -> None:
     step = InputsByVariable(update, inputs)
     for batch in in_batches(update, inputs.gradients, step.counts, step.factors):
         parameter = batch[0]

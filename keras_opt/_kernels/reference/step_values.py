@@ -14,7 +14,7 @@ class StepValues:
 
     t: Scalar
     rate: Scalar
-    decay: float
+    decay: Scalar
     dtype: str  # of the arithmetic
     index: Scalar  # the variable's index, which seeds its rounding noise
     width: int  # of its rows
