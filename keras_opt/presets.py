@@ -70,7 +70,7 @@ def from_scratch(model: keras.Model, total_steps: int, **changes: Any) -> keras.
 def fine_tuning(model: keras.Model, total_steps: int, **changes: Any) -> keras.Optimizer:
     """AdamW for pretrained weights, with its schedule. Call it once the right layers are frozen.
 
-    The rate is low, and lower for a wider model. LoRA's adapters get 20 times as much, and so does
+    The rate is low, and lower for a wider model. LoRA's adapters get 16 times as much, and so does
     the output head if no other kernel is trained.
 
     >>> model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(8, lora_rank=2)])
@@ -94,8 +94,9 @@ def fine_tuning(model: keras.Model, total_steps: int, **changes: Any) -> keras.O
     trained = {layouts[id(v)].role for v in model.trainable_weights}
     fast_roles = {ADAPTER, HEAD} if trained <= {ADAPTER, HEAD, VECTOR} else {ADAPTER}
     fast = [v for v in model.trainable_weights if layouts[id(v)].role in fast_roles]
-    groups = [no_decay(), *([Group(fast, learning_rate_scale=20.0)] if fast else [])]
-    own = {"learning_rate": _schedule(0.1 / max(width, 256), total_steps), "weight_decay": 0.01}
+    groups = [no_decay(), *([Group(fast, learning_rate_scale=16.0)] if fast else [])]
+    rate = _schedule(0.1 / max(width, 256), total_steps)
+    own = {"learning_rate": rate, "beta_2": 0.95, "weight_decay": 0.01}
     return FusedAdam(**_changed(own, groups, changes))
 
 

@@ -215,7 +215,7 @@ SCENARIOS |= {
     "rows_skipped_step": Scenario(
         lambda: ko.FP16Optimizer(_ROW_RULES["ensemble_table"](), 4.0),
         TABLES,
-        kinds=(rows, some_rows_zero),
+        kinds=(some_rows_zero, rows),
         spoiled_step=2,
     ),
     "rows_frequent_in_all_tables": Scenario(_adagrad, TABLES, kinds=(frequent_rows,), steps=1),

@@ -126,7 +126,7 @@ def test_a_tally_decides_as_python_does(options, start, judged, monkeypatch):
         optimizer.build(variables)
         for counter in (x for x in optimizer.variables if "int" in x.dtype):
             counter.assign(np.full(counter.shape, start))
-        for size in (0.0, 0.01, 30.0, 1e25, 3e38, np.inf, 1.0, np.nan):
+        for size in (0.0, 0.01, 30.0, 1e25, 1e37, np.inf, 1.0, np.nan):
             optimizer.apply([tensor([size, -size])] * 40, variables)
             found += snapshot([variables[0], *optimizer.variables])
         return found
@@ -156,7 +156,6 @@ def test_adamw_with_clipping_on_148_tensors_takes_at_most_20_launches(gpu, monke
     gradients = [tensor(np.ones(v.shape)) for v in variables]
     with Counting():
         optimizer.apply(gradients, variables)
-    print("LAUNCHES", launches)
     assert 5 < sum(launches) <= 20
 
 

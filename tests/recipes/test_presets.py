@@ -107,4 +107,4 @@ def test_fine_tuning_gives_adapters_a_higher_rate():
         v.name: np.mean(x - to_numpy(v))
         for v, x in zip(model.trainable_weights, before, strict=True)
     }
-    assert moves["lora_kernel_a"] == pytest.approx(20 * moves["kernel"], rel=1e-3)
+    assert moves["lora_kernel_a"] == pytest.approx(16 * moves["kernel"], rel=1e-3)
