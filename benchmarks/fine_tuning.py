@@ -62,7 +62,7 @@ def minilm_lora() -> dict[str, float]:
         keras.utils.set_random_seed(seed)
         return lora.with_adapters(*minilm.make_classifier())
 
-    return compare("minilm_lora", make, *minilm.load_titles(), lora.BATCH, 8e-3, seeds=3, epochs=2)
+    return compare("minilm_lora", make, *minilm.load_titles(), lora.BATCH, 4e-3, seeds=3, epochs=2)
 
 
 def distilgpt2() -> dict[str, float]:

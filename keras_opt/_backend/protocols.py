@@ -342,7 +342,7 @@ class Native(Protocol[_Device]):
         self, kernel: str, program: Encoded, inputs: list[Tensor], results: list[Result]
     ) -> list[Tensor]:
         """Runs a kernel that writes new tensors. Only a framework that trains eagerly needs it."""
-        raise NotImplementedError
+        raise RuntimeError(f"The kernel '{kernel}' is not for a compiled step.")
 
 
 class Devices(Protocol):

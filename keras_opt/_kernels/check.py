@@ -136,9 +136,8 @@ def check_lookup(device: Device) -> None:
         )
     is_used = wanted[1] < rows  # the source and scale of a dropped id are not compared
     for k, (a, b) in enumerate(zip(got, wanted, strict=True)):
-        if not np.allclose(
-            *((a[is_used], b[is_used]) if k > 1 else (a, b)), _TOLERANCE, _NEGLIGIBLE
-        ):
+        is_close = np.isclose(a, b, _TOLERANCE, _NEGLIGIBLE)
+        if not np.all(is_close[is_used] if k > 1 else is_close):
             raise WrongNumbers("a pooled lookup differs from keras.ops")
 
 
@@ -264,8 +263,8 @@ class _Trial:
         def step(steps: Tensor, factors: Tensor, *given: Tensor) -> None:
             gradients: list[Gradient] = [*given[: len(self.dense)]]
             if self.tables:
-                pooled = given[len(self.dense) :]
-                gradients += (Rows(*pooled[:4]), Rows(*pooled[4:]))
+                ids, values, sources, scales, plain_ids, plain_values = given[len(self.dense) :]
+                gradients += (Rows(ids, values, sources, scales), Rows(plain_ids, plain_values))
             dtype, t = self.wide_dtype, steps[0]
             tensors.write(self.norms, passes.measure(self.parameters, gradients, dtype))
             if self.update.formula is NO_RULE:
@@ -282,9 +281,7 @@ class _Trial:
         passes.prepare([self.update])
         take_step, tensor = native.stepper(device, step, self.state), keras.ops.convert_to_tensor
         # As under `clipnorm`, each variable has its own, and one is in its form for tiny factors.
-        factors = [0.75, -0.5 / SHRINK, 0.625, *[1.0] * len(self.parameters)][
-            : len(self.parameters)
-        ]
+        factors = np.resize([0.75, -0.5 / SHRINK, 0.625, 1.0], len(self.parameters))
         for t in self.steps:
             take_step(
                 tensor([t] * len(self.parameters), "int32"),

@@ -191,7 +191,7 @@ class Batches:
         return (x, *targets) if targets else x
 
     def _features(self, lists: dict[str, Lists], capacity: Mapping[str, int]) -> dict[str, Any]:
-        packed = {}
+        packed: dict[str, np.ndarray] = {}
         if self._is_packed:
             single, bags = (packing.members(self._meaning, kind) for kind in (ONE_ID, BAGS))
             room = max(map(capacity.__getitem__, bags), default=0)

@@ -43,7 +43,6 @@ def ops_in_a_step(optimizer_class, **options):
 @pytest.mark.parametrize("options", [{}, {"global_clipnorm": 1.0}])
 @pytest.mark.parametrize("ours", [ko.FusedAdam, ko.optimizers.AdamW])
 def test_with_no_kernel_a_step_takes_at_most_three_times_the_ops_of_stock(ours, options):
-    print(ops_in_a_step(ours, **options), ops_in_a_step(keras.optimizers.AdamW, **options))
     assert ops_in_a_step(ours, **options) <= 3 * ops_in_a_step(keras.optimizers.AdamW, **options)
 
 

@@ -7,6 +7,7 @@ custom_ops/cuda/launch_tally.cc reads the call.
 from typing import NamedTuple
 
 from keras_opt._backend import native
+from keras_opt._backend.paths import Result
 from keras_opt._kernels.scalars import dtype_of
 from keras_opt._trace.slots import LAST_COUNT, REWIND
 from keras_opt._types import Tensor
@@ -33,9 +34,9 @@ def tally(
 ) -> Tally:
     """`limit` is that of the norm, or infinite. `period` is as in `Counters.advance`."""
     program = [len(old.counts), unscale, limit, min(period, 2**31 - 1), LAST_COUNT, REWIND, skips]
-    results = [((), "bool"), ((), dtype_of(squares))]
+    results: list[Result] = [((), "bool"), ((), dtype_of(squares))]
     results += ((tuple(x.shape), dtype_of(x)) for x in (old.counts, *old))
     is_update, factor, steps, *new = native.make(
-        "tally", [*map(float, program)], [squares, *old], [*results]
+        "tally", [*map(float, program)], [squares, *old], results
     )
     return Tally(is_update, factor, steps, Records(*new))

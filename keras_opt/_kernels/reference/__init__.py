@@ -39,7 +39,8 @@ def measure(parameters: Sequence[Parameter], gradients: Sequence[Gradient], dtyp
     zero = tensors.constant(0.0, dtype, first.values if isinstance(first, Rows) else first)
     squares, shrunk = [zero] * len(parameters), [zero] * len(parameters)
     if blocks.is_worth_it(parameters, zero) and Rows not in map(type, gradients):
-        given = {p: g for p, g in zip(parameters, gradients, strict=True) if g is not None}
+        pairs = zip(parameters, gradients, strict=True)
+        given = {p: g for p, g in pairs if g is not None and not isinstance(g, Rows)}
         for batch in blocks.batches([*given], lambda p: given[p].dtype):
             for row, factor in ((squares, 1.0), (shrunk, SHRINK)):
                 norms = joining.norms([given[p] for p in batch], dtype, factor)

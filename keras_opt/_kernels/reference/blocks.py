@@ -56,18 +56,14 @@ class Blocks(JoinedMemory):
         self._batch, self._sizes, self._like = batch, tuple(p.size for p in batch), inputs.steps
         self._owners = self._column(lambda p: p.index, "int32")
         groups, dtype = update.groups, batch[0].wide_dtype
-        t, scale = self._of_each(inputs.steps), self._column(lambda p: groups[p.group].rate_scale)
-        rate = (
-            real(inputs.rate, dtype)
-            if is_known(scale) and scale == 1
-            else real(inputs.rate, dtype) * scale
-        )
-        decay, correction = (
-            self._column(lambda p: groups[p.group].decay),
-            functools.partial(bias_correction, t, dtype),
-        )
+        t, rate = self._of_each(inputs.steps), real(inputs.rate, dtype)
+        scale = self._column(lambda p: groups[p.group].rate_scale)
+        if not (is_known(scale) and scale == 1):
+            rate = rate * scale
+        decay = self._column(lambda p: groups[p.group].decay)
+        correction = functools.partial(bias_correction, t, dtype)
         self.h = StepValues(t, rate, decay, dtype, self._owners, joining.BLOCK, correction)
-        self.factor = self._of_each(inputs.factors)
+        self.factor = inputs.factors if is_known(inputs.factors) else self._of_each(inputs.factors)
         gradients = [inputs.gradients[p.index] for p in batch]
         self.gradient = None if gradients[0] is None else joining.in_blocks(gradients)
         is_certain = inputs.is_update is not None and always(inputs.is_update)
@@ -79,8 +75,8 @@ class Blocks(JoinedMemory):
             return values[0]
         return joining.by_block(values, self._sizes, dtype or self._batch[0].wide_dtype, self._like)
 
-    def _of_each(self, vector: Scalar) -> Scalar:
-        if is_known(vector) or not len(vector.shape):
+    def _of_each(self, vector: Tensor) -> Tensor:
+        if not len(vector.shape):
             return vector
         return ops.take(vector, ops.reshape(self._owners, (-1,)), axis=0)[:, None]
 
