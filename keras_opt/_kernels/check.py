@@ -109,7 +109,7 @@ def check_tally(device: Device) -> None:
             old = tally.Records(tensor(7), tensor(1), tensor([3, 4]), tensor(9.0))
             found = tally.tally(tensor([[9.0, square], [0.0, square]]), old, 1.0, 2.0, 1, True)
         got = np.hstack([*map(keras.ops.convert_to_numpy, (*found[:3], *found.records))])
-        if not np.allclose(got, wanted):
+        if not np.allclose(got, np.array(wanted)):
             raise WrongNumbers("the counts and the clipping factor of a step are wrong")
 
 
@@ -131,7 +131,7 @@ def check_lookup(device: Device) -> None:
             reference_lookup.look_up([[padded, jagged]]),
         )
         got, wanted = (
-            list(map(keras.ops.convert_to_numpy, (*each.outputs, *each.usages[0][2:])))
+            [keras.ops.convert_to_numpy(x) for x in (*each.outputs, *each.usages[0][2:])]
             for each in found
         )
     is_used = wanted[1] < rows  # the source and scale of a dropped id are not compared

@@ -79,6 +79,9 @@ class Optimizer(Configurable):
         if variables:
             self._state.move_beside(variables[0])
         self._create_state(variables, scaler)
+        if self._state.beside is not None:
+            for error in Nesting(self).errors:
+                error.move_beside(self._state.beside)
         self._take_order(variables)
         tables.note_user(variables, self)
         self._state.watch_writes()

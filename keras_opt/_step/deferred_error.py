@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import keras
 
 from keras_opt import _keras
-from keras_opt._backend import tensors
+from keras_opt._backend import storage, tensors
 from keras_opt._kernels.scalars import always, both, negated, never, select, value_of
 from keras_opt._types import Flag, Tensor, Variable
 
@@ -26,6 +26,9 @@ class DeferredError:
         # chance to raise there. This variable comes last among them, so no other is left unset.
         with keras.name_scope(owner):
             self.status: Variable = _keras.ObservedVariable(name, self._after_assign)
+
+    def move_beside(self, variable: Variable) -> None:
+        storage.move_beside(self.status, variable, _CLEAR)
 
     def error(self) -> Exception:
         return self.error_type(self.message)
