@@ -377,6 +377,10 @@ class DataParallel(Protocol):
     def devices(self) -> Devices | None:
         """The data-parallel devices, or None if batches are not split over several."""
 
+    def from_all_processes(self, value: object) -> tuple[int, list[Any]] | None:
+        """This process's rank and each one's value, if `fit` steps in several that have met."""
+        return None
+
     def sum_over_replicas(
         self, gradients: list[Gradient], variables: list[Variable]
     ) -> list[Gradient]:

@@ -45,31 +45,25 @@ class _KeepOrder(Callback):
 
     def __init__(self, data: TableDataset, steps_per_epoch: int | None) -> None:
         super().__init__()
-        distribution = keras.distribution.distribution()
-        is_shared = getattr(distribution, "auto_shard_dataset", False)
-        self._data, self._ranks = (
-            data,
-            getattr(distribution, "num_data_shards", 1) if is_shared else 1,
-        )
-        self._in_a_pass = math.ceil(len(data) / self._ranks)  # steps
+        self._data, self._in_a_pass = data, data._steps
         self._steps = min(steps_per_epoch or self._in_a_pass, self._in_a_pass)
         # Keras reads on from one epoch to the next, and starts again once it has read all batches.
         self._epochs_in_a_pass = math.ceil(self._in_a_pass / self._steps)
-        self._first: tuple[int, int] | None = None  # the first epoch, and the batches before it
+        self._first: tuple[int, int] | None = None  # the first epoch, and the steps before it
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        first_epoch, batches = self._first = self._first or (epoch, self._batches_before(epoch))
+        first_epoch, steps = self._first = self._first or (epoch, self._steps_before(epoch))
         passes = (epoch - first_epoch) // self._epochs_in_a_pass
-        self._data._start_at(batches + passes * len(self._data))
+        self._data._start_at(steps + passes * self._in_a_pass)
 
-    def _batches_before(self, epoch: int) -> int:
+    def _steps_before(self, epoch: int) -> int:
         innermost = (Nesting(each).optimizers[-1] for each in optimizers_of(self.model).values())
         calls = max((tensors.fetch(_keras.call_counter(each)) for each in innermost), default=0)
         passes, epochs = divmod(epoch, self._epochs_in_a_pass)
         passes, steps = divmod(calls, self._in_a_pass) if calls else (passes, epochs * self._steps)
         if steps % self._steps:  # it stopped inside an epoch, or trained on other data
             passes, steps = passes + 1, 0
-        return passes * len(self._data) + steps * self._ranks
+        return passes * self._in_a_pass + steps
 
 
 def _raise_for_ids() -> None:

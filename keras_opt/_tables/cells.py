@@ -52,7 +52,12 @@ def as_column(name: str, given: Any) -> Column:
     if isinstance(given, Bags):
         return _checked_bags(name, given)
     if hasattr(given, "to_arrow"):  # polars
-        given = given.to_arrow()
+        try:
+            given = given.to_arrow()
+        except pa.ArrowInvalid as error:
+            raise ValueError(
+                f"{name} has the type {given.dtype}, which Arrow lacks. Cast it to Int64 or String."
+            ) from error
     elif hasattr(given, "iloc"):  # pandas
         is_plain = given.ndim > 1 or isinstance(given.dtype, np.dtype)
         given = given.to_numpy() if is_plain or _has_mixed_categories(given) else pa.array(given)

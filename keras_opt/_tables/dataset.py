@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from keras_opt import _checks
-from keras_opt._tables import order
+from keras_opt._tables import order, ranks
 from keras_opt._tables.batches import Batches
 from keras_opt._tables.embedding_tables import EmbeddingTables
 from keras_opt._tables.examples import Examples, Key, Lists, joined
@@ -104,7 +104,7 @@ class TableDataset(keras.utils.PyDataset):
         for part in range(len(source.sizes)):
             survey.add(examples := source.read(part))
         self._in_memory: Examples = {} if source.is_streamed else examples
-        if not len(self):
+        if self.drop_remainder and self._count < self.batch_size:
             raise ValueError(
                 f"`x` has {self._count} examples, so `drop_remainder` leaves no batch of "
                 f"{self.batch_size}. Lower `batch_size`."
@@ -118,37 +118,54 @@ class TableDataset(keras.utils.PyDataset):
         self._batches.settle(converter.kinds, converter.listed)
         meaning.seen = converter.seen | meaning.seen
 
-        self._start = 0  # the batches of all earlier passes
+        self._digest, self._share = survey.digest, ranks.Share()
+        self._start = 0  # this process's steps in all earlier passes
         self._is_run = self._mixes_batches = False
         self._in_proportion: str | None = None  # a feature whose room follows the batch's size
         self._windows: dict[tuple[int, order.Window], Loaded] = {}
-        self._pass: tuple[int, list[order.Window]] | None = None
+        self._pass: tuple[int, list[order.Window], np.ndarray] | None = None
 
     def inputs(self) -> dict[str, keras.KerasTensor | Bags]:
         """Returns a `keras.Input` for each entry of a batch, for building a functional model."""
         return self._batches.inputs()
 
     def __len__(self) -> int:
-        full, rest = divmod(self._count, self.batch_size)
+        return self._steps * self._share.stride
+
+    @property
+    def _steps(self) -> int:
+        """Of each process in a pass."""
+        full, rest = divmod(self._count, self.batch_size * self._share.ranks)
         return full + bool(rest and not self.drop_remainder)
 
     def on_epoch_end(self) -> None:
         """Goes on to the next pass's order."""
-        self._start += 0 if self._is_run else len(self)
+        self._start += 0 if self._is_run else self._steps
 
     def __getitem__(self, index: int) -> object:
-        number, index = divmod(self._start + range(len(self))[index], len(self))
+        step = self._start + range(len(self))[index] // self._share.stride
+        number, step = divmod(step, self._steps)
         if self._pass is None or self._pass[0] != number:
-            self._pass = number, order.windows_of(self._sizes, self._order_seed, number)
-            self._batch_order = order.batch_order(number, len(self) * self._mixes_batches)
-        first = (self._batch_order[index] if self._mixes_batches else index) * self.batch_size
-        last, parts = min(first + self.batch_size, self._count), []
-        for window in (x for x in self._pass[1] if x.start < last and first < x.start + x.size):
+            windows = order.windows_of(self._sizes, self._order_seed, number)
+            self._pass = number, windows, self._spans(number)
+        _, windows, spans = self._pass
+        (first, last), parts = spans[step].tolist(), []
+        for window in (x for x in windows if x.start < last and first < x.start + x.size):
             examples, shuffled = self._loaded(number, window)
             span = slice(max(first - window.start, 0), last - window.start)
             chosen = span if shuffled is None else shuffled[span]
             parts.append({key: column[chosen] for key, column in examples.items()})
         return self._batches.made_of(joined(parts), self._capacity_for(last - first))
+
+    def _edges(self) -> np.ndarray:
+        return order.edges(self._count, self.batch_size, self._steps * self._share.ranks)
+
+    def _spans(self, number: int) -> np.ndarray:
+        """Where in a pass each of this process's batches starts and ends."""
+        spans = np.lib.stride_tricks.sliding_window_view(self._edges(), 2)
+        if self._mixes_batches:
+            spans = spans[order.batch_order(number, len(spans))]
+        return spans[self._share.rank :: self._share.ranks]
 
     @property
     def _order_seed(self) -> int | None:
@@ -213,13 +230,19 @@ class TableDataset(keras.utils.PyDataset):
         run._mixes_batches = mixes_batches and not (self.shuffle or self._source)
         run.shuffle &= method == "fit"
         run.drop_remainder &= method != "predict"
+        run._share, run.seed = ranks.share_of(method, self._digest, self.seed)
+        if not 0 < run._steps * run._share.ranks <= self._count:
+            raise ValueError(
+                f"{self._count} examples do not give {run._share.ranks} processes the same number "
+                f"of batches of up to {self.batch_size}. Change `batch_size` or `drop_remainder`."
+            )
         if run.shuffle and not self._has_own_seed:
-            run.seed = self._batches.seed_of_run(self.seed)
+            run.seed = self._batches.seed_of_run(run.seed)
         if (run.shuffle, run.seed) != (self.shuffle, self.seed):  # another order may need more
             run.capacity = {name: max(x, self.capacity[name]) for name, x in run._room({}).items()}
         if method == "fit":
             self._batches.note_training()
-        if method != "predict" and self._count % self.batch_size and not run.drop_remainder:
+        if method != "predict" and np.diff(run._edges()).min() < self.batch_size:
             run._weigh_by_examples()
         return run
 
@@ -227,15 +250,15 @@ class TableDataset(keras.utils.PyDataset):
         """Keras weighs a batch's logged loss by the length of its first tensor, even of ids."""
         if (name := self._batches.first_if_bags()) is None:
             return
-        rest = self._count % self.batch_size
+        rest = int(np.diff(self._edges()).min())
         in_last = self._batches.most_ids(name, rest)
-        if (lengths := self._lengths().get(name)) is not None:
+        if (lengths := self._lengths().get(name)) is not None and self._share.ranks == 1:
             in_last = lengths[order.first_order(self._order_seed, self._count)[-rest:]].sum()
         each = math.ceil(max(self.capacity[name] / self.batch_size, in_last / rest))
         self._in_proportion, self.capacity = name, self.capacity | {name: each * self.batch_size}
 
-    def _start_at(self, batches: int) -> None:
-        self._start = batches
+    def _start_at(self, steps: int) -> None:
+        self._start = steps
 
 
 def _seed(seed: int | None, shuffle: bool) -> int:

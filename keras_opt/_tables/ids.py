@@ -15,6 +15,7 @@ _INTEGER = r"^\s*(0|-?[1-9]\d{0,19})(\.0+)?\s*$"
 _ROUNDED_FLOAT = r"^\s*-?(\d(\.\d+)?[eE]\+\d+|(90[1-9]\d{13}|9[1-9]\d{14}|\d{17,})\.0+)\s*$"
 _FRACTION = r"^-?\d+\.\d*[1-9]\d*$"
 _LIST_AS_TEXT = r"""(?s)^\s*(\[\s*\]|[\[({]\s*(['"]|-?\d|np\.).*[\])}])\s*$"""
+_JOINED = r"[|,;\t]|^\s*\d+( +\d+)+\s*$"
 _LOST_DIGITS = (
     "A float cannot hold an id this long, so its last digits are lost. One missing value makes "
     'pandas read integers as floats: read the column with dtype="Int64".'
@@ -102,6 +103,16 @@ def _integers(cells: Cells, problem: str) -> pa.Array:
     )
 
 
+def refuse_joined_lists(cells: Cells) -> None:
+    """For a feature of lists, whose column has one value in each row."""
+    if is_text(cells.values):
+        cells.refuse_any(
+            pc.match_substring_regex(cells.values, _JOINED),
+            "The feature takes lists, and that looks like several ids in one text. Split it, with "
+            '`column.str.split("|")` for example. If it is one id, put it in a list.',
+        )
+
+
 def _check_text(cells: Cells, distinct: pa.Array) -> None:
     problems = {_ROUNDED_FLOAT: _LOST_DIGITS}
     if cells.lengths is None:
@@ -117,14 +128,14 @@ def _check_text(cells: Cells, distinct: pa.Array) -> None:
 
 
 def _of_text(encoded: pa.DictionaryArray, rows: int, kind: str) -> np.ndarray:
-    distinct = encoded.dictionary
-    digests = map(xxhash.xxh3_64_intdigest, distinct.cast(pa.large_binary()).to_pylist())
+    distinct = encoded.dictionary.cast(pa.large_binary())
+    digests = map(xxhash.xxh3_64_intdigest, distinct.to_pylist())
     found = (np.fromiter(digests, "uint64", len(distinct)) % np.uint64(rows)).astype("int32")
-    if is_text(distinct):  # an empty cell is missing, as it is to pandas
-        found[pc.equal(distinct, "").to_numpy(zero_copy_only=False)] = PADDING
-    if kind == INTEGERS and is_text(distinct):
+    is_empty = pc.equal(distinct, b"")  # such a cell is missing, as it is to pandas
+    found[is_empty.to_numpy(zero_copy_only=False)] = PADDING
+    if kind == INTEGERS:
         is_integer = pc.match_substring_regex(distinct, _INTEGER)
-        spelt = [int(x.partition(".")[0]) for x in distinct.filter(is_integer).to_pylist()]
+        spelt = [int(x.partition(b".")[0]) for x in distinct.filter(is_integer).to_pylist()]
         places = np.flatnonzero(is_integer.to_numpy(zero_copy_only=False))
         fits = np.array([-(2**63) <= x < 2**64 for x in spelt], bool)
         own = _of_integers(np.array([x % 2**64 for x in spelt], "uint64"), rows)

@@ -60,6 +60,16 @@ def batch_order(number: int, count: int) -> np.ndarray:
     return _random(number).permutation(count)
 
 
+def edges(count: int, batch_size: int, batches: int) -> np.ndarray:
+    """Where each batch starts, and the last ends. If there are too few, late ones are halved."""
+    found = np.append(np.arange(0, count, batch_size), count)[: batches + 1]
+    while len(found) <= batches:
+        sizes = np.diff(found)
+        k = len(sizes) - 1 - int(sizes[::-1].argmax())
+        found = np.insert(found, k + 1, found[k] + sizes[k] // 2)
+    return found
+
+
 def ids_by_batch(lengths: np.ndarray, order: np.ndarray, batch_size: int) -> np.ndarray:
     return np.add.reduceat(lengths[order], np.arange(0, len(order), batch_size), dtype="int64")
 

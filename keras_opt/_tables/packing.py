@@ -20,11 +20,8 @@ IDS, LENGTHS, VALUES = KEYS = "packed_ids", "packed_lengths", "packed_values"
 
 
 def members(meaning: Meaning, kind: str) -> list[str]:
-    return [
-        name
-        for name in meaning.features
-        if name in meaning.forms and meaning.forms[name].kind == kind
-    ]
+    """Sorted, so that a batch also fits a layer that lists the same features in another order."""
+    return sorted(name for name, form in meaning.forms.items() if form.kind == kind)
 
 
 def names_in(meaning: Meaning, inputs: Mapping[str, object]) -> set[str]:

@@ -63,6 +63,8 @@ class Converter:
             np.ones(len(cells.values), "int32") if lengths is None else lengths.astype("int32")
         )
         lists = Lists(self.rows(feature.table, cells), lengths, cells.weights)
+        if cells.lengths is None and (feature.combiner or feature.max_length):
+            ids.refuse_joined_lists(cells)
         if (is_padding := lists.values == ids.PADDING).any():
             lists = lists.only(~is_padding) if feature.combiner else lists.without_padding_at_ends()
         return lists.last(feature.max_length) if feature.max_length else lists
@@ -145,6 +147,7 @@ def _stored_columns(schema: pa.Schema) -> dict[str, str]:
 
 
 def _by_name(x: Any) -> dict[str, Any]:
+    x = x.to_dict() if hasattr(x, "get_columns") else x  # polars
     x = x.to_arrow() if hasattr(x, "to_arrow") else x
     if isinstance(x, pa.Table | pa.RecordBatch):
         return {name: x[stored] for name, stored in _stored_columns(x.schema).items()}
@@ -152,7 +155,8 @@ def _by_name(x: Any) -> dict[str, Any]:
     if names is None:
         raise ValueError(
             "`x` must be a data frame, an Arrow table or dataset, or a dict from names to columns. "
-            f"Received: a {type(x).__name__}. For files, pass `pyarrow.dataset.dataset(path)`."
+            f"Received: a {type(x).__name__}. For files, pass `pyarrow.dataset.dataset(path)`. "
+            "For a lazy frame, call `collect()`."
         )
     return dict(zip(_clean(names), (x[name] for name in names), strict=True))
 

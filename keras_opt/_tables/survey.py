@@ -4,6 +4,7 @@ import dataclasses
 
 import keras
 import numpy as np
+import xxhash
 
 from keras_opt._tables.examples import Examples, Key, Lists
 
@@ -55,8 +56,12 @@ class Survey:
         self.numbers: dict[Key, Numbers] = {}
         self.longest: dict[str, np.ndarray] = {}  # a batch of each feature's, from the longest down
         self.weighted: set[str] = set()
+        self.digest = batch_size  # and all examples, to tell whether processes have the same
 
     def add(self, examples: Examples) -> None:
+        for column in (examples[key] for key in sorted(examples, key=str)):
+            for array in (column.values, column.lengths) if isinstance(column, Lists) else [column]:
+                self.digest = xxhash.xxh3_64_intdigest(np.ravel(array).data, self.digest)
         for key, column in examples.items():
             if not isinstance(column, Lists):
                 self.numbers.setdefault(key, Numbers(column.shape[1:], column.dtype)).add(

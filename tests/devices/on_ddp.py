@@ -273,3 +273,69 @@ def test_many_features_in_one_layer_equal_one_device():
     expected = on_one_device(training.ours, training.model_with_tables)
     with in_groups_of(2):
         training.check_training(Processes(), training.ours, expected, training.model_with_tables)
+
+
+@contextlib.contextmanager
+def two_processes(has_distribution):
+    with in_groups_of(2):
+        distribution = keras.distribution.DataParallel() if has_distribution else None
+        with distribution.scope() if distribution else contextlib.nullcontext():
+            yield
+
+
+def numbered(rows, **options):
+    """A model, its data, and a list that gets the numbers of the examples that the loss sees."""
+    features = {"bag": ko.Feature("t", "sum")}
+    tables = ko.layers.EmbeddingTables({"t": ko.Table(200, 1)}, features, "concat")
+    x, seen = {"bag": [[n] * (1 + n % 9) for n in rows]}, []
+    data = ko.TableDataset(tables, x, np.float32(rows), **{"batch_size": 16} | options)
+
+    def loss(y, predicted):
+        seen.extend(y.flatten().int().tolist())
+        return y.flatten() + 0 * predicted.flatten()
+
+    inputs = data.inputs()
+    model = keras.Model(inputs, keras.layers.Dense(1)(tables(inputs)))
+    model.compile(ko.SparseDense(ko.RowwiseAdagrad(), ko.FusedAdam()), loss)
+    return model, data, seen
+
+
+def of_both(seen):
+    both = [None, None]
+    torch.distributed.all_gather_object(both, seen)
+    seen.clear()
+    return sorted(both[0] + both[1])
+
+
+@pytest.mark.parametrize("has_distribution", [False, True])
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("count", [5, 48, 97, 128])
+def test_processes_share_each_pass_of_one_dataset(count, shuffle, has_distribution):
+    rows = list(range(count))
+    with two_processes(has_distribution):
+        model, data, seen = numbered(rows, shuffle=shuffle, seed=RANK)
+        in_order = [model.predict_on_batch(x) for x, _ in numbered(rows)[1]]
+        assert_close([model.predict(data, verbose=0)], [np.concatenate(in_order)])
+        assert model.evaluate(data, verbose=0) == pytest.approx(np.mean(rows))
+        of_both(seen)
+        model.fit(data, epochs=2, verbose=0)
+        assert of_both(seen) == sorted(2 * rows)
+        model.fit(data, epochs=-(-count // 32), steps_per_epoch=1, verbose=0)
+        assert of_both(seen) == rows
+
+
+def test_processes_with_data_of_their_own_keep_all_of_it():
+    own = list(range(RANK, 64, 2))
+    with two_processes(False):
+        model, data, seen = numbered(own, shuffle=True)
+        model.fit(data, verbose=0)
+        assert sorted(seen[-len(own) :]) == own  # Keras first calls the loss to build it
+    with two_processes(True), pytest.raises(ValueError, match="auto_shard_dataset=False"):
+        numbered(own)[0].fit(data, verbose=0)
+
+
+def test_batches_that_cannot_be_shared_evenly_are_refused():
+    with two_processes(False):
+        model, data, _ = numbered([0, 1, 2], batch_size=1)
+        with pytest.raises(ValueError, match="same number of batches"):
+            model.fit(data, verbose=0)

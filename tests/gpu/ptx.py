@@ -205,6 +205,25 @@ class _Kernel:
     def on_st(self, modes, kind, place, values):
         self.access("store", modes, kind, values, place)
 
+    def matrices(self, operation, modes, values, place):
+        """Lane 8k + r has the address of row r of matrix k, and four lanes hold each row."""
+        assert "m8n8" in modes
+        assert "trans" not in modes
+        base, offset = self.address(modes, place)
+        row = self.emit("shr", "u32", None, "%laneid", 2)
+        column = self.emit("shl", "u32", None, self.emit("and", "u32", None, "%laneid", 3), 2)
+        for k, value in enumerate(_OPERAND.findall(values.strip("{}"))):
+            source = self.emit("add", "u32", None, row, 8 * k)
+            start = self.emit("shuffle", "u64", None, base, source, 0, -1)
+            word = self.emit("add", "u64", None, start, column)
+            self.emit(operation, "u32", value, word, value, offset=offset, alignment=4)
+
+    def on_ldmatrix(self, modes, _, values, place):
+        self.matrices("load", modes, values, place)
+
+    def on_stmatrix(self, modes, _, place, values):
+        self.matrices("store", modes, values, place)
+
     def on_atom(self, modes, kind, to, place, value):
         """Lanes that share an address would all read it first, so they go one by one."""
         assert self.guard[0] < 0

@@ -85,6 +85,10 @@ def test_text_that_is_no_plain_integer_stays_text():
     assert batch(layer(), names).tolist() == list(map(xxh3, names))
 
 
+def test_bytes_get_the_rows_of_their_text():
+    assert batch(layer(), [b"7", b"", b"guest"]).tolist() == [xxh3(7), -1, xxh3("guest")]
+
+
 def test_a_table_that_a_dataset_marks_hashes_as_its_first_ids_came():
     tables = layer(hashed=False)
     first = batch(tables, ["1001", "guest"], hashed=["id"]).tolist()
@@ -109,6 +113,7 @@ def test_lists_keep_their_rows_in_every_form(column):
 
 def test_a_word_among_lists_is_one_id():
     assert bags(layer("sum"), [["a"], "bc"]) == [[xxh3("a")], [xxh3("bc")]]
+    assert bags(layer("sum"), [["Smith, J."]]) == [[xxh3("Smith, J.")]]
 
 
 def test_a_list_keeps_its_last_ids():
@@ -139,6 +144,8 @@ def test_a_frame_may_come_from_a_file_as_people_save_it():
         ({"id": np.float32([1, 2, 2**25])}, "Row 2 of 'id'.*float"),
         ({"id": ["a", "1.2345678901234568e+18", "b"]}, "Row 1 of 'id'.*float"),
         ({"id": [None, "['a', 'b']", "[]"]}, "Row 1 of 'id'.*list written as text"),
+        ({"id": ["Drama", "Action|Comedy", None]}, "Row 1 of 'id'.*several ids in one text"),
+        ({"id": ["4", "5", "4 5 6"]}, "Row 2 of 'id'.*several ids in one text"),
         ({"id": ["a", 0.5, "b"]}, "Row 1 of 'id'.*strings or integers"),
         ({"id": pd.date_range("2020", periods=3).to_series()}, "Row 0 of 'id'"),
         ({"year": [1995, None, 1]}, "Row 1 of 'year' has a missing value"),

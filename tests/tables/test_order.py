@@ -125,6 +125,27 @@ def test_packed_batches_train_alike_and_a_later_dataset_packs_by_itself(tmp_path
     assert_close([loaded.predict(later, verbose=0)], [plain.predict(data, verbose=0)])
 
 
+@pytest.mark.only(path="fused")
+def test_a_served_packed_model_takes_the_documented_layout():
+    model, data = made(packed=True)
+    request = {
+        "packed_ids": np.int32([[2], [3]]),
+        "packed_lengths": np.int32([[2, 2], [3, 2]]),  # of "history" and "tags"
+        "packed_values": np.int32([[2, 2, 3, 3, 3], [2, 1, 0, 1, -1]]).T,
+    }
+    served = ko.for_serving(model).predict_on_batch(request)
+    assert_close([served], [model.predict(data, verbose=0)[2:4]])
+
+
+@pytest.mark.once
+def test_a_packed_batch_does_not_depend_on_the_order_of_the_features():
+    model, data = made(packed=True, shuffle=False)
+    own = model.get_layer("tables")
+    other = ko.layers.EmbeddingTables(own.tables, dict(reversed(own.features.items())))
+    batch = ko.TableDataset(other, COLUMNS, "click", 8, packed=True)[0]
+    assert_same(keras.tree.flatten(batch), keras.tree.flatten(data[0]))
+
+
 @pytest.mark.parametrize("packed", [False, True])
 def test_a_tower_looks_up_only_its_features(packed):
     model, data = made(packed=packed)

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import keras
 import torch
@@ -70,6 +70,13 @@ class TorchDataParallel(DataParallel):
             group = distribution.device_mesh.backend_mesh.get_group(distribution.batch_dim_name)
         count = dist.get_world_size(group)
         return _Devices(group, count, dist.get_rank(group)) if count > 1 else None
+
+    def from_all_processes(self, value: object) -> tuple[int, list[Any]] | None:
+        if (devices := self.devices()) is None:
+            return None
+        values = [None] * devices.count
+        dist.all_gather_object(values, value, devices.group)
+        return devices.rank, values
 
     def sum_over_replicas(
         self, gradients: list[Gradient], variables: list[Variable]
