@@ -71,4 +71,6 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.x"
+      # Keras needs h5py, which may have no wheel for the newest Python yet.
+      - run: sudo apt-get update && sudo apt-get install --yes libhdf5-dev
       - run: make newest-jax

@@ -238,8 +238,10 @@ def test_the_check_escapes_a_trace_in_which_the_optimizer_is_built():
 
 @only("jax")
 def test_the_pallas_kernels_pass_the_check(monkeypatch):
-    from keras_opt._backend.jax.pallas import Pallas
+    from keras_opt._backend.jax.pallas import Pallas, is_supported
 
+    if not is_supported():
+        pytest.skip("this JAX is never offered the Pallas kernels")
     # Without a GPU, compiled Pallas cannot run: that is how a JAX that lacks it behaves.
     compiled = Path("compiled", needs_check=True, pallas=Pallas())
     interpreted = Path("interpreted", needs_check=True, pallas=Pallas(interpret=True))
