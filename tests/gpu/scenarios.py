@@ -83,7 +83,7 @@ class Scenario:
     dtypes: Sequence[str] = MIXED  # taken in turn
     kinds: Sequence[Callable[..., Any]] = (dense,)  # of gradients; taken in turn, and moving on
     steps: int = 4
-    spoiled_step: int | None = None  # its last gradient, which must be dense, is infinite
+    spoiled_step: int | None = None  # its last gradient is dense and infinite
     gradient_dtype: str | None = None
 
     def run(self) -> list[Any]:
@@ -102,14 +102,17 @@ class Scenario:
             if step == 2:  # a write from outside, which must win over a master
                 variables[-2].assign(dense(random, self.shapes[-2], variables[-2].dtype))
             if step == self.spoiled_step:
-                grads[-1] = grads[-1] * np.inf
+                grads[-1] = dense(random, self.shapes[-1], self._dtype_for(variables[-1])) * np.inf
             with reaching_rare_cases():
                 optimizer.apply(grads, variables)
         return [*variables, *optimizer.variables]
 
     def _gradient(self, random: np.random.Generator, of: Any, turn: int) -> Any:
         kind = self.kinds[turn % len(self.kinds)]
-        return kind(random, tuple(of.shape), self.gradient_dtype or of.dtype)
+        return kind(random, tuple(of.shape), self._dtype_for(of))
+
+    def _dtype_for(self, of: Any) -> str:
+        return self.gradient_dtype or of.dtype
 
 
 adam = functools.partial(ko.FusedAdam, 0.05, weight_decay=0.1)
