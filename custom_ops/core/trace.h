@@ -58,7 +58,7 @@ struct Trace {
 
 template <class Visit, int... kOps>
 void with_op(Op op, const Visit& visit, std::integer_sequence<int, kOps...>) {
-  ((op == Op{kOps} && (visit(std::integral_constant<Op, Op{kOps}>{}), true)) || ...);
+  (void)((op == Op{kOps} && (visit(std::integral_constant<Op, Op{kOps}>{}), true)) || ...);
 }
 
 // Calls `visit` with `op` as a compile-time constant.

@@ -18,9 +18,11 @@ $(OUT)/%: $(SOURCES) $(HEADERS)
 	$(CXX) $(CXXFLAGS) $(FLAGS_$*) $(SOURCES) -pthread -ldl -o $@
 
 # For the machines that the wheels are also built for. It needs Debian's g++-aarch64-linux-gnu,
-# qemu-user and clang.
+# qemu-user and clang. The lookup joins flags with & so that its loops have no branch, and clang
+# cannot vectorize every operation of the interpreters.
 elsewhere:
 	$(MAKE) CXX=aarch64-linux-gnu-g++ OUT=$(OUT)/aarch64 $(OUT)/aarch64/optimized
 	qemu-aarch64 -L /usr/aarch64-linux-gnu $(OUT)/aarch64/optimized
-	$(MAKE) CXX=clang++ OUT=$(OUT)/clang $(OUT)/clang/optimized
+	$(MAKE) CXX=clang++ FLAGS_optimized="-O3 -Wno-bitwise-instead-of-logical -Wno-pass-failed" \
+		OUT=$(OUT)/clang $(OUT)/clang/optimized
 	$(OUT)/clang/optimized
