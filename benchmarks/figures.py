@@ -346,7 +346,7 @@ PARTS = {
     ),
     "other_races": (
         race_job('against plain `"adam"`', "--baseline adam", TUNED_ON + HELD_OUT, None),
-        race_job("8 times the length", "--length 8", ("flights", "photos"), 0.7),
+        race_job("8 times the length", "--length 8", ("flights", "diamonds"), 0.7),
         race_job("3 times the width", "--width 3", ("flights", "diamonds"), 0.8),
         race_job("a quarter of the batch", "--batch 0.25", ("flights", "photos"), 0.8),
     ),

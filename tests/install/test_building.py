@@ -30,6 +30,7 @@ def test_what_build_lists_is_all_that_a_compiled_fit_needs(tmp_path):
     assert built.returncode == 0, built.stderr
     for path in ready(built.stdout):
         shutil.copy(path, tmp_path)
+        shutil.copy(compiler.seal_beside(path), tmp_path)
     script = f"import runpy; runpy.run_path({str(TRAIN)!r})['train'](jit_compile=True)"
     trained = python("-c", script, KERAS_OPT_CACHE=tmp_path, **NO_COMPILER)
     assert trained.returncode == 0, trained.stderr

@@ -40,7 +40,8 @@ def planted(folder):
     """A marker, and under the name of one library another that gives 2."""
     cache.write(MARKER, b"")
     other = next(compiler.candidates(library(2)))
-    return [folder / MARKER, other.rename(folder / library(1).file_name)]
+    own = other.rename(folder / library(1).file_name)
+    return [folder / MARKER, own, compiler.seal_beside(other).rename(compiler.seal_beside(own))]
 
 
 @pytest.mark.parametrize(

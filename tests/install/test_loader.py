@@ -117,7 +117,8 @@ def test_without_a_compiler_the_fused_setting_is_an_error(tmp_path):
 def test_two_processes_can_build_at_once(cache):
     for process in [start(KERAS_OPT_CACHE=cache) for _ in range(2)]:
         assert "FusedAdam: fused" in outcome(process)["report"]
-    assert sorted(path.name.split("-")[0] for path in cache.iterdir()) == ["core", "jax", "loop"]
+    kinds = sorted(path.name.split("-")[0] for path in cache.iterdir())
+    assert kinds == sorted(2 * ["core", "jax", "loop"])  # each with its hash
 
 
 @pytest.mark.once
