@@ -61,7 +61,9 @@ def failure(process):
 
 def copy_built(library, folder):
     folder.mkdir(parents=True, exist_ok=True)
-    return Path(shutil.copy(next(compiler.candidates(library)), folder))
+    built = next(compiler.candidates(library))
+    shutil.copy(compiler.seal_beside(built), folder)
+    return Path(shutil.copy(built, folder))
 
 
 @pytest.fixture
