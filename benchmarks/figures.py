@@ -412,3 +412,5 @@ PARTS = {
     ),
     "huge": (Job("huge_table", "table of over 2^31 elements", HUGE_TABLE),),
 }
+# The performance page has all but these, which run only when they are named.
+ON_THE_PAGE = [part for part in PARTS if part not in ("pretrained", "growth", "huge")]

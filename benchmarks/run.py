@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks import page, report
-from benchmarks.figures import BACKENDS, PARTS, Job
+from benchmarks.figures import BACKENDS, ON_THE_PAGE, PARTS, Job
 from benchmarks.timing import IDLE_LOAD, OtherLoad
 
 ROOT = Path(__file__).parent.parent
@@ -64,7 +64,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--part", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--part", nargs="+", choices=PARTS, default=ON_THE_PAGE)
     parser.add_argument("--backend", nargs="+", choices=BACKENDS, default=BACKENDS)
     arguments = parser.parse_args()
 
@@ -84,7 +84,7 @@ def main() -> None:
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(lambda each: run(*each), (x for x in runs if not x[0].is_timed)))
     print(report.table(results, arguments.part))
-    if {*arguments.part} == {*PARTS} and {*arguments.backend} == {*BACKENDS}:
+    if {*arguments.part} >= {*ON_THE_PAGE} and {*arguments.backend} == {*BACKENDS}:
         page.write(results)
     sys.exit(any(None in outputs.values() for outputs in results.values()))
 
