@@ -242,15 +242,17 @@ class TableDataset(keras.utils.PyDataset):
             run.capacity = {name: max(x, self.capacity[name]) for name, x in run._room({}).items()}
         if method == "fit":
             self._batches.note_training()
-        if method != "predict" and np.diff(run._edges()).min() < self.batch_size:
-            run._weigh_by_examples()
+        if method != "predict" and (rest := int(np.diff(run._edges()).min())) < self.batch_size:
+            run._weigh_by_examples(rest)
         return run
 
-    def _weigh_by_examples(self) -> None:
-        """Keras weighs a batch's logged loss by the length of its first tensor, even of ids."""
+    def _weigh_by_examples(self, rest: int) -> None:
+        """Keras weighs a batch's logged loss by the length of its first tensor, even of ids.
+
+        `rest` is the number of examples in the smallest batch.
+        """
         if (name := self._batches.first_if_bags()) is None:
             return
-        rest = int(np.diff(self._edges()).min())
         in_last = self._batches.most_ids(name, rest)
         if (lengths := self._lengths().get(name)) is not None and self._share.ranks == 1:
             in_last = lengths[order.first_order(self._order_seed, self._count)[-rest:]].sum()
